@@ -1,0 +1,106 @@
+"""Distributed NumPy and CuPy tensors for MPI jobs.
+
+Importing hpcshard starts neither MPI nor CUDA.
+"""
+
+from .checkpoint.errors import CheckpointError
+from .checkpoint.load import load, read_metadata
+from .checkpoint.load_into import load_into
+from .checkpoint.manager import CheckpointManager
+from .checkpoint.save import save
+from .checkpoint.state import PerRank
+from .device.selection import init
+from .layout.dist_attr import DistAttr
+from .layout.layout import Layout
+from .layout.mesh import ProcessMesh, create_mesh, get_mesh, set_mesh
+from .layout.placements import Partial, ReduceOp, Replicate, Shard
+from .plan.reshard_plan import ReshardPlan, plan_reshard
+from .runtime import abort as _abort
+from .runtime import shutdown as _shutdown  # noqa: F401 (it registers with start-up)
+from .runtime.agreement import RankError
+from .runtime.tasks import Task
+from .tensor.collectives import (
+    all_gather_into_tensor,
+    all_reduce,
+    barrier,
+    broadcast,
+    reduce,
+    reduce_scatter_tensor,
+)
+from .tensor.creation import (
+    dtensor_from_fn,
+    dtensor_from_local,
+    empty,
+    fromfunction,
+    shard_tensor,
+    zeros,
+)
+from .tensor.dist_tensor import DistTensor
+from .tensor.groups import get_local_rank, get_rank, get_world_size
+from .tensor.halo import exchange_halo
+from .tensor.lists import all_gather, all_to_all, reduce_scatter
+from .tensor.point_to_point import recv, send
+from .tensor.products import matmul
+from .tensor.program import Program
+from .tensor.random import random
+from .tensor.reshard import reshard, reshard_many, unshard_dtensor
+from .tensor.shard_op import shard_op
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "CheckpointManager",
+    "DistAttr",
+    "DistTensor",
+    "Layout",
+    "Partial",
+    "PerRank",
+    "ProcessMesh",
+    "Program",
+    "RankError",
+    "ReduceOp",
+    "Replicate",
+    "ReshardPlan",
+    "Shard",
+    "Task",
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_reduce",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "create_mesh",
+    "dtensor_from_fn",
+    "dtensor_from_local",
+    "empty",
+    "exchange_halo",
+    "fromfunction",
+    "get_local_rank",
+    "get_mesh",
+    "get_rank",
+    "get_world_size",
+    "init",
+    "load",
+    "load_into",
+    "matmul",
+    "plan_reshard",
+    "random",
+    "read_metadata",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+    "reshard",
+    "reshard_many",
+    "save",
+    "send",
+    "set_mesh",
+    "shard_op",
+    "shard_tensor",
+    "unshard_dtensor",
+    "zeros",
+]
+
+# Now, not at start-up: a rank may fail between its own MPI_Init and its first call of ours.
+_abort.install_hooks()

@@ -1,0 +1,184 @@
+"""Reading and writing single blocks: straight at their offsets, or through HDF5."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ..plan.description import format_boxes
+from ..runtime.cartesian import cartesian_comm
+from .blocks import Block, stored_shape
+from .contents import Entry
+from .errors import CheckpointError, Crew
+from .files import read_all, write_all
+
+DRIVERS = "auto", "direct", "mpio"
+
+_LONGEST_MPIO_NAME = 200  # Open MPI derives longer names from it, and crashes if they overflow
+
+
+class Driver:
+    """One rank's access to the blocks of a file. With ``hdf5`` given, all goes through that."""
+
+    def __init__(self, path: str, hdf5: Any = None) -> None:
+        self._path, self._hdf5, self._parallel = path, hdf5, hdf5 is not None
+        self._descriptors: dict[str, int] = {}
+        self._dataset: tuple[Entry, Any] | None = None
+
+    def read(self, entry: Entry, block: Block, data: Any, *, verify: bool = True) -> None:
+        """Fill a contiguous array with a block as it is stored."""
+        try:
+            if self._parallel or entry.node.get("offset") is None:
+                self._open(entry).read(*self._spaces(entry, block), data)
+            else:
+                descriptor = self._descriptor(entry.node.get("file", self._path), os.O_RDONLY)
+                read_all(descriptor, as_bytes(data), _offset(entry, block))
+        except (OSError, RuntimeError) as error:
+            raise CheckpointError(f"reading {_named(entry, block)} failed: {error}") from error
+        checksums = entry.node.get("checksums")
+        if verify and checksums and checksum(data) != checksums[block.number]:
+            raise CheckpointError(f"{_named(entry, block)} is damaged: its checksum is wrong")
+
+    def write(self, entry: Entry, block: Block, data: Any) -> None:
+        """Write a block from a contiguous array."""
+        if (
+            self._parallel
+        ):  # independently: a collective write that fails on one rank hangs the rest
+            self._open(entry).write(*self._spaces(entry, block), data)
+            return
+        descriptor, offset = self._descriptor(self._path, os.O_WRONLY), _offset(entry, block)
+        write_all(descriptor, as_bytes(data), offset)
+        if data.nbytes >= 1 << 20 and hasattr(os, "posix_fadvise"):
+            # Linux starts writing to disk now, instead of all at once in fsync.
+            os.posix_fadvise(descriptor, offset, data.nbytes, os.POSIX_FADV_DONTNEED)
+
+    def sync(self) -> None:
+        """Make this rank's writes durable."""
+        os.fsync(self._descriptor(self._path, os.O_WRONLY))
+
+    def finish(self, crew: Crew) -> None:
+        """Close the files, on all ranks of a crew."""
+        if self._parallel:  # closing blocks, so first meet where a missing rank can be noticed
+            with contextlib.suppress(CheckpointError):
+                crew.check()
+        with crew.attempt():
+            self.close()
+
+    def close(self) -> None:
+        """Close the files."""
+        self._dataset = None
+        with contextlib.ExitStack() as stack:
+            while self._descriptors:
+                stack.callback(os.close, self._descriptors.popitem()[1])
+            if self._hdf5 is not None:
+                hdf5, self._hdf5, self._parallel = self._hdf5, None, False
+                hdf5.close()
+
+    def _descriptor(self, path: str, flags: int) -> int:
+        if path not in self._descriptors:
+            if len(self._descriptors) > 32:  # an index may name thousands of files
+                os.close(self._descriptors.popitem()[1])
+            self._descriptors[path] = _open_shared(path, flags)
+        return self._descriptors[path]
+
+    def _open(self, entry: Entry) -> Any:
+        from h5py import h5d
+
+        if self._hdf5 is None:
+            self._hdf5 = open_hdf5(self._path)
+        if self._dataset is None or self._dataset[0] is not entry:
+            name = entry.path.encode(errors="surrogateescape")
+            self._dataset = entry, h5d.open(self._hdf5.id, name)
+        return self._dataset[1]
+
+    def _spaces(self, entry: Entry, block: Block) -> tuple[Any, Any]:
+        from h5py import h5s
+
+        if block.shape == entry.shape:
+            return h5s.ALL, h5s.ALL
+        stored = self._open(entry).get_space()
+        stored.select_hyperslab(block.start, block.shape)
+        return h5s.create_simple(block.shape), stored
+
+
+def parallel_driver(crew: Crew, path: str, mode: str) -> Driver:
+    """Open a file with parallel HDF5, on all ranks of a crew."""
+    import h5py
+
+    with crew.attempt():  # an open that fails on some ranks only would hang the others
+        os.close(_open_shared(path, os.O_RDONLY if mode == "r" else os.O_RDWR))
+    crew.check()
+    members = crew.channel.members.tolist()
+    comm = cartesian_comm([len(members)], members, "of parallel HDF5")
+    crew.check()
+    with crew.attempt():
+        return Driver(
+            path, h5py.File(path, mode, driver="mpio", comm=comm, libver=("v108", "v108"))
+        )
+    return Driver(path)
+
+
+def check_driver(driver: str) -> None:
+    """Refuse a driver that does not exist here."""
+    if driver not in DRIVERS:
+        raise ValueError(f"driver must be one of {', '.join(DRIVERS)}, not {driver!r}")
+    if driver == "mpio" and not has_parallel_hdf5():
+        raise ValueError("driver 'mpio' needs h5py built with MPI; 'direct' works with any h5py")
+
+
+def has_parallel_hdf5() -> bool:
+    """Tell whether h5py was built with MPI."""
+    import h5py
+
+    return bool(h5py.get_config().mpi)
+
+
+def suits_mpio(path: str) -> bool:
+    """Tell whether MPI can open a path; MPICH takes what precedes a colon for a driver."""
+    return ":" not in path and len(os.fsencode(os.path.basename(path))) <= _LONGEST_MPIO_NAME
+
+
+def open_hdf5(path: str) -> Any:
+    """Open an HDF5 file for reading, whether or not the file system has locks."""
+    import h5py
+
+    try:
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        if "flag values don't match" not in str(error):
+            raise
+        return h5py.File(path, "r")  # this process has it open already, with locks
+
+
+def checksum(data: Any) -> int:
+    """Hash the bytes of a contiguous array."""
+    return xxhash.xxh3_64_intdigest(as_bytes(data))
+
+
+def as_bytes(data: Any) -> Any:
+    """See a contiguous array as a row of bytes."""
+    return data.reshape(-1).view(np.uint8)
+
+
+def _open_shared(path: str, flags: int) -> int:
+    try:
+        return os.open(path, flags)
+    except FileNotFoundError:
+        raise CheckpointError(
+            f"this rank does not see {path!r}; all ranks need the same file system"
+        ) from None
+
+
+def _offset(entry: Entry, block: Block) -> int:
+    index = 0
+    for at, extent in zip(block.start, stored_shape(entry), strict=True):
+        index = index * extent + at
+    return int(entry.node["offset"] + index * entry.dtype.itemsize)
+
+
+def _named(entry: Entry, block: Block) -> str:
+    return f"{entry.path!r}{format_boxes([block.box])}"

@@ -1,0 +1,171 @@
+"""Loading into a state that exists already."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..device.arrays import as_array
+from ..plan.reshard_plan import ReshardPlan
+from ..runtime.survey import survey
+from ..tensor.dist_tensor import DistTensor
+from ..tensor.groups import GroupLike
+from .contents import ARRAYS, CONTAINERS, DEEPEST, Entry, Keys
+from .load import Loading
+from .names import matches, shown
+from .rules import Selector, chosen, shape_of
+from .state import PerRank, as_key, has_data, walk
+
+
+def load_into(
+    path: Any,
+    state: Any,
+    *,
+    strict: bool = True,
+    keys: Iterable[str] | None = None,
+    index: Mapping[str, Any] | None = None,
+    group: GroupLike = None,
+    verify: bool = True,
+    driver: str = "auto",
+    progress: bool | None = None,
+) -> Any:
+    """Fill a state's tensors and arrays in place, set its plain values, and return it.
+
+    Collective over ``group``. Tensors keep their layouts, whatever the saved ones were. A wrong
+    key, shape or dtype raises before anything changes. The other options are those of `load`.
+
+    Args:
+        strict: Whether the file and the ranks' states, taken together, must have the same keys.
+    """
+    loading = Loading("load_into", group)
+    if not loading.open(path, driver):
+        return state
+    match: _Match = loading.agreed(
+        lambda: _Match(loading, state, keys, index, strict), lambda: {"strict": str(strict)}
+    )
+    if strict:
+        match.check_all_claimed()
+    loading.fill(verify=verify, progress=progress, careful=True)
+    return match.updated(state, ())
+
+
+class _Match:
+    """Pairs the items of a state with the entries of a file."""
+
+    def __init__(self, loading: Loading, state: Any, keys: Any, index: Any, strict: bool) -> None:
+        self._loading, self._strict = loading, strict
+        self._patterns = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+        self._entries = chosen(loading.contents, self._patterns)
+        self._select = Selector(loading.contents, index)
+        self._by_keys = {entry.keys: entry for entry in self._entries}
+        self._children: dict[Keys, list[Entry]] = defaultdict(list)
+        for entry in self._entries[1:]:
+            self._children[entry.keys[:-1]].append(entry)
+        self._claimed: set[Keys] = set()
+        self._replaced: dict[Keys, list[Entry]] = {}
+        next(walk(state, 0, 1))  # refuses what is not a container
+        self._visit(state, ())
+
+    def check_all_claimed(self) -> None:
+        """Raise on all ranks if the file has something that no rank's state has."""
+        leaves = [entry for entry in self._entries if entry.kind not in CONTAINERS]
+        left = [k for k, entry in enumerate(leaves) if entry.keys not in self._claimed]
+        channel = self._loading.group.channel
+        answers = channel.run("load_into", survey(channel, {"left": json.dumps(left)}))["left"]
+        if unclaimed := sorted(set(left).intersection(*map(json.loads, answers))):
+            names = ", ".join(repr(leaves[k].path) for k in unclaimed[:5])
+            raise ValueError(
+                f"the file has {len(unclaimed)} items that the state lacks, such as {names}; "
+                "pass strict=False or keys to leave them"
+            )
+
+    def updated(self, item: Any, keys: Keys) -> Any:
+        """Set the plain values in an item; dicts and lists change in place."""
+        if keys in self._replaced:
+            new = self._loading.assemble(self._replaced[keys])
+            if not (isinstance(item, list) and isinstance(new, list)):
+                return new
+            item[:] = new
+        elif isinstance(item, Mapping | list):
+            for key, child in list(_items(item)):
+                if (new := self.updated(child, (*keys, as_key(key, keys)))) is not child:
+                    item[key] = new  # type: ignore[index]
+        elif isinstance(item, tuple):
+            items = [self.updated(child, (*keys, k)) for k, child in enumerate(item)]
+            if any(new is not old for new, old in zip(items, item, strict=True)):
+                return item._make(items) if hasattr(item, "_make") else tuple(items)
+        return item
+
+    def _visit(self, item: Any, keys: Keys) -> None:
+        if len(keys) > DEEPEST:
+            raise ValueError(f"a state has at most {DEEPEST} levels")
+        entry = self._by_keys.get(keys)
+        is_sequence = isinstance(item, list | tuple)
+        if isinstance(item, Mapping) or (is_sequence and self._goes_into(item, entry)):
+            for key, child in _items(item):
+                self._visit(child, (*keys, as_key(key, keys)))
+        elif entry is None:
+            probe = Entry(keys, shown(keys)[1:-1], {})
+            if self._strict and (
+                self._patterns is None or any(matches(p, probe) for p in self._patterns)
+            ):
+                raise ValueError(
+                    f"the file has no {shown(keys)}; pass strict=False to leave it as it is"
+                )
+        elif has_data(item):
+            self._fill(item, entry)
+        else:
+            self._replace(item, entry)
+
+    def _goes_into(self, item: Any, entry: Entry | None) -> bool:
+        """Tell whether a list or tuple is matched item by item, not replaced as one value."""
+        if entry is not None and any(inner.kind == "tensor" for inner in self._subtree(entry)):
+            return True
+        return any(has_data(inner) for _, inner in walk(item, 0, 1))
+
+    def _fill(self, item: Any, entry: Entry) -> None:
+        if entry.kind not in ARRAYS:
+            raise ValueError(
+                f"{entry.path!r} is an array in the state, but a {entry.kind} in the file"
+            )
+        self._claimed.add(entry.keys)
+        tensor = item if isinstance(item, DistTensor) else None
+        if tensor is not None and tensor.local is None:
+            return
+        array, dtype = as_array(
+            item if tensor is None else tensor.local, repr(entry.path), writable=True
+        )
+        shape, dtype = (array.shape, dtype) if tensor is None else (tensor.shape, tensor.dtype)
+        selection = self._select(entry)
+        if shape != shape_of(selection) or dtype != entry.dtype:
+            raise ValueError(
+                f"{entry.path!r} is {dtype} {shape} in the state, "
+                f"but {entry.dtype} {shape_of(selection)} in the file"
+            )
+        self._loading.want(entry, selection, array, None if tensor is None else tensor.layout)
+
+    def _replace(self, item: Any, entry: Entry) -> None:
+        if isinstance(item, PerRank) != (entry.kind == "per_rank") and item is not None:
+            raise ValueError(f"{entry.path!r} is a PerRank in only one of the state and the file")
+        # A plan that the state has for its own mesh must not turn into one for the saved mesh.
+        mesh = item.src.mesh if isinstance(item, ReshardPlan) else None
+        self._replaced[entry.keys] = self._subtree(entry)
+        for inner in self._replaced[entry.keys]:
+            if inner.kind == "tensor" and (
+                inner.shape or self._loading.contents.layout(inner.node)
+            ):
+                raise ValueError(
+                    f"{inner.path!r} is a tensor in the file, so the state needs a tensor or an "
+                    f"array there, not {type(item).__name__}"
+                )
+            self._claimed.add(inner.keys)
+            self._loading.new_plain(inner, self._select, mesh)
+
+    def _subtree(self, entry: Entry) -> list[Entry]:
+        return [entry, *(e for child in self._children[entry.keys] for e in self._subtree(child))]
+
+
+def _items(container: Any) -> Iterable[tuple[Any, Any]]:
+    return container.items() if isinstance(container, Mapping) else enumerate(container)

@@ -1,0 +1,191 @@
+"""CheckpointManager: numbered checkpoints in a directory, for jobs that may be stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import re
+import signal
+import time
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from ..execute.call import together
+from ..layout.values import as_int
+from ..runtime.agreement import agree
+from ..runtime.tasks import Task
+from ..tensor.collectives import all_reduce
+from ..tensor.groups import GroupLike, as_group
+from .background import finish_background_work
+from .deadline import Deadline, slurm_seconds_left
+from .errors import CheckpointError, Crew
+from .files import TEMPORARY, as_path
+from .load import load
+from .load_into import load_into
+from .save import Hooks, save_with_hooks
+
+_NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,})\.h5", re.ASCII)
+
+
+class CheckpointManager:
+    """Keeps the latest checkpoints of a job, restores the best one, and says when to stop.
+
+    Make it on all ranks of ``group``, in the main thread. A directory serves one job at a time.
+
+    Args:
+        directory: Where the files go; it is created when needed.
+        keep: How many checkpoints to keep, or None for all.
+        signals: The signals that `should_stop` reports. They no longer end the process.
+        time_limit: Seconds from now at which the job must have ended; by default SLURM's limit.
+    """
+
+    def __init__(
+        self,
+        directory: Any,
+        keep: int | None = 3,
+        *,
+        group: GroupLike = None,
+        signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1),
+        time_limit: float | None = None,
+    ) -> None:
+        self._directory = Path(as_path(directory))
+        self._keep = None if keep is None else as_int(keep, "keep", least=1)
+        self._group, self._members = group, as_group(group)
+        if time_limit is None:
+            time_limit = slurm_seconds_left() if self._members.position == 0 else float("inf")
+        elif not time_limit >= 0:
+            raise ValueError(f"time_limit is a number of seconds, but it is {time_limit!r}")
+        self._deadline = Deadline(time_limit)
+        self._stopping = False
+        self._damaged: set[int] = set()
+        self._pending: Task[None] | None = None
+        for number in signals:
+            signal.signal(number, functools.partial(self._on_signal, signal.getsignal(number)))
+
+    def path(self, step: int) -> Path:
+        """Return the file of a step."""
+        return self._directory / f"step-{as_int(step, 'step', least=0):09d}.h5"
+
+    def latest_step(self) -> int | None:
+        """Return the newest step that `restore` has not found damaged. No communication."""
+        return max(set(self._steps()) - self._damaged, default=None)
+
+    def save(self, step: int, state: Any, **options: Any) -> Task[None]:
+        """Save a step, then remove the oldest ones. Collective; it takes the options of `save`.
+
+        It first waits for the save before it, and raises that one's error, if any.
+        """
+        self.wait()
+        with together("save", self._members.mesh.mesh):
+            path = self.path(step)
+        started = time.monotonic()
+
+        def after_commit() -> None:
+            self._deadline.longest_save = max(
+                self._deadline.longest_save, time.monotonic() - started
+            )
+            self._remove_old(step)
+
+        hooks = Hooks(self._tidy, after_commit)
+        self._pending = save_with_hooks(path, state, hooks, group=self._group, **options)
+        self._damaged.discard(step)
+        return self._pending
+
+    def restore(
+        self,
+        mesh: Any = None,
+        placements: Any = None,
+        *,
+        step: int | None = None,
+        into: Any = None,
+        **options: Any,
+    ) -> Any:
+        """Load the newest checkpoint that is whole, or return None if there is none at all.
+
+        Collective. It warns of each damaged one that it passes over, and raises if all are damaged.
+
+        Args:
+            step: Load this step and no other.
+            into: A state to fill, as by `load_into`. The other arguments are those of `load`.
+        """
+        if into is not None and (mesh is not None or placements is not None):
+            raise TypeError("into has its own layouts; give it, or a mesh and placements")
+        steps = self._agreed_steps() if step is None else [step]
+        while steps:
+            path = self.path(candidate := steps.pop())
+            try:
+                if into is None:
+                    return load(path, mesh, placements, group=self._group, **options)
+                return load_into(path, into, group=self._group, **options)
+            except CheckpointError as error:
+                if not steps:
+                    raise
+                self._damaged.add(candidate)
+                warnings.warn(f"{error}; falling back to step {steps[-1]}", stacklevel=2)
+        return None
+
+    def should_stop(self) -> bool:
+        """Tell whether any rank got a signal, or time is nearly up. Collective."""
+        stop = np.array(self._deadline.is_near() or self._stopping)
+        all_reduce(stop, "any", self._group)
+        if stop:  # and never the other way: a signal may have come during the exchange
+            self._stopping = True
+        return bool(stop)
+
+    def wait(self) -> None:
+        """Wait until an asynchronous save has committed, and raise its error if it failed."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.wait()
+
+    def _on_signal(self, previous: Any, number: int, frame: FrameType | None) -> None:
+        self._stopping = True
+        if callable(previous) and previous is not signal.default_int_handler:
+            previous(number, frame)
+
+    def _steps(self) -> list[int]:
+        try:
+            names = os.listdir(self._directory)
+        except FileNotFoundError:
+            return []
+        return sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
+
+    def _agreed_steps(self) -> list[int]:
+        """List the directory on one rank for all, as nodes may see a change at different times."""
+        if self._members.position < 0:
+            return []
+        finish_background_work()
+        channel = self._members.channel
+        channel.run(
+            "restore", agree(channel, {"operation": "restore", "directory": str(self._directory)})
+        )
+        crew, steps = Crew(channel, "restore from", str(self._directory)), []
+        with crew.attempt():
+            steps = self._steps() if crew.leads else []
+        listed: list[int] = json.loads(crew.announce(json.dumps(steps)))
+        return listed
+
+    def _tidy(self) -> None:
+        """Make the directory, and remove what killed saves have left in it."""
+        self._directory.mkdir(parents=True, exist_ok=True)
+        for leftover in self._directory.glob(f".step-*.h5.*{TEMPORARY}"):
+            with contextlib.suppress(OSError):
+                leftover.unlink()
+
+    def _remove_old(self, newest: int) -> None:
+        """Keep the step just saved and the sound ones before it. Later steps are left alone."""
+        if self._keep is None:
+            return
+        earlier = [step for step in self._steps() if step < newest]
+        kept = [*(step for step in earlier if step not in self._damaged), newest][-self._keep :]
+        for step in earlier:
+            if step < kept[0]:
+                with contextlib.suppress(OSError):  # the new checkpoint stands all the same
+                    self.path(step).unlink()

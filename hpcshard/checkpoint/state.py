@@ -1,0 +1,161 @@
+"""States: nested containers of tensors and plain values, taken apart and put together."""
+
+from __future__ import annotations
+
+import base64
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from ..device.arrays import is_array
+from ..layout.mesh import ProcessMesh
+from ..layout.records import Record, mesh_from, mesh_record
+from ..plan.reshard_plan import ReshardPlan, plan_from, plan_record
+from ..tensor.dist_tensor import DistTensor
+from .contents import CONTAINERS, DEEPEST, Entry, Key, Keys
+from .names import shown
+
+T = TypeVar("T")
+
+
+class PerRank(Generic[T]):
+    """Marks a value that differs between ranks, such as a seed, so that each rank's is saved."""
+
+    def __init__(self, value: T) -> None:
+        self._values: list[T] | None = None
+        self._own = [value]
+
+    @property
+    def value(self) -> T:
+        """This rank's value. It raises ValueError if it was saved by another number of ranks."""
+        if not self._own:
+            raise ValueError(
+                f"this PerRank was saved by {len(self.values)} ranks, and the rank count has "
+                "changed; choose from .values"
+            )
+        return self._own[0]
+
+    @property
+    def values(self) -> list[T]:
+        """After loading, the value of every rank that saved, in the order of their group."""
+        if self._values is None:
+            raise ValueError("only a PerRank that was loaded knows the values of other ranks")
+        return list(self._values)
+
+    def __repr__(self) -> str:
+        return f"PerRank({self._own[0]!r})" if self._values is None else f"<PerRank {self._values}>"
+
+
+def walk(state: Any, position: int, ranks: int, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Yield every item of a state, parents first. A container comes as its node."""
+    if len(keys) > DEEPEST:
+        raise ValueError(
+            f"a state has at most {DEEPEST} levels; does {shown(keys[:3])} contain itself?"
+        )
+    children: Any
+    if isinstance(state, Mapping):
+        node: Record = {"kind": "dict"}
+        children = [(as_key(key, keys), value) for key, value in state.items()]
+    elif isinstance(state, list | tuple):
+        node = {"kind": "list" if isinstance(state, list) else "tuple", "length": len(state)}
+        children = enumerate(state)
+    elif isinstance(state, PerRank):
+        node = {"kind": "per_rank", "length": ranks if state._own else len(state.values)}
+        children = [(position, state.value)] if state._own else enumerate(state.values)
+    elif keys:
+        yield keys, state
+        return
+    else:
+        raise TypeError(f"state must be a dict, list or tuple, not {type(state).__name__}")
+    yield keys, node
+    for key, child in children:
+        yield from walk(child, position, ranks, (*keys, key))
+
+
+def as_key(key: Any, keys: Keys) -> Key:
+    """Accept a dict's key."""
+    if isinstance(key, str):
+        return str.__str__(key)[:]
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        return int(key)
+    raise TypeError(f"keys must be strings or integers, but {shown(keys)} has the key {key!r}")
+
+
+def has_data(item: Any) -> bool:
+    """Tell whether an item is a tensor or an array."""
+    return isinstance(item, DistTensor) or (is_array(item) and not isinstance(item, np.generic))
+
+
+def value_node(value: Any) -> Record:
+    """Describe an item that is neither a container nor an array."""
+    for kind, (cls, write, _) in _VALUES.items():
+        if isinstance(value, cls):
+            return {"kind": kind, "value": write(value)}
+    raise TypeError(
+        "a checkpoint holds only dicts, lists, tuples, tensors, arrays, plans, meshes, numbers, "
+        f"strings, bytes and None, not {type(value).__name__}"
+    )
+
+
+def value_of(node: Record) -> Any:
+    """Rebuild what `value_node` described."""
+    return _VALUES[node["kind"]][2](node["value"])
+
+
+def assemble(
+    entries: Sequence[Entry], leaves: Mapping[Keys, Any], position: int, ranks: int
+) -> Any:
+    """Build the first of some entries from its descendants, which follow it.
+
+    A list or tuple that has lost some of its items becomes a dict by index.
+    """
+    built: dict[Keys, dict[Key, Any]] = {}
+    item = None
+    for keys, _, node in reversed(entries):
+        if node["kind"] in CONTAINERS:
+            children = dict(reversed(built.pop(keys, {}).items()))
+            item = _container(node, children, position, ranks)
+        else:
+            item = leaves[keys]
+        if keys:
+            built.setdefault(keys[:-1], {})[keys[-1]] = item
+    return item
+
+
+def _container(node: Record, children: dict[Key, Any], position: int, ranks: int) -> Any:
+    if node["kind"] == "per_rank":
+        loaded: PerRank[Any] = PerRank(children.get(position))
+        loaded._values = [children.get(k) for k in range(node["length"])]
+        loaded._own *= node["length"] == ranks
+        return loaded
+    if node["kind"] == "dict" or len(children) < node["length"]:
+        return children
+    items = [children[k] for k in range(len(children))]
+    return items if node["kind"] == "list" else tuple(items)
+
+
+def _float_text(value: float) -> str:
+    return repr(float(value)) if value == value else "nan:" + struct.pack(">d", value).hex()
+
+
+def _float_from(text: str) -> float:
+    return struct.unpack(">d", bytes.fromhex(text[4:]))[0] if text[:4] == "nan:" else float(text)
+
+
+_VALUES: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "none": (type(None), lambda _: None, lambda _: None),
+    "bool": (bool, bool, bool),
+    "int": (int, hex, lambda text: int(text, 16)),
+    "float": (float, _float_text, _float_from),
+    "complex": (
+        complex,
+        lambda z: [_float_text(z.real), _float_text(z.imag)],
+        lambda parts: complex(*map(_float_from, parts)),
+    ),
+    "str": (str, str.__str__, str),
+    "bytes": (bytes | bytearray, lambda data: base64.b64encode(data).decode(), base64.b64decode),
+    "mesh": (ProcessMesh, mesh_record, mesh_from),
+    "plan": (ReshardPlan, plan_record, plan_from),
+}

@@ -1,0 +1,167 @@
+"""Taking in the arrays that users hand over, without copying them."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..layout.dtypes import DTYPES, EXTENDED, NAMES, DType, as_dtype
+from .host import HOST
+from .seam import Array, Device
+from .selection import device_named, device_of, worker_for
+
+_DLPACK_HOST = 1, 3  # kDLCPU, kDLCUDAHost
+_OVERLAP_EFFORT = 10_000
+
+
+def as_array(thing: Any, what: str, *, writable: bool = False) -> tuple[Array, DType]:
+    """See a NumPy or CuPy array, or any DLPack exporter, as an array; return it with its dtype."""
+    if type(thing) is np.ndarray and thing.dtype in NAMES:
+        array, dtype = thing, thing.dtype
+    else:
+        array, dtype = _adopt(thing, what)
+    if writable and isinstance(array, np.ndarray):
+        if not array.flags.writeable:
+            raise ValueError(f"{what} is written to, but it is read-only")
+        if not array.flags.c_contiguous and any(
+            stride == 0 and extent > 1
+            for stride, extent in zip(array.strides, array.shape, strict=True)
+        ):
+            raise ValueError(
+                f"{what} is written to, but it is broadcast: its elements share memory"
+            )
+    return array, dtype
+
+
+def is_array(thing: Any) -> bool:
+    """Tell whether something is an array of any library, rather than a list or a number."""
+    return hasattr(thing, "__dlpack__") or hasattr(thing, "__cuda_array_interface__")
+
+
+def as_data(thing: Any, what: str) -> tuple[Array, DType]:
+    """Like `as_array`, for input that may as well be a list or a number."""
+    if thing is None:
+        raise TypeError(f"{what} must be an array, not None")
+    return as_array(thing if is_array(thing) else np.asarray(thing), what)
+
+
+def copy_into(target: Array, source: Array) -> None:
+    """Copy between arrays of one dtype on any devices, with broadcasting."""
+    if target.size:
+        worker_for((target, source)).copy(target, source)
+
+
+def copy_to(device: Device, array: Array, dtype: DType) -> Array:
+    """Make a C-contiguous copy on a device."""
+    copy = device.empty(array.shape, dtype)
+    copy_into(copy, array)
+    return copy
+
+
+def on_host(array: Array, dtype: DType) -> Array:
+    """Return a host array as it is, and a copy of any other."""
+    return array if isinstance(array, np.ndarray) else copy_to(HOST, array, dtype)
+
+
+def fill(target: Array, value: Any, dtype: DType) -> None:
+    """Set all elements of an array on any device."""
+    worker_for((target,)).fill(target, value, dtype)
+
+
+def same_view(one: Array, other: Array) -> bool:
+    """Tell whether two arrays are the same elements of the same memory."""
+    return _geometry(one) == _geometry(other)
+
+
+def overlap(one: Array, other: Array) -> bool:
+    """Tell whether two arrays share memory. Where that is too hard to say, assume so."""
+    if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray)):
+        if device_of(one) is not device_of(other):
+            return False
+        one, other = _outline(one), _outline(other)
+    if not np.may_share_memory(one, other):
+        return False
+    try:
+        return bool(np.shares_memory(one, other, _OVERLAP_EFFORT))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def overlapping_pairs(arrays: Sequence[Array]) -> list[tuple[int, int]]:
+    """List the pairs of arrays that share memory, without comparing each with all."""
+    bounds = sorted(
+        (*np.lib.array_utils.byte_bounds(_outline(array)), index)
+        for index, array in enumerate(arrays)
+        if array is not None and array.size
+    )
+    pairs: list[tuple[int, int]] = []
+    open_ones: list[tuple[int, int]] = []
+    for start, stop, index in bounds:
+        open_ones = [(end, other) for end, other in open_ones if end > start]
+        pairs += [(other, index) for _, other in open_ones if overlap(arrays[other], arrays[index])]
+        open_ones.append((stop, index))
+    return pairs
+
+
+def _adopt(thing: Any, what: str) -> tuple[Array, DType]:
+    if isinstance(thing, np.ma.MaskedArray):
+        raise TypeError(f"{what} is a masked array, whose mask would be lost; use filled()")
+    if isinstance(thing, np.ndarray):
+        return np.asarray(thing), as_dtype(thing.dtype)
+    if not is_array(thing):
+        raise TypeError(
+            f"{what} must be a NumPy or CuPy array or a DLPack exporter, not {type(thing).__name__}"
+        )
+    dtype = None
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(thing, torch.Tensor):
+        # DLPack refuses tensors that track gradients, and NumPy's end of it the extended dtypes.
+        thing, named = thing.detach(), DTYPES.get(str(thing.dtype).removeprefix("torch."))
+        if named is not None and named in EXTENDED:
+            thing, dtype = thing.view(getattr(torch, f"uint{8 * named.itemsize}")), named
+    try:
+        array = _exchange(thing, what)
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"{what} cannot be shared through DLPack: {error}") from error
+    if dtype is None:
+        return array, as_dtype(array.dtype)
+    return array.view(device_of(array).storage(dtype)), dtype
+
+
+def _exchange(thing: Any, what: str) -> Array:
+    if hasattr(thing, "__dlpack_device__") and thing.__dlpack_device__()[0] in _DLPACK_HOST:
+        return np.from_dlpack(thing)
+    gpu: Any = device_named("cuda")
+    if isinstance(thing, gpu.xp.ndarray):
+        array = thing
+    else:
+        array = gpu.xp.from_dlpack(thing) if hasattr(thing, "__dlpack__") else gpu.xp.asarray(thing)
+    if array.size and array.device.id != gpu.index:
+        raise ValueError(
+            f"{what} is on GPU {array.device.id}, but this rank works on GPU {gpu.index}; "
+            "call hpcshard.init() before making arrays"
+        )
+    return array
+
+
+class _Outline:
+    """A GPU array's addresses, as NumPy sees them. They must never be read."""
+
+    def __init__(self, array: Array) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (array.data.ptr or 1, True),
+            "shape": array.shape,
+            "strides": array.strides,
+            "typestr": f"|V{array.dtype.itemsize}",
+        }
+
+
+def _outline(array: Array) -> Any:
+    return array if isinstance(array, np.ndarray) else np.asarray(_Outline(array))
+
+
+def _geometry(array: Array) -> tuple[Any, ...]:
+    steps = [step for step, extent in zip(array.strides, array.shape, strict=True) if extent > 1]
+    return _outline(array).__array_interface__["data"][0], array.shape, steps, array.dtype

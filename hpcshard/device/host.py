@@ -1,0 +1,85 @@
+"""Arrays in host memory, through NumPy."""
+
+import contextvars
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..layout.dtypes import UFUNCS, DType, accumulator
+from ..layout.values import Shape
+from ..plan.steps import Reduction, Span
+from .seam import Array, Buffers
+
+_UFUNCS = {op: getattr(np, name) for op, name in UFUNCS.items()}
+
+# An overflow that warned or raised would do so on one rank only. This is a cheap np.errstate.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+
+class Host:
+    """The host, as both `Device` and `Worker`: its work is done when a method returns."""
+
+    name = "cpu"
+    xp: Any = np
+
+    def __init__(self) -> None:
+        self._spare: list[Buffers] = []
+
+    def storage(self, dtype: DType) -> DType:
+        return dtype
+
+    def computable(self, dtype: DType) -> DType:
+        return dtype
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return np.empty(shape, dtype)
+
+    def cast(self, array: Array, dtype: DType, to: DType) -> Array:
+        return array.astype(to, copy=False)
+
+    def reserve(self, wire_bytes: int, scratch_bytes: int) -> Buffers:
+        try:
+            buffers = self._spare.pop()
+            if buffers.wire.size >= wire_bytes and buffers.scratch.size >= scratch_bytes:
+                return buffers
+            del buffers
+        except IndexError:
+            pass
+        return Buffers(np.empty(wire_bytes, np.uint8), np.empty(scratch_bytes, np.uint8))
+
+    def release(self, buffers: Buffers) -> None:
+        self._spare[:] = [buffers]
+
+    def view(self, buffer: Array, base: int, span: Span) -> Array:
+        return np.ndarray(span.shape, span.dtype, buffer, base + span.offset)
+
+    def exposed(self, array: Array) -> Array | None:
+        return array if array.flags.c_contiguous and array.dtype.isnative else None
+
+    def copy(self, target: Array, source: Array) -> None:
+        target[...] = source  # NumPy does nothing if they are the same memory
+
+    def fill(self, target: Array, value: Any, dtype: DType) -> None:
+        target[...] = value
+
+    def reduce(self, target: Array, terms: Sequence[Array], reduction: Reduction) -> None:
+        ufunc, wide = _UFUNCS[reduction.op], accumulator(reduction.dtype)
+        if len(terms) == 2 and reduction.divisor == 1 and wide is reduction.dtype:
+            _QUIET.copy().run(ufunc, terms[0], terms[1], out=target)
+        else:
+            _QUIET.copy().run(_accumulate, target, terms, ufunc, wide, reduction.divisor)
+
+    def fence(self) -> None:
+        return None
+
+
+def _accumulate(target: Array, terms: Sequence[Array], ufunc: Any, wide: DType, by: int) -> None:
+    total, running = terms[0], np.empty(target.shape, wide)
+    for term in terms[1:]:
+        total = ufunc(total, term, out=running, dtype=wide)
+    target[...] = total if by == 1 else np.divide(total, by, out=running, dtype=wide)
+
+
+HOST = Host()

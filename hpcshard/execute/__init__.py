@@ -1,0 +1,1 @@
+"""The executor: it runs a schedule on real arrays, over MPI."""

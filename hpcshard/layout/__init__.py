@@ -1,0 +1,1 @@
+"""Meshes, placements and layouts: immutable values that need no MPI."""

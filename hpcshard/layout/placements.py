@@ -1,0 +1,168 @@
+"""Placements: what one mesh dimension does with a tensor."""
+
+import enum
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .dtypes import UFUNCS
+from .values import as_extents, as_int
+
+
+class ReduceOp(enum.StrEnum):
+    """The reductions by name. Plain strings such as ``"sum"`` work as well."""
+
+    SUM = "sum"
+    PROD = "prod"
+    PRODUCT = "prod"
+    MAX = "max"
+    MIN = "min"
+    AVG = "avg"
+    ANY = "any"
+    ALL = "all"
+
+
+def as_op(op: object) -> str:
+    """Return the plain name of a reduction."""
+    name = op.strip().lower() if isinstance(op, str) else ""
+    name = {"product": "prod", "mean": "avg"}.get(name, name)
+    if name not in UFUNCS:
+        kind = ValueError if isinstance(op, str) else TypeError
+        raise kind(f"op must be one of {', '.join(UFUNCS)}, not {op!r}")
+    return name
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Shard:
+    """Split tensor axis ``dim`` over a mesh dimension, as `numpy.array_split` does.
+
+    Args:
+        dim: The tensor axis; negative counts from the end.
+        sizes: The extent of each part, instead of a balanced split. In a nested split, give the
+            extents within one outer part, or within all outer parts in a row.
+        sections: Lengths of sections of the axis. Each is split on its own, and a rank holds its
+            part of every section, joined: the way to split fused QKV weights.
+        order: Where several mesh dimensions split one axis, the lowest is outermost. The default
+            is the position of the mesh dimension.
+    """
+
+    dim: int
+    sizes: tuple[int, ...] | None
+    sections: tuple[int, ...] | None
+    order: int | None
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        sizes: Iterable[int] | None = None,
+        sections: Iterable[int] | None = None,
+        order: int | None = None,
+    ) -> None:
+        if sizes is not None and sections is not None:
+            raise ValueError("Shard takes sizes or sections, not both")
+        vars(self).update(
+            dim=as_int(dim, "Shard's dim"),
+            sizes=None if sizes is None else as_extents(sizes, "sizes"),
+            sections=None if sections is None else as_extents(sections, "sections"),
+            order=None if order is None else as_int(order, "Shard's order"),
+        )
+
+    def __repr__(self) -> str:
+        options = [f", {k}={v}" for k, v in vars(self).items() if k != "dim" and v is not None]
+        return f"Shard({self.dim}{''.join(options)})"
+
+    def __str__(self) -> str:
+        return "S" + repr(self).removeprefix("Shard")
+
+
+@dataclass(frozen=True)
+class Replicate:
+    """Give every rank along a mesh dimension the same values."""
+
+    def __str__(self) -> str:
+        return "R"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Partial:
+    """Hold one term on each rank along a mesh dimension; the value is their reduction by ``op``.
+
+    ``op`` is "sum", "prod", "max", "min", "avg", "any" or "all".
+    """
+
+    op: str
+
+    def __init__(self, op: str = "sum") -> None:
+        vars(self).update(op=as_op(op))
+
+    def __repr__(self) -> str:
+        return f"Partial({self.op!r})"
+
+    def __str__(self) -> str:
+        return f"P({self.op})"
+
+
+Placement = Shard | Replicate | Partial
+
+_PLACEMENT = re.compile(
+    r"""(?: (?P<replicate> r(?:eplicated?)? (?:\(\))? )
+          | p(?:artial)? (?: \( (?:op=)? ['"]? (?P<op>[a-z]*) ['"]? \) )?
+          | s(?:hard)? (?: (?P<bare>-?\d+)
+                         | \( (?:dim=)? (?P<dim>-?\d+)
+                           (?P<options> (?: ,[a-z]+= (?: -?\d+ | [(\[] [\d,]* [)\]] ) )* ) \) )
+        ) (?:,|$)""",
+    re.VERBOSE | re.ASCII,
+)
+_OPTION = re.compile(r",([a-z]+)=(-?\d+|[(\[][\d,]*[)\]])")
+
+
+def on_axis(shard: Shard, axis: int) -> Shard:
+    """Return the same split of another axis."""
+    return Shard(axis, sizes=shard.sizes, sections=shard.sections, order=shard.order)
+
+
+def format_placements(placements: Iterable[Placement]) -> str:
+    """Write placements in the short form that `parse_placements` reads."""
+    return f"[{', '.join(map(str, placements))}]"
+
+
+def parse_placements(text: str) -> list[Placement]:
+    """Read placements as people type them.
+
+    >>> parse_placements("S1, r, Shard(0, sections=(4, 2)), P(max)")
+    [Shard(1), Replicate(), Shard(0, sections=(4, 2)), Partial('max')]
+    """
+    # A space between two placements stands for a comma; other spaces mean nothing.
+    rest = re.sub(r"(?<=[\w)])\s+(?=[a-z])", ",", text.strip().lower())
+    rest = "".join(rest.split())
+    if rest[:1] + rest[-1:] in ("[]", "()"):
+        rest = rest[1:-1]
+    placements: list[Placement] = []
+    while rest:
+        found = _PLACEMENT.match(rest)
+        if found is None:
+            raise ValueError(
+                f"cannot read the placements {text!r} from {rest!r} on; write one for each mesh "
+                "dimension, such as R, S1, S(0, sections=(4, 2)) or P(sum)"
+            )
+        placements.append(_placement(found))
+        rest = rest[found.end() :]
+    return placements
+
+
+def _placement(found: re.Match[str]) -> Placement:
+    if found["replicate"]:
+        return Replicate()
+    dim = found["bare"] or found["dim"]
+    if dim is None:
+        return Partial(found["op"] or "sum")
+    options = {
+        name: [int(number) for number in re.findall(r"-?\d+", value)]
+        for name, value in _OPTION.findall(found["options"] or "")
+    }
+    sizes, sections = options.pop("sizes", None), options.pop("sections", None)
+    order = next(iter(options.pop("order", [])), None)
+    if options:
+        raise ValueError(f"Shard takes sizes, sections and order, not {', '.join(options)}")
+    return Shard(int(dim), sizes=sizes, sections=sections, order=order)

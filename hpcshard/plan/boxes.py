@@ -1,0 +1,96 @@
+"""Geometry of boxes. A box is its lowest corner and the corner just past its highest element."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..layout.layout import Ints
+from ..layout.values import Shape
+
+Point = tuple[int, ...]
+Corners = tuple[Point, Point]
+
+
+def subtract(box: Corners, hole: Corners) -> tuple[list[Corners], Corners | None]:
+    """Return the boxes that make up ``box`` without ``hole``, and the box that they have in common.
+
+    >>> subtract(((0,), (9,)), ((2,), (4,)))
+    ([((0,), (2,)), ((4,), (9,))], ((2,), (4,)))
+    """
+    inner_lo, inner_hi = tuple(map(max, box[0], hole[0])), tuple(map(min, box[1], hole[1]))
+    if any(a >= b for a, b in zip(inner_lo, inner_hi, strict=True)):
+        return [box], None
+    rest = []
+    lo, hi = box
+    for axis, (start, stop) in enumerate(zip(inner_lo, inner_hi, strict=True)):
+        if lo[axis] < start:
+            rest.append((lo, _with(hi, axis, start)))
+        if stop < hi[axis]:
+            rest.append((_with(lo, axis, stop), hi))
+        lo, hi = _with(lo, axis, start), _with(hi, axis, stop)
+    return rest, (inner_lo, inner_hi)
+
+
+def divide(
+    lo: Ints, hi: Ints, part: ArrayLike, parts: ArrayLike, axes: Sequence[int]
+) -> tuple[Ints, Ints]:
+    """Cut the box in each row into ``parts`` boxes of similar size, and return number ``part``.
+
+    The first of ``axes`` that is long enough is split as by `numpy.array_split`. A shorter one
+    before it is cut into single layers, which share the parts. Parts past the last element are
+    empty.
+    """
+    lo, hi = lo.copy(), hi.copy()
+    index = np.broadcast_to(np.asarray(part, np.int64), len(lo))
+    count = np.broadcast_to(np.asarray(parts, np.int64), len(lo))
+    for axis in axes:
+        if not (count > 1).any():
+            break
+        extent = np.maximum(hi[:, axis] - lo[:, axis], 1)
+        cuts = np.minimum(extent, count)
+        cut = index * cuts // count
+        first = -(-cut * count // cuts)
+        index, count = index - first, -(-(cut + 1) * count // cuts) - first
+        size, longer = np.divmod(extent, cuts)
+        lo[:, axis] += cut * size + np.minimum(cut, longer)
+        hi[:, axis] = np.minimum(hi[:, axis], lo[:, axis] + size + (cut < longer))
+    hi[index > 0] = lo[index > 0]
+    return lo, hi
+
+
+def block_shape(shape: Shape, most: int) -> Shape:
+    """Return the shape of blocks of at most so many elements that are contiguous in C order.
+
+    >>> block_shape((10, 6, 4), 13)
+    (1, 3, 4)
+    """
+    block = []
+    for extent in reversed(shape):
+        pieces = -(-extent // max(most, 1))
+        block.append(-(-extent // pieces) if extent else 1)
+        most = most // max(extent, 1)
+    return tuple(reversed(block))
+
+
+def blocks(shape: Shape, block: Shape) -> Iterator[tuple[Point, Shape]]:
+    """Yield the corner and the shape of each block of an array, in C order."""
+    starts = [range(0, extent, step) for extent, step in zip(shape, block, strict=True)]
+    sizes = [[min(r.step, r.stop - at) for at in r] for r in starts]
+    return zip(itertools.product(*starts), itertools.product(*sizes), strict=True)
+
+
+def rank_among_equals(labels: Ints) -> tuple[Ints, Ints]:
+    """For each label, count the equal ones before it, and the equal ones in all."""
+    order = np.argsort(labels, kind="stable")
+    starts = np.flatnonzero(np.diff(labels[order], prepend=-1))
+    counts = np.diff(starts, append=len(labels))
+    before, total = np.empty_like(labels), np.empty_like(labels)
+    before[order] = np.arange(len(labels)) - np.repeat(starts, counts)
+    total[order] = np.repeat(counts, counts)
+    return before, total
+
+
+def _with(point: Point, axis: int, value: int) -> Point:
+    return (*point[:axis], value, *point[axis + 1 :])

@@ -1,0 +1,95 @@
+"""Plans as people read them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..layout.dtypes import NAMES
+from ..layout.layout import Box
+from ..layout.placements import format_placements
+from .reshard_plan import ReshardPlan, ranks_of, schedule_for
+
+_MOST_ROWS = 16
+
+
+class Cost(NamedTuple):
+    """What a plan means for one rank."""
+
+    rank: int
+    before: list[Box]
+    after: list[Box]
+    bytes_sent: int
+    bytes_received: int
+    messages_sent: int
+    messages_received: int
+    buffer_bytes: int
+
+
+def cost_of(plan: ReshardPlan, rank: int) -> Cost:
+    """Work out one rank's share of a plan."""
+    schedule = schedule_for(plan, rank)
+    sends = [message.nbytes for now in schedule.rounds for message in now.sends]
+    receives = [message.nbytes for now in schedule.rounds for message in now.receives]
+    buffers = schedule.round_bytes * min(len(schedule.rounds), 2) + schedule.scratch_bytes
+    boxes = plan.src.boxes(rank), plan.dst.boxes(rank)
+    return Cost(rank, *boxes, sum(sends), sum(receives), len(sends), len(receives), buffers)
+
+
+def shown_ranks(plan: ReshardPlan) -> list[int]:
+    """List the ranks of a small plan, or the first and last few of a large one."""
+    ranks: list[int] = ranks_of(plan).tolist()
+    return ranks if len(ranks) <= _MOST_ROWS else ranks[:4] + ranks[-2:]
+
+
+def describe(plan: ReshardPlan, ranks: Sequence[int] | None = None) -> str:
+    """Write a table of who holds what before and after, and of the traffic."""
+    costs = [cost_of(plan, rank) for rank in ranks or shown_ranks(plan)]
+    rows = [["rank", "before", "after", "sends", "receives", "messages out/in", "buffer"]]
+    rows += [
+        [
+            str(cost.rank),
+            format_boxes(cost.before),
+            format_boxes(cost.after),
+            format_bytes(cost.bytes_sent),
+            format_bytes(cost.bytes_received),
+            f"{cost.messages_sent}/{cost.messages_received}",
+            format_bytes(cost.buffer_bytes),
+        ]
+        for cost in costs
+    ]
+    count = len(ranks_of(plan))
+    total = f"{format_bytes(sum(cost.bytes_sent for cost in costs))} move between ranks"
+    return "\n".join(
+        [
+            f"Reshard {plan.src.shape} {NAMES[plan.dtype]}",
+            f"  from {format_placements(plan.src.placements)} on {plan.src.mesh}",
+            f"  to   {format_placements(plan.dst.placements)} on {plan.dst.mesh}",
+            format_table(rows),
+            total if len(costs) >= count else f"({len(costs)} of {count} ranks are shown)",
+        ]
+    )
+
+
+def format_boxes(boxes: Sequence[Box]) -> str:
+    """Write boxes as the slices that select them."""
+    texts = [f"[{', '.join(f'{s.start}:{s.stop}' for s in box) or '()'}]" for box in boxes]
+    return " + ".join(texts) or "-"
+
+
+def format_bytes(count: float) -> str:
+    """Write a number of bytes in binary units.
+
+    >>> format_bytes(96), format_bytes(3 << 19)
+    ('96 B', '1.5 MiB')
+    """
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024:
+            return f"{count:.1f}".removesuffix(".0") + f" {unit}"
+        count /= 1024
+    return f"{count:.1f} PiB"
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """Align rows of cells in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(lines)

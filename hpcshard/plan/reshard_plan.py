@@ -1,0 +1,215 @@
+"""ReshardPlan: a recipe for moving a tensor, and what it will cost."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..layout.dtypes import NAMES, DType, as_dtype
+from ..layout.layout import Ints, Layout, check_dtype
+from ..layout.records import Record, layout_from, layout_record
+from ..layout.values import as_int
+from .routes import route_between
+from .schedule import DEFAULT_BUDGET, Leg, schedule_of
+from .steps import Route, Schedule
+from .tables import INPUT, OUTPUT
+
+
+class ReshardPlan:
+    """How to move tensors of one dtype from layout ``src`` to layout ``dst``.
+
+    Make one with `plan_reshard`, run it with `reshard`, and print it to see who sends what. It is
+    an immutable value that needs no MPI, and can be saved in a checkpoint.
+    """
+
+    def __init__(
+        self,
+        src: Layout,
+        dst: Layout,
+        dtype: DTypeLike,
+        *,
+        max_buffer_bytes: int | None = None,
+        ranks_per_node: int | None = None,
+    ) -> None:
+        for layout in (src, dst):
+            if not isinstance(layout, Layout):
+                raise TypeError(f"a plan goes from a Layout to a Layout, not {layout!r}")
+        if src.shape != dst.shape:
+            raise ValueError(f"resharding keeps the shape, but {src.shape} is not {dst.shape}")
+        self._src, self._dst, self._dtype = src, dst, as_dtype(dtype)
+        check_dtype(src, self._dtype)
+        check_dtype(dst, self._dtype)
+        self._budget = as_budget(max_buffer_bytes)
+        if ranks_per_node is not None:
+            ranks_per_node = as_int(ranks_per_node, "ranks_per_node", least=1)
+        self._ranks_per_node = ranks_per_node
+        self._key = src, dst, self._dtype, self._budget, ranks_per_node
+        self._hash = hash(self._key)
+
+    @property
+    def src(self) -> Layout:
+        """The layout before."""
+        return self._src
+
+    @property
+    def dst(self) -> Layout:
+        """The layout after."""
+        return self._dst
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype of the tensors that it moves."""
+        return self._dtype
+
+    @property
+    def max_buffer_bytes(self) -> int:
+        """The most memory that a rank uses beyond its input and output."""
+        return self._budget
+
+    @property
+    def ranks_per_node(self) -> int | None:
+        """How many consecutive ranks share a node; None means as in the job that runs it."""
+        return self._ranks_per_node
+
+    def bytes_received(self, rank: int) -> int:
+        """Count the bytes that a rank gets from other ranks."""
+        return sum(
+            math.prod(box.shape) * stage.dtype.itemsize
+            for stage in self._route.stages
+            for box in stage.transfers(as_int(rank, "rank", least=0))[1]
+            for term in box.terms
+            if isinstance(term, int)
+        )
+
+    def bytes_sent(self, rank: int) -> int:
+        """Count the bytes that a rank gives to other ranks."""
+        return bytes_by_receiver(self, as_int(rank, "rank", least=0)).total()
+
+    def reverse(self) -> ReshardPlan:
+        """Return the plan that leads back."""
+        return self._between(self._dst, self._src)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, ReshardPlan) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return plan_from, (plan_record(self),)
+
+    def __repr__(self) -> str:
+        return f"<ReshardPlan of {NAMES[self._dtype]} from {self._src} to {self._dst}>"
+
+    def __str__(self) -> str:
+        from .description import describe
+
+        return describe(self)
+
+    def _between(self, src: Layout, dst: Layout) -> ReshardPlan:
+        return ReshardPlan(
+            src,
+            dst,
+            self._dtype,
+            max_buffer_bytes=self._budget,
+            ranks_per_node=self._ranks_per_node,
+        )
+
+    @functools.cached_property
+    def _route(self) -> Route:
+        return route_of(self, None)
+
+
+def plan_reshard(
+    src_layout: Layout,
+    dst_layout: Layout,
+    dtype: DTypeLike,
+    *,
+    max_buffer_bytes: int | None = None,
+    ranks_per_node: int | None = None,
+) -> ReshardPlan:
+    """Plan a reshard, to run many times, to save, or to look at. It needs no MPI.
+
+    Args:
+        max_buffer_bytes: The most memory a rank may use beyond input and output; 64 MiB by default.
+        ranks_per_node: Plan as if so many consecutive ranks shared a node. By default a plan runs
+            with the nodes that the job really has, and reports costs as for one node.
+
+    >>> from hpcshard import ProcessMesh, Replicate, Shard
+    >>> mesh = ProcessMesh([0, 1])
+    >>> rows, whole = Layout((4, 4), mesh, [Shard(0)]), Layout((4, 4), mesh, [Replicate()])
+    >>> plan_reshard(rows, whole, "float32").bytes_received(0)
+    32
+    """
+    return ReshardPlan(
+        src_layout,
+        dst_layout,
+        dtype,
+        max_buffer_bytes=max_buffer_bytes,
+        ranks_per_node=ranks_per_node,
+    )
+
+
+def as_budget(max_buffer_bytes: int | None) -> int:
+    """Check ``max_buffer_bytes``, and fill in its default."""
+    if max_buffer_bytes is None:
+        return DEFAULT_BUDGET
+    return as_int(max_buffer_bytes, "max_buffer_bytes", least=1)
+
+
+def ranks_of(plan: ReshardPlan) -> Ints:
+    """List the ranks of both meshes."""
+    return np.union1d(plan.src.mesh.mesh, plan.dst.mesh.mesh)
+
+
+def route_of(plan: ReshardPlan, nodes: Ints | None) -> Route:
+    """Return a plan's route in a job with these nodes, unless the plan has its own."""
+    meshes = plan.src.mesh.mesh, plan.dst.mesh.mesh
+    if plan.ranks_per_node is not None:
+        nodes = np.arange(max(mesh.max() for mesh in meshes) + 1) // plan.ranks_per_node
+    if nodes is not None and all(
+        (nodes[mesh] == nodes[meshes[0].flat[0]]).all() for mesh in meshes
+    ):
+        nodes = None
+    return route_between(plan.src, plan.dst, plan.dtype, plan.max_buffer_bytes, nodes)
+
+
+def schedule_for(plan: ReshardPlan, rank: int) -> Schedule:
+    """Return one rank's rounds, on the host."""
+    return schedule_of([Leg(plan._route, (INPUT, OUTPUT))], rank, 0, plan.max_buffer_bytes)
+
+
+def bytes_by_receiver(plan: ReshardPlan, rank: int) -> Counter[int]:
+    """Count the bytes that a rank sends to each other rank."""
+    sent: Counter[int] = Counter()
+    for stage in plan._route.stages:
+        for box in stage.transfers(rank)[0]:
+            sent[box.peer] += math.prod(box.shape) * stage.dtype.itemsize
+    return sent
+
+
+def plan_record(plan: ReshardPlan) -> Record:
+    """Describe a plan's recipe as plain JSON values."""
+    return {
+        "src": layout_record(plan.src),
+        "dst": layout_record(plan.dst),
+        "dtype": NAMES[plan.dtype],
+        "max_buffer_bytes": plan.max_buffer_bytes,
+        "ranks_per_node": plan.ranks_per_node,
+    }
+
+
+def plan_from(record: Record) -> ReshardPlan:
+    """Rebuild a plan from its record."""
+    return ReshardPlan(
+        layout_from(record["src"]),
+        layout_from(record["dst"]),
+        record["dtype"],
+        max_buffer_bytes=record["max_buffer_bytes"],
+        ranks_per_node=record["ranks_per_node"],
+    )

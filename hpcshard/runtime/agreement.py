@@ -1,0 +1,173 @@
+"""The check that begins every communicating call: do all ranks mean the same thing?
+
+Ranks compare a digest of the call's facts. Only if the digests differ do they exchange the facts
+themselves, to raise the same, readable error everywhere.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import xxhash
+
+from .channel import Channel
+from .ranks import Runs, from_runs, name_ranks
+from .survey import Answers, survey
+from .tasks import Steps
+
+Facts = Mapping[str, str]
+"""What ranks must agree on, by name. The first is always ``"operation"``."""
+
+FEW = 8
+"""Up to so many ranks check each other directly, in one step."""
+
+DIGEST_BYTES = 16
+ROOM = 1 << 15
+"""Bytes of data that may ride behind the digest, so that a small call is one exchange in all."""
+
+_OBJECTION = bytes(DIGEST_BYTES)
+_ERROR, _KIND, _ASKS, _OFFER = "(error)", "(kind of error)", "(asks)", "(offer)"
+_MOST_SHOWN = 4
+
+
+class RankError(RuntimeError):
+    """Ranks disagree about a call, or some found their own arguments bad.
+
+    All ranks of the call raise it. The call has changed nothing, and the job can go on.
+    """
+
+    __module__ = "hpcshard"
+
+
+class Mailbox:
+    """The buffers in which a few ranks exchange digests, and the data that rides along."""
+
+    def __init__(self, channel: Channel) -> None:
+        peers = [rank for rank in channel.members.tolist() if rank != channel.rank]
+        self.channel = channel
+        self.outboxes = {peer: np.empty(DIGEST_BYTES + ROOM, np.uint8) for peer in peers}
+        self.inboxes = {peer: np.empty(DIGEST_BYTES + ROOM, np.uint8) for peer in peers}
+        self._peers = peers * 2
+        self._ours = [box.data[:DIGEST_BYTES] for box in self.outboxes.values()]
+        self._theirs = [box.data[:DIGEST_BYTES] for box in self.inboxes.values()]
+        self._receives = [((box.data, channel.byte), peer) for peer, box in self.inboxes.items()]
+        self.bare = self.letters({})
+
+    def letters(self, lengths: Mapping[int, int]) -> list[tuple[Any, int]]:
+        """Prepare the sends of an exchange in which so many bytes ride to each peer."""
+        return [
+            ((box.data[: DIGEST_BYTES + lengths.get(peer, 0)], self.channel.byte), peer)
+            for peer, box in self.outboxes.items()
+        ]
+
+    def exchange(self, digest: bytes, letters: Sequence[tuple[Any, int]]) -> Steps[bool]:
+        """Send the letters, and tell whether every peer sent the same digest."""
+        channel = self.channel
+        comm, tag, test_all = channel.comm, channel.tag, channel.test_all
+        for stamp in self._ours:
+            stamp[:] = digest
+        requests = []
+        for letter, peer in letters:
+            requests.append(comm.Isend(letter, peer, tag))
+        for box, peer in self._receives:
+            requests.append(comm.Irecv(box, peer, tag))
+        waiting = requests, self._peers
+        while not test_all(requests):
+            yield waiting
+        for stamp in self._theirs:  # noqa: SIM110 (a generator expression costs a microsecond)
+            if stamp.tobytes() != digest:
+                return False
+        return True
+
+
+def mailbox_of(channel: Channel) -> Mailbox:
+    """Return the mailbox of a channel of at most `FEW` ranks."""
+    if channel.mailbox is None:
+        channel.mailbox = Mailbox(channel)
+    mailbox: Mailbox = channel.mailbox
+    return mailbox
+
+
+def digest_of(facts: Facts) -> bytes:
+    """Condense the facts of a call."""
+    return xxhash.xxh3_128_digest(json.dumps(facts).encode())
+
+
+def compare(channel: Channel, digest: bytes) -> Steps[bool]:
+    """Tell every member whether all have the same digest."""
+    if channel.size <= FEW:
+        mailbox = mailbox_of(channel)
+        return (yield from mailbox.exchange(digest, mailbox.bare))
+    # Dissemination: after step k a rank speaks for the 2**k ranks before it.
+    theirs = bytearray(DIGEST_BYTES)
+    for step in range((channel.size - 1).bit_length()):
+        ahead = int(channel.members[(channel.position + (1 << step)) % channel.size])
+        behind = int(channel.members[channel.position - (1 << step)])
+        requests = [channel.send(digest, ahead), channel.receive(theirs, behind)]
+        yield from channel.wait((requests, [ahead, behind]))
+        if theirs != digest:
+            digest = _OBJECTION
+    return digest != _OBJECTION
+
+
+def agree(channel: Channel, facts: Facts) -> Steps[None]:
+    """Return on all members if they have the same facts, else raise on all."""
+    if not (yield from compare(channel, digest_of(facts))):
+        yield from explain(channel, facts)
+
+
+def explain(channel: Channel, facts: Facts, offer: str = "") -> Steps[None]:
+    """Follow up a failed comparison by raising the reason.
+
+    It returns only if the reason is that some ranks `ask`. They have then been given ``offer``,
+    and the comparison is to be repeated.
+    """
+    _raise_any_fault(facts["operation"], (yield from survey(channel, {**facts, _OFFER: offer})))
+
+
+def ask(channel: Channel, operation: str, offer: str) -> Steps[list[str]]:
+    """Take part in a call's check without knowing all its facts, and learn the others' offers."""
+    yield from compare(channel, _OBJECTION)
+    answers = yield from survey(channel, {"operation": operation, _ASKS: "", _OFFER: offer})
+    _raise_any_fault(operation, answers)
+    return list(answers[_OFFER])
+
+
+def object_to(channel: Channel, operation: str, error: Exception) -> Steps[NoReturn]:
+    """Take part in a call's check, to say that this rank's arguments are bad.
+
+    If all ranks made the same kind of mistake each raises its own error, else a `RankError`.
+    """
+    yield from compare(channel, _OBJECTION)
+    kind = type(error).__name__
+    mine = {"operation": operation, _KIND: kind, _ERROR: f"{kind}: {error}"}
+    answers = yield from survey(channel, mine)
+    if len(from_runs(answers[_KIND][kind])) == channel.size:
+        raise error
+    raise RankError(f"{operation}: {list_errors(answers[_ERROR])}") from error
+
+
+def list_errors(errors: Mapping[str, Runs]) -> str:
+    """Say which ranks failed, and how."""
+    return _some([f"{name_ranks(runs)} failed with {text}" for text, runs in errors.items()], "; ")
+
+
+def list_differences(values: Mapping[str, Runs]) -> str:
+    """Say which ranks have which value."""
+    return _some([f"{text} on {name_ranks(runs)}" for text, runs in values.items()], ", ")
+
+
+def _raise_any_fault(operation: str, answers: Answers) -> None:
+    if _ERROR in answers:
+        raise RankError(f"{operation}: {list_errors(answers[_ERROR])}")
+    for name, values in answers.items():
+        if len(values) > 1 and name != _OFFER:
+            raise RankError(f"{operation}: ranks disagree on {name}: {list_differences(values)}")
+    if _ASKS not in answers:
+        raise RankError(f"{operation}: ranks disagree on the form of the call's arguments")
+
+
+def _some(items: list[str], separator: str) -> str:
+    more = [f"and {len(items) - _MOST_SHOWN} more"] if len(items) > _MOST_SHOWN else []
+    return separator.join(items[:_MOST_SHOWN] + more)

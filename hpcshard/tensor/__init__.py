@@ -1,0 +1,1 @@
+"""Distributed tensors, and everything that users call on arrays."""

@@ -1,0 +1,247 @@
+"""Collectives on plain arrays, with the arguments of torch.distributed.
+
+Each is collective over ``group``: a mesh, an mpi4py communicator, or None for all ranks. Each
+returns a `Task`, which is complete unless ``async_op`` is set. A rank outside the group returns at
+once. ``src`` and ``dst`` are ranks of the job, not places in the group.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..device.arrays import as_array, copy_to, overlap, same_view
+from ..device.seam import Array
+from ..device.selection import device_of
+from ..execute.call import Call, refuse
+from ..layout.dtypes import NAMES, DType
+from ..layout.layout import Layout
+from ..layout.mesh import ProcessMesh
+from ..layout.placements import Partial, Placement, Replicate, Shard, as_op
+from ..layout.values import Shape
+from ..plan.reshard_plan import ReshardPlan, route_of
+from ..plan.schedule import Leg
+from ..runtime.tasks import Task
+from ..runtime.world import world
+from .groups import Group, GroupLike, as_group
+from .symbols import Recorded, Symbol, record
+
+Guard = Callable[[list[Array]], list[Array]]
+
+
+class Collective(NamedTuple):
+    """A collective whose arguments this rank has checked."""
+
+    call: Call
+    arrays: list[Array]
+    written: Sequence[Array]
+    guard: Guard | None = None
+
+
+def all_reduce(
+    array: Array, op: str = "sum", group: GroupLike = None, *, async_op: bool = False
+) -> Task[None]:
+    """Replace ``array``, on every rank, with the reduction of all ranks' arrays."""
+    return perform("all_reduce", _all_reduce, group, async_op, array, op)
+
+
+def reduce(
+    array: Array, dst: int, op: str = "sum", group: GroupLike = None, *, async_op: bool = False
+) -> Task[None]:
+    """Replace ``array`` on rank ``dst`` with the reduction of all ranks' arrays."""
+    return perform("reduce", _reduce, group, async_op, array, dst, op)
+
+
+def broadcast(
+    array: Array, src: int, group: GroupLike = None, *, async_op: bool = False
+) -> Task[None]:
+    """Replace ``array``, on every rank, with that of rank ``src``."""
+    return perform("broadcast", _broadcast, group, async_op, array, src)
+
+
+def reduce_scatter_tensor(
+    output: Array, input: Array, op: str = "sum", group: GroupLike = None, *, async_op: bool = False
+) -> Task[None]:
+    """Reduce the inputs, and give the i-th of W ranks the i-th of W equal parts.
+
+    For an output of shape ``(k, ...)`` the input is ``(W * k, ...)`` or ``(W, k, ...)``.
+    """
+    return perform("reduce_scatter_tensor", _reduce_scatter, group, async_op, output, input, op)
+
+
+def all_gather_into_tensor(
+    output: Array, input: Array, group: GroupLike = None, *, async_op: bool = False
+) -> Task[None]:
+    """Join the inputs of all W ranks, on every rank.
+
+    For an input of shape ``(k, ...)`` the output is ``(W * k, ...)`` or ``(W, k, ...)``.
+    """
+    return perform("all_gather_into_tensor", _all_gather, group, async_op, output, input)
+
+
+def barrier(group: GroupLike = None, *, async_op: bool = False) -> Task[None]:
+    """Return once every rank of the group has called."""
+    return perform("barrier", lambda g: Collective(_barrier(g), [], []), group, async_op)
+
+
+def perform(
+    operation: str, prepare: Callable[..., Collective], group: GroupLike, async_op: bool, *args: Any
+) -> Task[None]:
+    """Run a collective, or record it if its arrays are a Program's values."""
+    members = as_group(group)
+    if members.position < 0:
+        return Task()
+    try:
+        call, arrays, written, guard = prepare(members, *args)
+        symbolic = Symbol in map(type, arrays)
+        if guard and not symbolic:
+            arrays = guard(arrays)
+    except Exception as error:
+        if has_symbols(args):
+            raise
+        task: Task[None] = refuse(operation, members.mesh.mesh, error, async_op)
+        return task
+    if symbolic:
+        record(
+            Recorded(
+                _text(call, arrays, members), arrays, written, call, guard=guard, group=members
+            )
+        )
+        return Task()
+    return call.run(arrays, None, async_op) or Task()
+
+
+def operand(thing: Any, what: str, *, writable: bool = False) -> tuple[Array, DType]:
+    """Accept an array, or a Program's value that stands for one."""
+    if type(thing) is not Symbol:
+        return as_array(thing, what, writable=writable)
+    if thing.layout is not None:
+        raise TypeError(f"{what} must be a local array, but {thing!r} is a distributed tensor")
+    return thing, thing.dtype
+
+
+def has_symbols(args: Sequence[Any]) -> bool:
+    """Tell whether any argument, or any entry of one, is a Program's value."""
+    return any(has_symbols(a) if isinstance(a, list | tuple) else type(a) is Symbol for a in args)
+
+
+def detached(array: Array, dtype: DType) -> Array:
+    """Copy an input that the call would overwrite before it has been read."""
+    return copy_to(device_of(array), array, dtype)
+
+
+def _all_reduce(group: Group, array: Any, op: Any) -> Collective:
+    array, dtype = operand(array, "array", writable=True)
+    call = all_reduce_call(group, array.shape, dtype, op if type(op) is str else as_op(op))
+    return Collective(call, [array, array], [array])
+
+
+@functools.lru_cache(maxsize=1024)
+def all_reduce_call(group: Group, shape: Shape, dtype: DType, op: str) -> Call:
+    """Prepare an all_reduce."""
+    return _call("all_reduce", group, shape, dtype, Partial(op), Replicate())
+
+
+def _reduce(group: Group, array: Any, dst: Any, op: Any) -> Collective:
+    dst = group.member(dst, "dst")
+    array, dtype = operand(array, "array", writable=dst == group.channel.rank)
+    return Collective(
+        _call("reduce", group, array.shape, dtype, Partial(op), dst), [array] * 2, [array]
+    )
+
+
+def _broadcast(group: Group, array: Any, src: Any) -> Collective:
+    src = group.member(src, "src")
+    array, dtype = operand(array, "array", writable=src != group.channel.rank)
+    call = _call("broadcast", group, array.shape, dtype, src, Replicate())
+    # On rank src the output is the input, and is only copied onto itself.
+    guard = functools.partial(_spare_output, dtype) if src == group.channel.rank else None
+    return Collective(call, [array, array], [array], guard)
+
+
+def _reduce_scatter(group: Group, output: Any, input: Any, op: Any) -> Collective:
+    part, whole, dtype = _part_and_whole(group, output, input, "output", "input")
+    call = _call("reduce_scatter_tensor", group, whole.shape, dtype, Partial(op), Shard(0))
+    return Collective(call, [whole, part], [part], functools.partial(_keep_apart, group, dtype, 1))
+
+
+def _all_gather(group: Group, output: Any, input: Any) -> Collective:
+    part, whole, dtype = _part_and_whole(group, input, output, "input", "output")
+    call = _call("all_gather_into_tensor", group, whole.shape, dtype, Shard(0), Replicate())
+    return Collective(call, [part, whole], [whole], functools.partial(_keep_apart, group, dtype, 0))
+
+
+def _part_and_whole(
+    group: Group, part: Any, whole: Any, part_name: str, whole_name: str
+) -> tuple[Array, Array, DType]:
+    """Check the two shapes. The part comes back with the axes of the whole."""
+    part, dtype = operand(part, part_name, writable=part_name == "output")
+    whole, whole_dtype = operand(whole, whole_name, writable=whole_name == "output")
+    if dtype != whole_dtype:
+        raise TypeError(f"{part_name} is {dtype}, but {whole_name} is {whole_dtype}")
+    stacked = group.size, *part.shape
+    joined = (group.size * part.shape[0], *part.shape[1:]) if part.shape else stacked
+    if whole.shape not in (stacked, joined):
+        raise ValueError(
+            f"on {group.size} ranks, {part_name} of shape {part.shape} needs {whole_name} of shape "
+            f"{' or '.join(map(str, dict.fromkeys([joined, stacked])))}, not {whole.shape}"
+        )
+    return part[None] if whole.shape == stacked else part, whole, dtype
+
+
+def _keep_apart(group: Group, dtype: DType, part_at: int, arrays: list[Array]) -> list[Array]:
+    """Copy the input if it overlaps the output, unless the part is in its place in the whole."""
+    part, whole = arrays[part_at], arrays[1 - part_at]
+    if overlap(part, whole):
+        start = group.position * len(part)
+        if not same_view(part, whole[start : start + len(part)]):
+            return [detached(arrays[0], dtype), arrays[1]]
+    return arrays
+
+
+def _spare_output(dtype: DType, arrays: list[Array]) -> list[Array]:
+    """Let a read-only array be broadcast."""
+    if getattr(arrays[0].flags, "writeable", True):
+        return arrays
+    return [arrays[0], device_of(arrays[0]).empty(arrays[0].shape, dtype)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _call(
+    operation: str,
+    group: Group,
+    shape: Shape,
+    dtype: DType,
+    src: Placement | int,
+    dst: Placement | int,
+) -> Call:
+    """Prepare a collective as a reshard. Each end is a placement on the group, or one rank."""
+    facts = {
+        "operation": operation,
+        "dtype": NAMES[dtype],
+        "shape": str(shape),
+        "group": group.label,
+    }
+    layouts = []
+    for name, end in (("src", src), ("dst", dst)):
+        if isinstance(end, int):
+            facts[name] = str(end)
+            layouts.append(Layout(shape, ProcessMesh([end]), []))
+        else:
+            layouts.append(Layout(shape, group.mesh, [end]))
+    if isinstance(src, Partial):
+        facts["op"] = src.op
+    route = route_of(ReshardPlan(layouts[0], layouts[1], dtype), world().nodes)
+    return Call(facts, group.channel, [Leg(route, (0, 1))])
+
+
+@functools.lru_cache(maxsize=256)
+def _barrier(group: Group) -> Call:
+    return Call({"operation": "barrier"}, group.channel, [], checked=True)
+
+
+def _text(call: Call, operands: Sequence[Any], group: Group) -> str:
+    names = dict.fromkeys(getattr(operand, "name", "") for operand in operands)
+    options = [f"{key}={call.facts[key]}" for key in ("op", "src", "dst") if key in call.facts]
+    return f"{call.name}({', '.join([*names, *options])}) over {group.label}"

@@ -1,0 +1,260 @@
+"""Making tensors. No function here builds the whole array on a rank that did not have it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..device.arrays import as_data, copy_into, fill, is_array
+from ..device.seam import Array, Device
+from ..device.selection import device_named, device_of
+from ..execute.call import together
+from ..layout.dist_attr import DistAttr
+from ..layout.dtypes import IDENTITIES, NAMES, DType, as_dtype
+from ..layout.inference import layout_from_pieces
+from ..layout.layout import (
+    Layout,
+    Placements,
+    as_target,
+    check_dtype,
+    layout_of,
+    pending_op,
+    placed_boxes,
+    ranges_of,
+)
+from ..layout.mesh import ProcessMesh
+from ..layout.placements import Partial, Replicate, format_placements
+from ..layout.values import Shape, ShapeLike, as_int, as_shape
+from ..runtime.agreement import agree
+from ..runtime.channel import Channel, channel_among, check_in_job
+from ..runtime.ranks import from_runs
+from ..runtime.survey import Answers, survey
+from ..runtime.tasks import Steps
+from ..runtime.world import world
+from . import reshard
+from .dist_tensor import DistTensor, handle
+
+Mesh = ProcessMesh | DistAttr
+
+
+def shard_tensor(
+    data: Any,
+    mesh: Mesh,
+    placements: Placements | None = None,
+    *,
+    src: int | None = None,
+    device: str | None = None,
+) -> DistTensor:
+    """Lay a whole array on a mesh; each rank copies its part.
+
+    Every rank passes the same ``data``, and there is no communication. Of a memory map or an h5py
+    dataset a rank reads only its part.
+
+    With ``src``, only that rank has the data and the others pass None. The call is then collective
+    over the mesh and ``src``.
+    """
+    if src is not None:
+        return _scatter(data, mesh, placements, as_int(src, "src", least=0), device)
+    if isinstance(data, DistTensor):
+        raise TypeError("data is a DistTensor already; use reshard")
+    lazy = not is_array(data) and isinstance(getattr(data, "dtype", None), np.dtype) and data.shape
+    data, dtype = (data, as_dtype(data.dtype)) if lazy else as_data(data, "data")
+    x = allocate(tuple(data.shape), mesh, placements, dtype, device_named(device))
+    if x.local is not None and not fill_if_idle(x):
+        for box, place in placed_boxes(x.layout, world().rank):
+            copy_into(x.local[(*place, ...)], as_data(data[(*box, ...)], "data")[0])
+    return x
+
+
+def dtensor_from_local(
+    local: Any, mesh: Mesh, placements: Placements | None = None, *, shape: ShapeLike | None = None
+) -> DistTensor:
+    """Make a tensor of the arrays that the ranks hold, without copying them.
+
+    With ``shape`` there is no communication. Without it the call is collective over the mesh, and
+    pieces of uneven size give ``Shard(sizes=...)``. Ranks outside the mesh may pass None.
+    """
+    grid = mesh.mesh if isinstance(mesh, DistAttr) else as_target(mesh, ())[0]
+    channel = channel_among(grid.mesh)
+    if not channel.included:
+        layout = None if shape is None else Layout(shape, mesh, placements)
+        dtype = None if local is None or layout is None else as_data(local, "local")[1]
+        return handle(*as_target(mesh, placements), device_named(None), layout, dtype)
+    if shape is not None:
+        layout = layout_of(as_shape(shape), mesh, placements)
+        array, dtype = as_data(local, "local")
+    else:
+        with together("dtensor_from_local", grid.mesh):
+            array, dtype = as_data(local, "local")
+            placements = as_target(mesh, placements)[1]
+        steps = _pool_shapes(channel, array.shape, dtype, grid, placements)
+        answers = channel.run("dtensor_from_local", steps)["shape"]
+        shapes = {rank: json.loads(text) for text in answers for rank in from_runs(answers[text])}
+        layout = layout_from_pieces(shapes, grid, placements)
+    check_dtype(layout, dtype)
+    if array.shape != (expected := layout.local_shape(channel.rank)):
+        raise ValueError(
+            f"rank {channel.rank} holds {expected} of {layout}, but local has shape {array.shape}"
+        )
+    return DistTensor(array, layout, dtype, device_of(array))
+
+
+def dtensor_from_fn(
+    fn: Callable[..., Array],
+    mesh: Mesh,
+    placements: Placements | ShapeLike | None = None,
+    shape: ShapeLike | None = None,
+    **kwargs: Any,
+) -> DistTensor:
+    """Make each rank's part by ``fn(local_shape, **kwargs)``, such as ``np.ones``.
+
+    No communication, so ``fn`` has to give replicas equal values; for random ones use `random`.
+    Outside the mesh it is called for an empty array, which shows the dtype.
+    """
+    layout = checked_layout(mesh, placements, shape)
+    local_shape = layout.local_shape(world().rank)
+    asked = (0,) * len(layout.shape) if local_shape is None else local_shape
+    array, dtype = as_data(fn(asked, **kwargs), "the result of fn")
+    check_dtype(layout, dtype)
+    if array.shape != asked:
+        raise ValueError(f"fn was asked for shape {asked}, but returned {array.shape}")
+    x = DistTensor(None if local_shape is None else array, layout, dtype, device_of(array))
+    if _is_idle(layout):
+        x = allocate(layout.shape, layout.mesh, layout.placements, dtype, device_of(array))
+        fill_if_idle(x)
+    return x
+
+
+def fromfunction(
+    fn: Callable[..., Array],
+    mesh: Mesh,
+    placements: Placements | ShapeLike | None = None,
+    shape: ShapeLike | None = None,
+    *,
+    device: str | None = None,
+) -> DistTensor:
+    """Compute each rank's part from global indices. No communication.
+
+    ``fn`` gets one integer array for each axis, shaped to broadcast as by `numpy.ogrid`.
+    """
+    layout, target = checked_layout(mesh, placements, shape), device_named(device)
+    values, dtype = as_data(fn(*global_indices(layout, target)), "the result of fn")
+    x = allocate(layout.shape, layout.mesh, layout.placements, dtype, target)
+    if x.local is not None and not fill_if_idle(x):
+        if not _broadcasts(values.shape, x.local.shape):
+            raise ValueError(
+                f"fn returned shape {values.shape} for a part of shape {x.local.shape}"
+            )
+        copy_into(x.local, values)
+    return x
+
+
+def zeros(
+    shape: ShapeLike,
+    mesh: Mesh,
+    placements: Placements | None = None,
+    *,
+    dtype: DTypeLike = "float32",
+    device: str | None = None,
+) -> DistTensor:
+    """Make a tensor of zeros. No communication."""
+    x = empty(shape, mesh, placements, dtype=dtype, device=device)
+    if x.local is not None and not fill_if_idle(x):
+        fill(x.local, 0, x.dtype)
+    return x
+
+
+def empty(
+    shape: ShapeLike,
+    mesh: Mesh,
+    placements: Placements | None = None,
+    *,
+    dtype: DTypeLike = "float32",
+    device: str | None = None,
+) -> DistTensor:
+    """Make a tensor without setting its values. No communication."""
+    return allocate(as_shape(shape), mesh, placements, as_dtype(dtype), device_named(device))
+
+
+def allocate(shape: Shape, mesh: Any, placements: Any, dtype: DType, device: Device) -> DistTensor:
+    """Make a tensor with fresh memory."""
+    layout = checked_layout(mesh, placements, shape)
+    check_dtype(layout, dtype)
+    local_shape = layout.local_shape(world().rank)
+    local = None if local_shape is None else device.empty(local_shape, dtype)
+    return DistTensor(local, layout, dtype, device)
+
+
+def checked_layout(mesh: Any, placements: Any, shape: Any) -> Layout:
+    """Build a layout that fits into the job. After a DistAttr, the shape may come next."""
+    if shape is None and isinstance(mesh, DistAttr):
+        placements, shape = None, placements
+    if shape is None:
+        raise TypeError("shape is missing: the shape of the whole array")
+    layout = layout_of(as_shape(shape), mesh, placements)
+    check_in_job(int(layout.mesh.mesh.max()))
+    return layout
+
+
+def global_indices(layout: Layout, device: Device) -> list[Array]:
+    """Return the global index of this rank's elements along each axis, shaped to broadcast."""
+    grids = []
+    for axis, ranges in enumerate(ranges_of(layout, world().rank)):
+        parts = [device.xp.arange(s.start, s.stop, dtype=np.int64) for s in ranges]
+        index = parts[0] if len(parts) == 1 else device.xp.concatenate(parts)
+        grids.append(
+            index.reshape([len(index) if k == axis else 1 for k in range(len(layout.shape))])
+        )
+    return grids
+
+
+def fill_if_idle(x: DistTensor) -> bool:
+    """If this rank's term of a new Partial tensor is the identity, set it and return True."""
+    idle = _is_idle(x.layout)
+    if idle:
+        fill(x.local, IDENTITIES[pending_op(x.layout) or ""], x.dtype)
+    return idle
+
+
+def _is_idle(layout: Layout) -> bool:
+    if pending_op(layout) not in IDENTITIES:
+        return False
+    pairs = zip(layout.mesh.coordinate() or (), layout.placements, strict=False)
+    return any(at and isinstance(placement, Partial) for at, placement in pairs)
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(extent in (1, full) for extent, full in pairs)
+
+
+def _pool_shapes(
+    channel: Channel, shape: Shape, dtype: DType, mesh: ProcessMesh, placements: Placements
+) -> Steps[Answers]:
+    facts = {
+        "operation": "dtensor_from_local",
+        "dtype": NAMES[dtype],
+        "the number of axes": str(len(shape)),
+        "mesh": str(mesh),
+        "placements": format_placements(placements),
+    }
+    yield from agree(channel, facts)
+    return (yield from survey(channel, {"shape": json.dumps(shape)}))
+
+
+def _scatter(data: Any, mesh: Mesh, placements: Any, src: int, device: str | None) -> DistTensor:
+    whole = handle(ProcessMesh([src]), [Replicate()], device_named("cpu"))
+
+    def ready() -> reshard.Ready:
+        whole._device = device_named(device)
+        if world().rank == src:
+            whole._local, whole._dtype = as_data(data, "data on rank src")
+            whole._layout = layout_of(whole._local.shape, whole.mesh, [])
+        return reshard.prepare("shard_tensor", whole, mesh, placements)
+
+    x: DistTensor = reshard.launch("shard_tensor", {"": (whole, mesh, placements)}, ready)
+    return x

@@ -1,0 +1,233 @@
+"""DistTensor: a global array of which each rank holds its boxes.
+
+The operations build on this class, so its methods import them when they are called.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..device.arrays import as_array, copy_to
+from ..device.seam import Array, Device
+from ..device.selection import device_named, device_of
+from ..layout.dtypes import NAMES, DType
+from ..layout.layout import Box, Layout
+from ..layout.mesh import ProcessMesh
+from ..layout.placements import Placement, format_placements
+from ..layout.values import Shape
+from ..runtime.world import world
+
+Axes = int | Sequence[int] | None
+
+
+class UnknownTensorError(ValueError):
+    """A rank outside a tensor's mesh was never told the tensor's shape and dtype."""
+
+
+class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
+    """A global array that lies on a mesh. Make one with `shard_tensor`, `zeros` and their kin.
+
+    On a rank outside the mesh it is a handle, whose `local` is None. Arithmetic operators and
+    NumPy's ufuncs work element by element, and never communicate.
+    """
+
+    __slots__ = ("_device", "_dtype", "_layout", "_local", "_place")
+
+    def __init__(
+        self, local: Array | None, layout: Layout | None, dtype: DType | None, device: Device
+    ) -> None:
+        self._local, self._layout, self._dtype, self._device = local, layout, dtype, device
+        self._place: tuple[ProcessMesh, Sequence[Placement]]  # stands in for an unknown layout
+
+    @property
+    def local(self) -> Array | None:
+        """This rank's part, as a NumPy or CuPy array; None outside the mesh."""
+        return self._local
+
+    @local.setter
+    def local(self, value: Array) -> None:
+        if value is self._local:  # as after x.local += 1
+            return
+        array, dtype = as_array(value, "local")
+        if self._local is None or (array.shape, dtype) != (self._local.shape, self.dtype):
+            held = "nothing" if self._local is None else f"{self._local.shape} of {self.dtype}"
+            raise ValueError(f"this rank holds {held}, not {array.shape} of {dtype}")
+        self._local, self._device = array, device_of(array)
+
+    @property
+    def layout(self) -> Layout:
+        """The shape, mesh and placements."""
+        return self._layout or self._unknown()
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype of the values."""
+        return self._unknown() if self._dtype is None else self._dtype
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the whole array."""
+        return self.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.layout.shape)
+
+    @property
+    def mesh(self) -> ProcessMesh:
+        """The mesh."""
+        return self._layout.mesh if self._layout else self._place[0]
+
+    @property
+    def placements(self) -> list[Placement]:
+        """One placement for each mesh dimension."""
+        return self._layout.placements if self._layout else list(self._place[1])
+
+    @property
+    def box(self) -> Box | None:
+        """The slices of the whole array that `local` holds; None outside the mesh."""
+        return None if self._local is None else self.layout.box(world().rank)
+
+    @property
+    def device(self) -> str:
+        """Where `local` lives: "cpu" or "cuda"."""
+        return self._device.name
+
+    def to(self, device: str) -> DistTensor:
+        """Return this tensor if it is on ``device``, else a copy that is. No communication."""
+        target = device_named(device)
+        if target is self._device:
+            return self
+        if self._local is None:
+            return handle(self.mesh, self.placements, target, self._layout, self._dtype)
+        return DistTensor(
+            copy_to(target, self._local, self.dtype), self._layout, self._dtype, target
+        )
+
+    def astype(self, dtype: Any) -> DistTensor:
+        """Return a copy with another dtype. No communication."""
+        from .elementwise import astype
+
+        return astype(self, dtype)
+
+    def transpose(self, *axes: Any) -> DistTensor:
+        """Permute the axes, as a view. The placements follow their axes, so nothing moves."""
+        from .elementwise import transpose
+
+        return transpose(self, axes)
+
+    @property
+    def T(self) -> DistTensor:
+        """The tensor with its axes reversed."""
+        return self.transpose()
+
+    def item(self) -> Any:
+        """Return the value of a replicated tensor of one element. No communication."""
+        from .elementwise import item
+
+        return item(self)
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+        """Add along axes. Collective over the mesh; the result is never left Partial."""
+        return self._reduce("sum", axis, keepdims)
+
+    def prod(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+        """Multiply along axes, in the way of `sum`."""
+        return self._reduce("prod", axis, keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+        """Average along axes, in the way of `sum`."""
+        return self._reduce("mean", axis, keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+        """Take the largest value along axes, in the way of `sum`."""
+        return self._reduce("max", axis, keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+        """Take the smallest value along axes, in the way of `sum`."""
+        return self._reduce("min", axis, keepdims)
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+        """Tell whether any value along axes is true, in the way of `sum`."""
+        return self._reduce("any", axis, keepdims)
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+        """Tell whether all values along axes are true, in the way of `sum`."""
+        return self._reduce("all", axis, keepdims)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        from .elementwise import apply
+        from .products import matmul
+
+        if ufunc is np.matmul and method == "__call__" and not options:
+            return matmul(*inputs)
+        return apply(ufunc, method, inputs, options)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "a DistTensor is not an array on any one rank; "
+            "use hpcshard.unshard_dtensor(x) for the whole array, or x.local for this rank's part"
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __deepcopy__(self, memo: Any) -> DistTensor:
+        if self._local is None:
+            return handle(self.mesh, self.placements, self._device, self._layout, self._dtype)
+        return self.astype(self.dtype)
+
+    def __repr__(self) -> str:
+        if self._layout is None or self._dtype is None:
+            return f"<DistTensor as {format_placements(self.placements)} on {self.mesh}; not here>"
+        here = "not here" if self._local is None else f"{self._local.shape} on this {self.device}"
+        return f"<DistTensor {NAMES[self._dtype]} {self._layout}; {here}>"
+
+    def _reduce(self, name: str, axis: Axes, keepdims: bool) -> DistTensor:
+        from .reductions import reduce_axes
+
+        return reduce_axes(self, name, axis, keepdims)
+
+    def _unknown(self) -> NoReturn:
+        raise UnknownTensorError(
+            f"this rank is outside the tensor's mesh, {self.mesh}, and was never told its shape "
+            "and dtype; it learns them when it takes part in a reshard"
+        )
+
+
+def handle(
+    mesh: ProcessMesh,
+    placements: Sequence[Placement],
+    device: Device,
+    layout: Layout | None = None,
+    dtype: DType | None = None,
+) -> DistTensor:
+    """Make the tensor of a rank outside its mesh, which may not know the layout or the dtype."""
+    tensor = DistTensor(None, layout, dtype, device)
+    tensor._place = mesh, placements
+    return tensor
+
+
+def is_known(x: DistTensor) -> bool:
+    """Tell whether this rank knows a tensor's shape and dtype."""
+    return x._layout is not None and x._dtype is not None
+
+
+def as_tensor(x: object, what: str = "x") -> DistTensor:
+    """Refuse anything but a DistTensor."""
+    if not isinstance(x, DistTensor):
+        raise TypeError(
+            f"{what} must be a DistTensor, not {type(x).__name__}; make one with shard_tensor or "
+            "dtensor_from_local"
+        )
+    return x

@@ -1,0 +1,73 @@
+"""Checking the arrays that a Program is run on."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..device.arrays import as_array, overlapping_pairs
+from ..device.seam import Array
+from ..runtime.world import world
+from .dist_tensor import as_tensor, is_known
+from .symbols import Symbol
+
+
+class Feeds:
+    """Matches arrays to a Program's inputs. Arrays that passed last time are not checked again."""
+
+    def __init__(self, inputs: Sequence[Symbol], written: set[int]) -> None:
+        self._inputs, self._written = inputs, written
+        self._names = [symbol.name for symbol in inputs]
+        self._tensors = [symbol for symbol in inputs if symbol.layout is not None]
+        self._passed: list[Callable[[], Any]] | None = None
+        self.aliases: list[tuple[int, int]] = []
+        """The pairs of inputs that share memory, as of the last call of `arrays`."""
+
+    def arrays(self, feeds: Mapping[str, Any]) -> list[Array | None]:
+        """Return the local array of each input."""
+        if not isinstance(feeds, Mapping):
+            raise TypeError(
+                f"run takes a dict from input names to arrays, not {type(feeds).__name__}"
+            )
+        try:
+            values = list(map(feeds.__getitem__, self._names))
+        except KeyError:
+            values = []
+        if not len(values) == len(feeds) == len(self._names):
+            missing, extra = set(self._names) - feeds.keys(), feeds.keys() - set(self._names)
+            raise ValueError(f"inputs {sorted(missing)} are missing, and {list(extra)} are unknown")
+        for symbol in self._tensors:
+            values[symbol.number] = _local_of(values[symbol.number], symbol)
+        if self._passed is None or not all(
+            map(operator.is_, values, map(operator.call, self._passed))
+        ):
+            self._check(values)
+        return values
+
+    def _check(self, values: list[Any]) -> None:
+        self._passed = None
+        for symbol, value in zip(self._inputs, values, strict=True):
+            if symbol.layout is not None and value is None:
+                continue
+            what = f"input {symbol.name!r}"
+            array, dtype = as_array(value, what, writable=symbol.number in self._written)
+            if symbol.layout is None and (array.shape != symbol.shape or dtype != symbol.dtype):
+                raise ValueError(f"{what} is {dtype} {array.shape}, but was declared as {symbol!r}")
+            values[symbol.number] = array
+        owners = {id(v) for v in values if type(v) is np.ndarray and v.base is None}
+        self.aliases = [] if len(owners) == len(values) else overlapping_pairs(values)
+        self._passed = [weakref.ref(v) if v is not None else type(None) for v in values]
+
+
+def _local_of(value: Any, symbol: Symbol) -> Array | None:
+    assert symbol.layout is not None
+    absent = value is None or not is_known(as_tensor(value, f"input {symbol.name!r}"))
+    if absent and world().rank not in symbol.layout.mesh:
+        return None
+    if value is None or value.layout != symbol.layout or value.dtype != symbol.dtype:
+        raise ValueError(f"input {symbol.name!r} is {value!r}, but was declared as {symbol!r}")
+    return value.local

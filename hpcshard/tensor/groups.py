@@ -1,0 +1,88 @@
+"""Groups: the ranks of a collective, in order."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from ..layout.mesh import ProcessMesh, label_ids
+from ..layout.values import as_int
+from ..runtime.channel import channel_among
+from ..runtime.world import is_communicator, world
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+GroupLike: TypeAlias = "ProcessMesh | Intracomm | None"
+
+
+class Group:
+    """Ranks in a row: a mesh in row-major order, or a communicator's."""
+
+    def __init__(self, mesh: ProcessMesh) -> None:
+        self.mesh = ProcessMesh(mesh.mesh.ravel())
+        self.size = mesh.size
+        self.channel = channel_among(mesh.mesh)
+        self.position = self.mesh.get_rank_by_dim_and_process_id(0, self.channel.rank)
+        """This rank's place, or -1 if it is not a member."""
+        self.label = label_ids(self.mesh).partition(" of ")[2]
+
+    def member(self, rank: Any, what: str) -> int:
+        """Check that a rank of the job belongs to the group."""
+        rank = as_int(rank, what)
+        if rank not in self.mesh:
+            raise ValueError(
+                f"{what} is rank {rank} of the job, which is not in the group of {self.label}"
+            )
+        return int(rank)
+
+
+def as_group(group: GroupLike) -> Group:
+    """Resolve the ``group`` argument; None means all ranks."""
+    if group is None:
+        return _everyone()
+    if isinstance(group, ProcessMesh):
+        return _of_mesh(group)
+    if not is_communicator(group):
+        raise TypeError(
+            "group must be a mesh, such as mesh['dp'], an mpi4py intracommunicator or None, "
+            f"not {group!r}"
+        )
+    found = group.Get_attr(_attribute())
+    if not isinstance(found, Group):
+        found = _of_mesh(ProcessMesh(world().ranks_of(group)))
+        group.Set_attr(_attribute(), found)
+    return found
+
+
+def get_rank(group: GroupLike = None) -> int:
+    """Return this process's rank in the job, or its place in a group (-1 outside it)."""
+    return world().rank if group is None else as_group(group).position
+
+
+def get_world_size(group: GroupLike = None) -> int:
+    """Return the number of ranks in the job, or in a group."""
+    return world().size if group is None else as_group(group).size
+
+
+def get_local_rank() -> int:
+    """Return this process's place among the job's ranks on its node."""
+    return world().local_rank
+
+
+@functools.cache
+def _everyone() -> Group:
+    return _of_mesh(ProcessMesh(np.arange(world().size)))
+
+
+@functools.lru_cache(maxsize=256)
+def _of_mesh(mesh: ProcessMesh) -> Group:
+    return Group(mesh)
+
+
+@functools.cache
+def _attribute() -> int:
+    """Return the key under which communicators remember their group, for as long as they live."""
+    return int(world().mpi.Comm.Create_keyval())

@@ -1,0 +1,99 @@
+"""Matrix products of distributed tensors."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..device.arrays import copy_to
+from ..layout.dtypes import accumulator, as_dtype
+from ..layout.layout import Placements, layout_of
+from ..layout.placements import Partial, Placement, Replicate, Shard, on_axis
+from ..layout.values import Shape
+from .dist_tensor import DistTensor, as_tensor, handle, is_known
+from .reshard import move
+
+Labels = list[str | int | None]
+"""A name for each axis: "rows", "inner", "columns", a batch axis's place, or None if broadcast."""
+
+
+def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None) -> DistTensor:
+    """Multiply as `numpy.matmul` does. Collective over the tensors' mesh.
+
+    Splits of rows, columns and batch axes carry over, and a split of the inner axis leaves the
+    result `Partial`. Where the two layouts conflict, the smaller operand is resharded first.
+    With ``placements``, the result is resharded to them.
+    """
+    a, b = as_tensor(a, "a"), as_tensor(b, "b")
+    mesh, device = a.mesh, a._device
+    if b.mesh != mesh:
+        raise ValueError(
+            f"matmul needs one mesh, not {mesh} and {b.mesh}; reshard one tensor first"
+        )
+    if not (is_known(a) and is_known(b)):
+        return handle(mesh, placements or [], device)
+    shape, (*labels, result_labels) = _label(a.shape, b.shape)
+    splits = _choose_splits(zip((a, b), labels, strict=True))
+    wanted = [_placements(splits, axes, mesh.ndim, Replicate()) for axes in labels]
+    a, b = (
+        x if x.placements == target else move("matmul", x, mesh, target)
+        for x, target in zip((a, b), wanted, strict=True)
+    )
+    dtype = as_dtype(np.result_type(a.dtype, b.dtype))
+    wide, local = accumulator(dtype), None
+    if a.local is not None:
+        left, right = (device.cast(x.to(a.device).local, x.dtype, wide) for x in (a, b))
+        local = device.xp.asarray(device.xp.matmul(left, right))
+        local = local if local.flags.c_contiguous else copy_to(device, local, wide)
+    layout = layout_of(shape, mesh, _placements(splits, result_labels, mesh.ndim, Partial()))
+    product = DistTensor(local, layout, wide, device)
+    if placements is not None:
+        product = move("matmul", product, mesh, placements)
+    return product if wide == dtype else product.astype(dtype)
+
+
+def _label(left: Shape, right: Shape) -> tuple[Shape, list[Labels]]:
+    """Return the product's shape, and the labels of both operands and of the product."""
+    problem = f"matmul cannot multiply shapes {left} and {right}"
+    if not left or not right or left[-1] != right[max(len(right) - 2, 0)]:
+        raise ValueError(problem)
+    try:
+        batch = np.broadcast_shapes(left[:-2], right[:-2])
+    except ValueError:
+        raise ValueError(problem) from None
+
+    def batch_labels(shape: Shape) -> Labels:
+        places = range(len(batch) - len(shape[:-2]), len(batch))
+        return [k if extent == batch[k] else None for k, extent in zip(places, shape, strict=False)]
+
+    rows, columns = ["rows"] * (len(left) > 1), ["columns"] * (len(right) > 1)
+    shape = (*batch, *left[-2:-1], *right[len(right) - len(columns) :])
+    return shape, [
+        [*batch_labels(left), *rows, "inner"],
+        [*batch_labels(right), "inner", *columns],
+        [*range(len(batch)), *rows, *columns],
+    ]
+
+
+def _choose_splits(operands: Any) -> dict[int, tuple[Any, Shard]]:
+    """Say which label each mesh dimension splits. The larger operand keeps all its splits."""
+    splits: dict[int, tuple[Any, Shard]] = {}
+    for x, labels in sorted(operands, key=lambda pair: -math.prod(pair[0].shape)):
+        for axis, label in enumerate(labels):
+            dims = [d for d, p in enumerate(x.placements) if isinstance(p, Shard) and p.dim == axis]
+            taken = label in (other for other, _ in splits.values()) or splits.keys() & dims
+            if label is not None and not taken:
+                splits |= {dim: (label, x.placements[dim]) for dim in dims}
+    return splits
+
+
+def _placements(
+    splits: dict[int, tuple[Any, Shard]], labels: Labels, ndim: int, otherwise: Placement
+) -> list[Placement]:
+    """Place a tensor with these labels; a split of a label that it lacks gives ``otherwise``."""
+    placements: list[Placement] = [Replicate()] * ndim
+    for dim, (label, shard) in splits.items():
+        placements[dim] = on_axis(shard, labels.index(label)) if label in labels else otherwise
+    return placements

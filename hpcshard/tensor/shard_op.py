@@ -1,0 +1,131 @@
+"""shard_op: any function of local arrays as a function of distributed tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..device.selection import device_named
+from ..execute.call import together
+from ..layout.dist_attr import DistAttr
+from ..layout.layout import as_target, layout_of
+from ..layout.mesh import ProcessMesh, as_mesh
+from ..layout.placements import Placement, Shard
+from ..runtime.world import world
+from .creation import dtensor_from_local, shard_tensor
+from .dist_tensor import DistTensor, handle, is_known
+from .reshard import move
+
+Spec = Sequence[Placement] | None
+
+
+def shard_op(
+    fn: Callable[..., Any],
+    mesh: ProcessMesh,
+    in_placements: Sequence[Any] | None = None,
+    out_placements: Sequence[Any] | None = None,
+    *,
+    out_shapes: Sequence[Any] | None = None,
+) -> Callable[..., Any]:
+    """Make a function that reshards its tensors, calls ``fn`` on their parts and wraps results.
+
+    Calling it is collective over ``mesh`` and the meshes of its tensors. Ranks outside ``mesh`` do
+    not call ``fn``, and get handles.
+
+    Args:
+        fn: Takes local arrays, and returns one or a tuple of them. Where no reshard was needed it
+            gets the tensor's own memory.
+        in_placements: For each positional argument: placements, a `DistAttr`, Paddle's spec such
+            as ``["dp", None]``, or None to leave it as it is. A plain array is sharded.
+        out_placements: The same for each result; None passes a result on unwrapped. By default,
+            results lie as the first tensor argument does.
+        out_shapes: The global shape of each result. Without it the ranks exchange their shapes.
+
+    Where there is one argument or one result, the outer list may be left out.
+    """
+    mesh = as_mesh(mesh)
+    ins, outs = _specs(in_placements, mesh), _specs(out_placements, mesh)
+    if out_shapes is not None and not any(isinstance(s, Sequence | None) for s in out_shapes):
+        out_shapes = [out_shapes]
+
+    @functools.wraps(fn)
+    def sharded(*args: Any, **kwargs: Any) -> Any:
+        if ins is not None and len(ins) > len(args):
+            raise TypeError(f"in_placements has {len(ins)} entries, for {len(args)} arguments")
+        specs = [*(ins or ()), *[None] * len(args)]
+        placed = [_placed(arg, mesh, spec) for arg, spec in zip(args, specs, strict=False)]
+        named = {name: _placed(arg, mesh, None) for name, arg in kwargs.items()}
+        tensors = [x for x in (*placed, *named.values()) if isinstance(x, DistTensor)]
+        default = [_balanced(p) for p in tensors[0].placements] if tensors else []
+        if world().rank not in mesh:
+            handles = [
+                None if spec is None else handle(mesh, spec, device_named(None))
+                for spec in outs or [default]
+            ]
+            return handles[0] if len(handles) == 1 else tuple(handles)
+
+        # The exchange of shapes that follows can tell the other ranks of an error.
+        exchanges = out_shapes is None and outs is not None and any(s is not None for s in outs)
+        with together("shard_op", mesh.mesh) if exchanges else contextlib.nullcontext():
+            returned = fn(*map(_local, placed), **{k: _local(v) for k, v in named.items()})
+            results = list(returned) if isinstance(returned, tuple | list) else [returned]
+            for what, given in (("out_placements", outs), ("out_shapes", out_shapes)):
+                if given is not None and len(given) != len(results):
+                    raise ValueError(f"{what} has {len(given)} entries, for {len(results)} results")
+        wrapped = [
+            part
+            if spec is None or part is None
+            else dtensor_from_local(part, mesh, spec, shape=shape)
+            for part, spec, shape in zip(
+                results,
+                outs or [default] * len(results),
+                out_shapes or [None] * len(results),
+                strict=True,
+            )
+        ]
+        return tuple(wrapped) if isinstance(returned, tuple | list) else wrapped[0]
+
+    return sharded
+
+
+def _specs(given: Any, mesh: ProcessMesh) -> list[Spec] | None:
+    """Turn ``in_placements`` or ``out_placements`` into placements, or None, for each entry."""
+    if given is None:
+        return None
+    if isinstance(given, DistAttr) or any(isinstance(entry, Placement | str) for entry in given):
+        given = [given]
+    specs: list[Spec] = []
+    for entry in given:
+        if isinstance(entry, list | tuple) and not any(isinstance(p, Placement) for p in entry):
+            entry = DistAttr(mesh, entry)
+        if isinstance(entry, DistAttr):
+            if entry.mesh != mesh:
+                raise ValueError(f"shard_op works on {mesh}, but {entry!r} is on another mesh")
+            entry = entry.placements
+        specs.append(None if entry is None else as_target(mesh, entry)[1])
+    return specs
+
+
+def _placed(arg: Any, mesh: ProcessMesh, spec: Spec) -> Any:
+    if not isinstance(arg, DistTensor):
+        return arg if spec is None or arg is None else shard_tensor(arg, mesh, spec)
+    if arg.mesh == mesh and (spec is None or not is_known(arg)):
+        return arg
+    if spec is None:
+        raise ValueError(f"shard_op works on {mesh}; a tensor on {arg.mesh} needs in_placements")
+    if arg.mesh == mesh and arg.layout == layout_of(arg.shape, arg.mesh, spec):
+        return arg
+    return move("shard_op", arg, mesh, spec)
+
+
+def _local(arg: Any) -> Any:
+    return arg.local if isinstance(arg, DistTensor) else arg
+
+
+def _balanced(placement: Placement) -> Placement:
+    """Drop explicit sizes, which the exchange of shapes finds again if they still apply."""
+    if isinstance(placement, Shard) and placement.sizes:
+        return Shard(placement.dim, order=placement.order)
+    return placement

@@ -1,0 +1,86 @@
+"""Options and fixtures. ``--device`` chooses where the tests in ranks/ keep their arrays."""
+
+import io
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+RANK = int(os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or 0)
+DEVICES = "cpu", "standin-staged", "standin-aware", "standin-mixed", "gpu", "gpu-staged"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=DEVICES, default="cpu")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config):
+    if RANK:  # one rank's account is enough; the others show only their failures
+        config.pluginmanager.get_plugin("terminalreporter")._tw._file = io.StringIO()
+    device = config.getoption("device")
+    if device == "cpu":
+        os.environ["HPCSHARD_DEVICE"] = "cpu"
+        return
+    import hpcshard as hs
+    from hpcshard.device.selection import selected
+
+    if device.startswith("gpu"):  # an error without a GPU, so that nothing passes in its absence
+        hs.init(device="cuda", cuda_aware=False if device == "gpu-staged" else None)
+        return
+    from mpi4py import MPI
+
+    sys.path.insert(0, str(TESTS / "standin"))
+    if device == "standin-mixed" and MPI.COMM_WORLD.rank % 2:
+        os.environ["STANDIN_GPUS"] = "0"
+    if device == "standin-aware":
+        os.environ["STANDIN_BFLOAT16"] = "0"
+    hs.init()
+    if selected.gpu is not None:  # any MPI can use the stand-in's pointers, though none says so
+        selected.gpu.aware = device == "standin-aware"
+
+
+def pytest_runtest_logreport(report):
+    if RANK and report.failed:
+        print(f"\nrank {RANK}: FAILED {report.nodeid}\n{report.longreprtext}", file=sys.stderr)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "ranks":
+            item.add_marker(pytest.mark.mpi)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_terminal_summary(config):
+    """Leave out pytest-mpi's page about the MPI library, which every rank would print."""
+    for plugin in config.pluginmanager.get_plugins():
+        if type(plugin).__name__ == "MPIPlugin":
+            plugin._is_testing_mpi = False
+
+
+@pytest.fixture
+def shared():
+    """An empty directory that all ranks have in common."""
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    folder = world.bcast(tempfile.mkdtemp(prefix="hpcshard-") if world.rank == 0 else None)
+    yield Path(folder)
+    if not getattr(sys, "last_value", None):  # after a failure, the others may never come
+        world.Barrier()
+        if world.rank == 0:
+            shutil.rmtree(folder)
+
+
+@pytest.fixture
+def cases():
+    """The folder of recorded cases that may lie next to the checkout."""
+    folder = TESTS.parent.parent / "shared" / "cases"
+    if not folder.is_dir():
+        pytest.skip("there are no recorded cases next to this checkout")
+    return folder

@@ -1,0 +1,96 @@
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+from job import LAST, RANK, S0, WORLD, check_tensor, line
+
+import hpcshard as hs
+
+
+def state(step):
+    return {"x": hs.shard_tensor(np.arange(5) + step, line(), [S0]), "step": step}
+
+
+def listing(folder):
+    WORLD.Barrier()
+    names = sorted(os.listdir(folder))
+    WORLD.Barrier()
+    return names
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_it_keeps_the_newest_and_tidies_up(shared, async_op):
+    manager = hs.CheckpointManager(folder := shared / "new" / "run", keep=2, signals=())
+    assert (manager.restore(), manager.latest_step()) == (None, None)
+    manager.save(0, state(0))
+    for name in (".step-000000001.h5.0123456789ab.tmp", "notes.tmp", "step-x.h5"):
+        (folder / name).touch()
+    WORLD.Barrier()
+    for step in (9, 10, 100):
+        manager.save(step, state(step), async_op=async_op)
+    manager.wait()
+    assert listing(folder) == [
+        "notes.tmp",
+        manager.path(10).name,
+        manager.path(100).name,
+        "step-x.h5",
+    ]
+    assert manager.latest_step() == 100
+    check_tensor(manager.restore(line())["x"], np.arange(5) + 100)
+    assert manager.restore(step=10, into=state(0))["step"] == 10
+    with pytest.raises(hs.CheckpointError, match="no such file"):
+        manager.restore(step=9)
+
+
+def test_it_falls_back_from_a_damaged_file_and_never_counts_that_as_kept(shared):
+    manager = hs.CheckpointManager(shared, keep=2, signals=())
+    for step in (1, 2):
+        manager.save(step, state(step))
+    if RANK == 0:
+        os.truncate(manager.path(2), 900)
+    with pytest.warns(UserWarning, match="truncated.*falling back to step 1"):
+        check_tensor(manager.restore(into=state(0))["x"], np.arange(5) + 1)
+    assert manager.latest_step() == 1
+    manager.save(3, state(3))
+    assert manager.path(1).name in listing(shared)
+    if RANK == 0:
+        for step in (1, 3):
+            os.truncate(manager.path(step), 900)
+    with pytest.warns(UserWarning), pytest.raises(hs.CheckpointError):
+        manager.restore()
+
+
+def test_a_failed_save_removes_nothing_and_is_not_overlooked(shared):
+    manager = hs.CheckpointManager(shared, keep=1, signals=())
+    manager.save(1, state(1))
+    manager.save(2, {"bad": object()}, async_op=True)
+    with pytest.raises(TypeError, match="'bad'"):
+        manager.save(3, state(3))
+    assert listing(shared) == [manager.path(1).name]
+
+
+def test_a_signal_to_one_rank_stops_all_at_the_same_step(shared):
+    previous = signal.getsignal(signal.SIGUSR2)
+    manager = hs.CheckpointManager(shared, signals=[signal.SIGUSR2])
+    for step in range(10):
+        if (step, RANK) == (4, LAST):
+            os.kill(os.getpid(), signal.SIGUSR2)
+        if manager.should_stop():
+            break
+    signal.signal(signal.SIGUSR2, previous)
+    assert step == 4 and manager.should_stop()
+
+
+def test_it_stops_while_there_is_time_for_another_step(shared):
+    assert not hs.CheckpointManager(shared, signals=(), time_limit=3600).should_stop()
+    manager = hs.CheckpointManager(shared, signals=(), time_limit=1.2 if RANK == LAST else None)
+    manager.should_stop()
+    time.sleep(0.45)
+    assert manager.should_stop()
+
+
+def test_it_knows_slurms_limit(shared, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) - 1))
+    assert hs.CheckpointManager(shared, signals=()).should_stop()

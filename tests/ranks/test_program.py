@@ -1,0 +1,156 @@
+import numpy as np
+import oracle
+import pytest
+from job import LAST, RANK, S0, S1, SIZE, R, check, check_tensor, get, grid, line, put, ranks
+
+import hpcshard as hs
+from hpcshard.runtime import agreement
+
+
+def noise(shape, seed, dtype="float32"):
+    return np.asarray(np.random.default_rng([RANK, seed]).normal(size=shape)).astype(dtype)
+
+
+def calls(v):
+    """Every kind of call, with chains of dependence; ``v`` has arrays, or a Program's values."""
+    rows, swapped = [v[f"row{k}"] for k in range(SIZE)], [v[f"swapped{k}"] for k in range(SIZE)]
+    hs.all_reduce(v["a"], group=grid()["x"])
+    hs.all_reduce(v["a"], "avg")
+    hs.all_reduce(v["b"])
+    hs.all_reduce(v["half"])
+    hs.all_reduce(v["scalar"], "max")
+    hs.all_reduce(v["large"])
+    hs.all_gather_into_tensor(v["stack"], v["a"])
+    hs.reduce_scatter_tensor(v["b"], v["stack"])
+    hs.broadcast(v["scalar"], LAST)
+    hs.reduce(v["half"], 0, "min", line(max(SIZE - 1, 1)))
+    hs.all_to_all(swapped, rows)
+    hs.reduce_scatter(v["a"], swapped)
+    hs.all_gather(rows, v["a"])
+    task = hs.send(v["a"], (RANK + 1) % SIZE, async_op=True)
+    hs.recv(v["b"], (RANK - 1) % SIZE)
+    task.wait()
+    hs.all_reduce(v["b"], "prod")
+    return hs.reshard(hs.reshard(v["x"], line(1), [R]), grid(), [S1, S0])
+
+
+def test_a_program_gives_the_bits_of_the_plain_calls():
+    shapes = dict.fromkeys(
+        ["a", "b", "half", *(f"{n}{k}" for n in ("row", "swapped") for k in range(SIZE))], (3, 5)
+    )
+    shapes |= {"scalar": (), "large": (300_000,), "stack": (SIZE, 3, 5)}
+    dtypes = dict.fromkeys(shapes, "float32") | {"half": "float16"}
+    layout, program = hs.Layout((7, 6), line(), [S0]), hs.Program()
+    symbols = {name: program.input(name, shape, dtypes[name]) for name, shape in shapes.items()}
+    program.output("y", calls(symbols | {"x": program.input("x", layout, "int64")}))
+    program.output("a", symbols["a"])
+    for run in range(3):
+        whole = oracle.numbered((7, 6)) + run
+        plain, fed = (
+            {
+                name: put(noise(shapes[name], 99 * run + k, dtypes[name]))
+                for k, name in enumerate(shapes)
+            }
+            | {"x": hs.shard_tensor(whole, line(), [S0])}
+            for _ in range(2)
+        )
+        calls(plain)
+        outputs = program.run(fed)
+        check_tensor(outputs["y"], whole)
+        assert outputs["a"] is fed["a"]
+        for name in shapes:
+            check(fed[name], get(plain[name]))
+
+
+def test_small_calls_share_one_check_and_work_on_views(monkeypatch):
+    program = hs.Program()
+    for k in range(50):
+        hs.all_reduce(program.input(f"g{k}", 4, "int64"))
+    table = put(np.ones((4, 50), int))
+    feeds = {f"g{k}": table[:, k] for k in range(50)}
+    program.run(feeds)
+    checks, exchange = [], agreement.Mailbox.exchange
+    monkeypatch.setattr(
+        agreement.Mailbox, "exchange", lambda *args: checks.append(1) or exchange(*args)
+    )
+    program.run(feeds)
+    assert len(checks) == (SIZE <= agreement.FEW)
+    check(table, np.full((4, 50), SIZE**2))
+
+
+@ranks(3)
+def test_ranks_may_record_only_their_own_calls():
+    program, feeds = hs.Program(), {}
+    for name, members in (("a", [0, 1]), ("b", [1, 2]), ("c", [0, 1])):
+        if RANK in members:
+            hs.all_reduce(program.input(name, 2, "int64"), group=hs.ProcessMesh(members))
+            feeds[name] = put([1, RANK])
+    program.run(feeds)
+    for name, array in feeds.items():
+        check(array, [2, 3 if name == "b" else 1])
+
+
+def test_it_prints_as_a_list():
+    program, mesh, everyone = hs.Program(), line(), f"ranks 0-{LAST}" if LAST else "rank 0"
+    hs.all_reduce(program.input("g", 8, "float32"), "max", mesh)
+    x = program.input("x", hs.Layout((4, 2), mesh, [S0]), "int8")
+    program.output("y", hs.reshard(x, mesh, [S1]))
+    assert str(program).splitlines() == [
+        "Program",
+        "  input g: float32 (8,)",
+        f"  input x: int8 (4, 2) as [S(0)] on (x={SIZE}) of {everyone}",
+        f"  all_reduce(g, op=max) over {everyone}",
+        f"  %1 = reshard(x) to [S(1)] on (x={SIZE}) of {everyone}",
+        "  output y = %1",
+    ]
+
+
+def test_inputs_that_share_memory():
+    program = hs.Program()
+    hs.all_gather_into_tensor(
+        program.input("whole", (SIZE, 2), "int64"), program.input("own", 2, "int64")
+    )
+    whole = put(np.full((SIZE, 2), RANK))
+    program.run({"whole": whole, "own": whole[RANK]})
+    check(whole, np.arange(SIZE).repeat(2).reshape(SIZE, 2))
+
+    program = hs.Program()
+    hs.all_reduce(program.input("a", 2, "int64"))
+    hs.all_reduce(program.input("b", 2, "int64"))
+    with pytest.raises(ValueError, match="share memory"):
+        program.run({"a": whole[0], "b": whole[0]})
+
+
+@ranks(2)
+def test_a_bad_feed_on_one_rank_reaches_all_that_would_wait():
+    program = hs.Program()
+    g = program.input("g", 2, "float64")
+    hs.all_reduce(g, group=line(2))
+    hs.all_reduce(g)
+    for _ in range(2):
+        with pytest.raises(hs.RankError, match=r"input 'g' is float64 \(3,\)"):
+            program.run({"g": put(np.ones(2 + (RANK == 0)))})
+    good = put(np.ones(2))
+    program.run({"g": good})
+    check(good, np.full(2, SIZE + 2.0))
+    with pytest.raises(ValueError, match=r"\['g'\] are missing, and \['h'\] are unknown"):
+        program.run({"h": good})
+
+
+def test_mistakes_in_recording_raise_at_once():
+    program = hs.Program()
+    g = program.input("g", 2, "int32")
+    for mistake in (
+        lambda: hs.all_reduce(g, "avg"),
+        lambda: program.input("g", 2, "int32"),
+        lambda: hs.all_gather_into_tensor(hs.Program().input("h", 2 * SIZE, "int32"), g),
+    ):
+        with pytest.raises(ValueError):
+            mistake()
+    for mistake in (
+        lambda: hs.all_gather_into_tensor(np.ones(2 * SIZE, "int32"), g),
+        lambda: hs.reshard(g, line(), [R]),
+        lambda: program.output("y", np.ones(2)),
+    ):
+        with pytest.raises(TypeError):
+            mistake()

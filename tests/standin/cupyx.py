@@ -1,0 +1,5 @@
+"""The stand-in for cupyx."""
+
+from cupy._memory import empty_pinned
+
+__all__ = ["empty_pinned"]
