@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ class Wave(NamedTuple):
     """A movement between an array's layout and some of its blocks."""
 
     route: Route
-    ranks: Ints
+    ranks: list[int]
     """The ranks that have a block in it."""
     block_bytes: int
     nbytes: int
@@ -82,16 +83,15 @@ def waves_in(entry: Entry, selection: Selection, layout: Layout, turn: int) -> I
 def batches(waves: Iterable[tuple[Entry, Wave]]) -> Iterator[list[tuple[Entry, Wave]]]:
     """Join waves for as long as no rank has more than a block's worth of them."""
     batch: list[tuple[Entry, Wave]] = []
-    load = np.zeros(world().size, np.int64)
+    load: Counter[int] = Counter()
     for entry, wave in waves:
-        if batch and (
-            entry is batch[-1][0]
-            or load[wave.ranks].max(initial=0) + wave.block_bytes > BLOCK_BYTES
-        ):
+        room = BLOCK_BYTES - wave.block_bytes
+        if batch and (entry is batch[-1][0] or any(load[rank] > room for rank in wave.ranks)):
             yield batch
-            batch, load[:] = [], 0
+            batch, load = [], Counter()
         batch.append((entry, wave))
-        load[wave.ranks] += wave.block_bytes
+        for rank in wave.ranks:
+            load[rank] += wave.block_bytes
     if batch:
         yield batch
 
@@ -168,12 +168,8 @@ def _deal(
     for wave in range(int(np.diff(edges).max())):
         busy = edges[:-1] + wave < edges[1:]
         table, mine = grid.table(array, edges[:-1][busy] + wave, ranks[busy])
-        yield (
-            table,
-            Wave(
-                Route([]), ranks[busy], block_bytes, int(table.volumes.sum()) * dtype.itemsize, mine
-            ),
-        )
+        nbytes = int(table.volumes.sum()) * dtype.itemsize
+        yield table, Wave(Route([]), ranks[busy].tolist(), block_bytes, nbytes, mine)
 
 
 def _waves_out(layout: Layout, dtype: DType, block: Shape, turn: int) -> Iterator[Wave]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,7 @@ from ..layout.dtypes import DTYPES, DType, as_bits
 from ..layout.layout import Layout
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import parse_placements
-from ..layout.records import Record, mesh_from
+from ..layout.records import Record, layout_record, mesh_from
 from ..layout.values import Shape
 from ..plan.boxes import block_shape
 
@@ -41,7 +42,7 @@ class Entry(NamedTuple):
 
     @property
     def kind(self) -> str:
-        return str(self.node["kind"])
+        return self.node["kind"]  # type: ignore[no-any-return]
 
     @property
     def shape(self) -> Shape:
@@ -54,7 +55,7 @@ class Entry(NamedTuple):
     @property
     def raw_dtype(self) -> DType:
         """The dtype of the bytes in the file."""
-        return np.dtype(self.node.get("raw") or as_bits(self.dtype).newbyteorder("<"))
+        return _raw_dtype(self.node["dtype"], self.node.get("raw"))
 
     @property
     def nbytes(self) -> int:
@@ -113,8 +114,7 @@ class Contents:
         if as_bits(entry.dtype) != entry.dtype:
             attrs["dtype"] = entry.node["dtype"]
         if "mesh" in entry.node:
-            attrs["placements"] = entry.node["placements"]
-            attrs["mesh"] = json.dumps(self.meshes[entry.node["mesh"]])
+            attrs["layout"] = _layout_text(self.layout(entry.node))
         return attrs
 
     def to_text(self) -> str:
@@ -139,6 +139,16 @@ def array_node(kind: str, shape: Sequence[int], dtype: str, **more: Any) -> Reco
     """Describe an array that is contiguous in its file."""
     block = block_shape(tuple(shape), BLOCK_BYTES // DTYPES[dtype].itemsize)
     return {"kind": kind, "shape": list(shape), "dtype": dtype, "block": list(block), **more}
+
+
+@functools.lru_cache(maxsize=256)
+def _layout_text(layout: Layout) -> str:
+    return json.dumps(layout_record(layout))
+
+
+@functools.cache
+def _raw_dtype(name: str, raw: str | None) -> DType:
+    return np.dtype(raw or as_bits(DTYPES[name]).newbyteorder("<"))
 
 
 def key_texts(keys: Keys) -> list[str]:

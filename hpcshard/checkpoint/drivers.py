@@ -18,6 +18,7 @@ from .files import read_all, write_all
 
 DRIVERS = "auto", "direct", "mpio"
 
+_WORTH_OPENING = 1 << 20  # bytes; opening a smaller dataset takes longer than reading it
 _LONGEST_MPIO_NAME = 200  # Open MPI derives longer names from it, and crashes if they overflow
 
 
@@ -26,13 +27,16 @@ class Driver:
 
     def __init__(self, path: str, hdf5: Any = None) -> None:
         self._path, self._hdf5, self._parallel = path, hdf5, hdf5 is not None
+        self.small_directly = False
+        """Whether to read small arrays at their offsets even so."""
         self._descriptors: dict[str, int] = {}
         self._dataset: tuple[Entry, Any] | None = None
 
     def read(self, entry: Entry, block: Block, data: Any, *, verify: bool = True) -> None:
         """Fill a contiguous array with a block as it is stored."""
         try:
-            if self._parallel or entry.node.get("offset") is None:
+            small = self.small_directly and entry.nbytes < _WORTH_OPENING
+            if (self._parallel and not small) or entry.node.get("offset") is None:
                 self._open(entry).read(*self._spaces(entry, block), data)
             else:
                 descriptor = self._descriptor(entry.node.get("file", self._path), os.O_RDONLY)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 
-from ..runtime.agreement import compare, digest_of, list_errors
+import xxhash
+
+from ..runtime.agreement import compare, list_errors
 from ..runtime.channel import Channel
 from ..runtime.ranks import name_ranks
 from ..runtime.survey import Answers, survey
 
-_WELL, _ILL = digest_of({"operation": "file access"}), digest_of({"operation": "failed"})
 _FAILURE = "(failure)"
 
 
@@ -41,9 +42,13 @@ class Crew:
 
     def check(self) -> None:
         """Raise on all ranks if any has failed."""
-        digest = _ILL if self.failure else _WELL
-        if not self.channel.run(self.operation, compare(self.channel, digest)) or self.failure:
+        if not self.alike("file access"):
             self.confer({})
+
+    def alike(self, text: str) -> bool:
+        """Tell all ranks whether they have the same text, and none has failed."""
+        digest = xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"), bool(self.failure))
+        return self.channel.run(self.operation, compare(self.channel, digest)) and not self.failure
 
     def confer(self, mine: Mapping[str, str]) -> Answers:
         """Pool what the ranks have to say, or raise on all if any has failed."""

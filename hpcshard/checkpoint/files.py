@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
 import secrets
@@ -44,9 +45,13 @@ class Draft:
         """Write the metadata, and give the file its size."""
         if self._mode is not None:  # as private as the old file, before any data arrive
             os.fchmod(self._descriptor, self._mode | stat.S_IRUSR | stat.S_IWUSR)
+        os.ftruncate(self._descriptor, skeleton.size)
+        # Reserved space is faster to write. posix_fallocate will not do: where the file system
+        # cannot reserve, it writes zeros. A failure here shows again, and is reported, in a write.
+        if reserve := getattr(ctypes.CDLL(None), "fallocate64", None):
+            reserve(self._descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(skeleton.size))
         for offset, data in skeleton.pieces:
             self.write(data, offset)
-        os.ftruncate(self._descriptor, skeleton.size)
 
     def write(self, data: Any, offset: int) -> None:
         """Write bytes."""

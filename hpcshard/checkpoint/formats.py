@@ -22,10 +22,10 @@ _OTHERS = {
 }
 
 
-def read_contents(path: str) -> Contents:
+def read_contents(path: str, *, thorough: bool = False) -> Contents:
     """Read a file's table of contents. Any fault is a CheckpointError with only the reason."""
     try:
-        return _read(path)
+        return _read(path, thorough)
     except FileNotFoundError as error:
         raise CheckpointError("there is no such file") from error
     except (CheckpointError, PermissionError) as error:
@@ -35,15 +35,15 @@ def read_contents(path: str) -> Contents:
         raise CheckpointError(f"it is {problem} ({reason(error)})") from error
 
 
-def contents_of(path: str) -> Contents:
+def contents_of(path: str, *, thorough: bool = False) -> Contents:
     """Read a file's table of contents outside any job, with the path in the error."""
     try:
-        return read_contents(path)
+        return read_contents(path, thorough=thorough)
     except CheckpointError as error:
         raise CheckpointError(f"cannot read {path!r}: {error}") from error
 
 
-def _read(path: str) -> Contents:
+def _read(path: str, thorough: bool) -> Contents:
     mode = os.stat(path).st_mode
     if not stat.S_ISREG(mode):
         raise CheckpointError(
@@ -58,7 +58,11 @@ def _read(path: str) -> Contents:
         is_hdf5 = _has_hdf5_signature(file)
     if is_hdf5:
         with open_hdf5(path) as hdf5:
-            return native.read(hdf5) if RESERVED in hdf5 else foreign.read_hdf5(hdf5)
+            return (
+                native.read(hdf5, thorough=thorough)
+                if RESERVED in hdf5
+                else foreign.read_hdf5(hdf5)
+            )
     if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{") and b"\0\0\0" not in head:
         return safetensors.read_index(path)
     if head[8:9] == b"{":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -128,6 +129,7 @@ class Loading:
         text = crew.announce(text)
         if not crew.leads:
             self.contents = Contents.from_text(text)
+        self._driver = driver
         is_hdf5 = self.contents.format in ("hpcshard", "hdf5")
         if driver == "mpio" and not (is_hdf5 and suits_mpio(crew.path)):
             raise ValueError("driver 'mpio' reads only HDF5 files with short names and no colon")
@@ -173,24 +175,24 @@ class Loading:
     ) -> None:
         """Ask for a stored array to be put into this rank's part of a tensor, or a whole array."""
         self._arrays[entry.keys] = array
-        index = tuple(s if isinstance(s, int) else (s.start, s.stop, s.step) for s in selection)
         if layout is None:
-            node = array_node("array", shape_of(selection), NAMES[entry.dtype], index=index)
-            self._union.add(entry.keys, node)
+            node = array_node("array", shape_of(selection), NAMES[entry.dtype])
+            self._union.add(entry.keys, node, selection)
         else:
-            self._union.add_tensor(entry.keys, layout, entry.dtype, index)
+            self._union.add_tensor(entry.keys, layout, entry.dtype, selection)
 
     def fill(self, *, verify: bool, progress: bool | None, careful: bool) -> None:
         """Read what any rank has asked for. If ``careful``, no damaged block reaches a target."""
         crew, stored = self._crew, {entry.keys: entry for entry in self.contents.arrays}
-        asked = self._union.pool(crew)
         jobs = [
-            (stored[entry.keys], _selection(entry), self._union.layout(asked, entry))
-            for entry in asked.arrays
+            (stored[keys], selection, layout)
+            for keys, (_, layout, selection) in self._union.pool(crew).items()
+            if layout
         ]
         waves = ((job[0], wave) for turn, job in enumerate(jobs) for wave in waves_in(*job, turn))
-        total = sum(entry.nbytes for entry in asked.arrays)
+        total = sum(math.prod(layout.shape) * entry.dtype.itemsize for entry, _, layout in jobs)
         driver = parallel_driver(crew, crew.path, "r") if self._parallel else Driver(crew.path)
+        driver.small_directly = self._driver == "auto"
         bar = Progress(crew.leads and progress, "loading", crew.path, total)
         try:
             read_waves(crew, driver, waves, self._arrays, bar, verify=verify, careful=careful)
@@ -215,7 +217,3 @@ class Loading:
                 "the node's memory; shard it with placements, or narrow it with keys or index"
             )
         return array
-
-
-def _selection(entry: Entry) -> Selection:
-    return tuple(part if isinstance(part, int) else range(*part) for part in entry.node["index"])

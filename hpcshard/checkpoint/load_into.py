@@ -48,7 +48,7 @@ def load_into(
     if strict:
         match.check_all_claimed()
     loading.fill(verify=verify, progress=progress, careful=True)
-    return match.updated(state, ())
+    return match.updated(state, ()) if match.replaced else state
 
 
 class _Match:
@@ -64,7 +64,7 @@ class _Match:
         for entry in self._entries[1:]:
             self._children[entry.keys[:-1]].append(entry)
         self._claimed: set[Keys] = set()
-        self._replaced: dict[Keys, list[Entry]] = {}
+        self.replaced: dict[Keys, list[Entry]] = {}
         next(walk(state, 0, 1))  # refuses what is not a container
         self._visit(state, ())
 
@@ -83,8 +83,8 @@ class _Match:
 
     def updated(self, item: Any, keys: Keys) -> Any:
         """Set the plain values in an item; dicts and lists change in place."""
-        if keys in self._replaced:
-            new = self._loading.assemble(self._replaced[keys])
+        if keys in self.replaced:
+            new = self._loading.assemble(self.replaced[keys])
             if not (isinstance(item, list) and isinstance(new, list)):
                 return new
             item[:] = new
@@ -102,8 +102,11 @@ class _Match:
         if len(keys) > DEEPEST:
             raise ValueError(f"a state has at most {DEEPEST} levels")
         entry = self._by_keys.get(keys)
-        is_sequence = isinstance(item, list | tuple)
-        if isinstance(item, Mapping) or (is_sequence and self._goes_into(item, entry)):
+        if entry is not None and has_data(item):
+            self._fill(item, entry)
+        elif isinstance(item, Mapping) or (
+            isinstance(item, list | tuple) and self._goes_into(item, entry)
+        ):
             for key, child in _items(item):
                 self._visit(child, (*keys, as_key(key, keys)))
         elif entry is None:
@@ -114,8 +117,6 @@ class _Match:
                 raise ValueError(
                     f"the file has no {shown(keys)}; pass strict=False to leave it as it is"
                 )
-        elif has_data(item):
-            self._fill(item, entry)
         else:
             self._replace(item, entry)
 
@@ -151,8 +152,8 @@ class _Match:
             raise ValueError(f"{entry.path!r} is a PerRank in only one of the state and the file")
         # A plan that the state has for its own mesh must not turn into one for the saved mesh.
         mesh = item.src.mesh if isinstance(item, ReshardPlan) else None
-        self._replaced[entry.keys] = self._subtree(entry)
-        for inner in self._replaced[entry.keys]:
+        self.replaced[entry.keys] = self._subtree(entry)
+        for inner in self.replaced[entry.keys]:
             if inner.kind == "tensor" and (
                 inner.shape or self._loading.contents.layout(inner.node)
             ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import os
 from typing import Any
 
@@ -13,7 +14,7 @@ import xxhash
 from ..layout.layout import Ints
 from ..plan.reshard_plan import ReshardPlan, plan_from, ranks_of, route_of
 from .blocks import block_count
-from .contents import Contents
+from .contents import Contents, Entry
 from .errors import CheckpointError
 from .files import Skeleton
 from .names import RESERVED
@@ -29,25 +30,26 @@ def lay_out(contents: Contents) -> Skeleton:
     import h5py
 
     image = _SparseImage()
-    # From v108 on, HDF5's own metadata have checksums, and attributes may be large.
-    options = {
-        "libver": ("v108", "v108"),
-        "alignment_threshold": 1 << 16,
-        "alignment_interval": _PAGE,
-    }
-    with h5py.File(image, "w", **options) as file:
+    with h5py.File(
+        image,
+        "w",
+        libver=("v108", "v108"),  # from then on HDF5's metadata have checksums, and may be large
+        alignment_threshold=1 << 16,
+        alignment_interval=_PAGE,
+        meta_block_size=2048 + 512 * len(contents.entries),  # all in one place
+    ) as file:
         writer = _Writer(file)
-        offsets = [
-            writer.dataset(entry.path, entry.shape, entry.raw_dtype, contents.attributes(entry))
-            for entry in contents.arrays
-        ]
+        for entry in contents.arrays:
+            attrs = contents.attributes(entry)
+            entry.node["offset"] = writer.dataset(entry.path, entry.shape, entry.raw_dtype, attrs)
         own = file.create_group(RESERVED)
         own.attrs["version"] = VERSION
+        count = sum(map(block_count, contents.arrays))
+        checksums = writer.dataset(f"{RESERVED}/checksums", (count,), np.dtype("<u8"), {})
+        own["checksums"].attrs["offset"] = checksums
         manifest = contents.to_text().encode(errors="surrogatepass")
         dataset = own.create_dataset("manifest", data=np.frombuffer(manifest, np.uint8))
         dataset.attrs["xxh3"] = np.uint64(xxhash.xxh3_64_intdigest(manifest))
-        count = sum(map(block_count, contents.arrays))
-        checksums = writer.dataset(f"{RESERVED}/checksums", (count,), np.dtype("<u8"), {})
         for entry in contents.entries:
             if (
                 entry.kind == "plan"
@@ -55,13 +57,12 @@ def lay_out(contents: Contents) -> Skeleton:
             ):
                 dataset = own.create_dataset(f"plans/{entry.path}", data=table)
                 dataset.attrs["columns"] = np.bytes_("stage, sender, receiver, start..., shape...")
+    offsets = [entry.node["offset"] for entry in contents.arrays]
     return Skeleton(image.size, image.pieces(), offsets, checksums if count else None)
 
 
-def read(file: Any) -> Contents:
-    """Read and check the table of contents of an open checkpoint."""
-    import h5py
-
+def read(file: Any, *, thorough: bool) -> Contents:
+    """Read the table of contents of an open checkpoint; if ``thorough``, check every dataset."""
     own = file[RESERVED]
     if (version := own.attrs["version"]) != VERSION:
         raise CheckpointError(
@@ -74,23 +75,36 @@ def read(file: Any) -> Contents:
     if xxhash.xxh3_64_intdigest(manifest) != own["manifest"].attrs["xxh3"]:
         raise CheckpointError(f"its table of contents, /{RESERVED}/manifest, is damaged")
     contents = Contents.from_text(manifest.decode(errors="surrogatepass"))
-    checksums, first = own["checksums"][()], 0
-    for entry in contents.arrays:
-        try:
-            dataset = h5py.h5d.open(file.id, entry.path.encode())
-        except (KeyError, OSError, RuntimeError) as error:
-            raise CheckpointError(f"the dataset {entry.path!r} is damaged or missing") from error
-        if dataset.shape != entry.shape or not dataset.get_type().equal(_type(entry.raw_dtype)):
-            raise CheckpointError(f"the dataset {entry.path!r} is not as it was saved")
-        count = block_count(entry)
-        # Tools such as h5repack move datasets, or chunk them, after which they have no offset.
-        entry.node.update(
-            offset=dataset.get_offset(), checksums=checksums[first : first + count].tolist()
-        )
-        first += count
-    if first != len(checksums):
-        raise CheckpointError(f"it has {len(checksums)} checksums for {first} blocks")
+    arrays, checksums = contents.arrays, own["checksums"][()].tolist()
+    ends = [0, *itertools.accumulate(map(block_count, arrays))]
+    if ends[-1] != len(checksums):
+        raise CheckpointError(f"it has {len(checksums)} checksums for {ends[-1]} blocks")
+    for entry, (first, stop) in zip(arrays, itertools.pairwise(ends), strict=True):
+        entry.node["checksums"] = checksums[first:stop]
+    # Opening thousands of datasets is slow, so the manifest has their offsets. Tools such as
+    # h5repack move the datasets, or chunk them, after which they have none.
+    moved = (own["checksums"].id.get_offset() or 0) != own["checksums"].attrs["offset"]
+    if (
+        thorough
+        or moved
+        or any(_locate(file, e) != e.node["offset"] for e in arrays[:1] + arrays[-1:])
+    ):
+        for entry in arrays:
+            entry.node["offset"] = _locate(file, entry) or None
     return contents
+
+
+def _locate(file: Any, entry: Entry) -> int:
+    """Check an array's dataset, and return its offset; 0 if it has none."""
+    from h5py import h5d
+
+    try:
+        dataset = h5d.open(file.id, entry.path.encode())
+    except (KeyError, OSError, RuntimeError) as error:
+        raise CheckpointError(f"the dataset {entry.path!r} is damaged or missing") from error
+    if dataset.shape != entry.shape or not dataset.get_type().equal(_type(entry.raw_dtype)):
+        raise CheckpointError(f"the dataset {entry.path!r} is not as it was saved")
+    return int(dataset.get_offset() or 0)
 
 
 class _Writer:
@@ -101,6 +115,7 @@ class _Writer:
 
         self._file = file.id
         self._scalar = h5s.create(h5s.SCALAR)
+        self._space = functools.cache(h5s.create_simple)
         self._link = h5p.create(h5p.LINK_CREATE)
         self._link.set_create_intermediate_group(True)
         self._link.set_char_encoding(h5t.CSET_UTF8)
@@ -110,15 +125,14 @@ class _Writer:
         self._creation.set_obj_track_times(False)
 
     def dataset(self, path: str, shape: tuple[int, ...], dtype: Any, attrs: dict[str, str]) -> int:
-        from h5py import h5a, h5d, h5s
+        from h5py import h5a, h5d
 
-        space = h5s.create_simple(shape) if shape else self._scalar
+        space = self._space(shape) if shape else self._scalar
         dataset = h5d.create(
             self._file, path.encode(), _type(dtype), space, self._creation, self._link
         )
         for name, text in attrs.items():
-            value = np.array(text.encode())  # of fixed length, so that HDF5's checksums cover it
-            kind = _type(value.dtype)
+            value, kind = _attribute(text)
             h5a.create(dataset, name.encode(), kind, self._scalar).write(value, kind)
         return int(dataset.get_offset() or 0)
 
@@ -128,6 +142,12 @@ def _type(dtype: Any) -> Any:
     from h5py import h5t
 
     return h5t.py_create(dtype, logical=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _attribute(text: str) -> tuple[Any, Any]:
+    value = np.array(text.encode())  # of fixed length, so that HDF5's checksums cover it
+    return value, _type(value.dtype)
 
 
 @functools.lru_cache(maxsize=16)

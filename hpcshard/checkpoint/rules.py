@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -39,9 +40,13 @@ class Selector:
         _check_patterns("index", self._index, contents.arrays)
 
     def __call__(self, entry: Entry) -> Selection:
-        index = next((i for pattern, i in self._index.items() if matches(pattern, entry)), None)
-        if index is None:
-            return tuple(map(range, entry.shape))
+        for pattern, index in self._index.items():
+            if matches(pattern, entry):
+                return self._select(entry, index)
+        return _everything(entry.shape)
+
+    @staticmethod
+    def _select(entry: Entry, index: Any) -> Selection:
         parts = list(index) if isinstance(index, tuple) else [index]
         at = next((k for k, part in enumerate(parts) if part is ...), len(parts))
         del parts[at : at + 1]
@@ -61,6 +66,12 @@ class Selector:
         )
 
 
+@functools.lru_cache(maxsize=256)
+def _everything(shape: Shape) -> Selection:
+    return tuple(map(range, shape))
+
+
+@functools.lru_cache(maxsize=256)
 def shape_of(selection: Selection) -> Shape:
     """Return the shape of a selected part."""
     return tuple(len(part) for part in selection if isinstance(part, range))

@@ -20,7 +20,7 @@ from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout, pending_op
 from ..layout.placements import format_placements
 from ..plan.boxes import block_shape, blocks
-from ..plan.steps import region
+from ..plan.steps import slices
 from ..runtime.agreement import agree, object_to
 from ..runtime.channel import Channel
 from ..runtime.tasks import Task
@@ -31,11 +31,11 @@ from ..tensor.groups import Group, GroupLike, as_group
 from . import native, safetensors
 from .background import BackgroundTask, finish_background_work
 from .blocks import block_count, waves_out
-from .contents import BLOCK_BYTES, Contents, Keys, array_node
+from .contents import BLOCK_BYTES, Contents, Entry, Keys, array_node
 from .drivers import Driver, as_bytes, check_driver, parallel_driver
 from .errors import Crew
 from .files import Draft, as_path
-from .names import shown
+from .names import paths_of, shown
 from .progress import Progress
 from .state import has_data, value_node, walk
 from .transfer import write_waves
@@ -134,12 +134,17 @@ class _Saving:
         crew = Crew(channel, "save", self._path)
         with crew.attempt():
             self._describe()
-        contents = self._union.pool(crew)
-        layouts = [self._union.layout(contents, entry) for entry in contents.arrays]
-        for entry, layout in zip(contents.arrays, layouts, strict=True):
-            entry.node.pop("hash", None)
-            if pending_op(layout):  # it is stored as its value
-                entry.node["placements"] = format_placements(resolved(layout.placements))
+        items = self._union.pool(crew)
+        contents = Contents("hpcshard", [], self._union.meshes)
+        for (keys, (node, layout, _)), path in zip(
+            items.items(), paths_of(list(items)), strict=True
+        ):
+            node = node.copy()
+            node.pop("hash", None)
+            if layout and pending_op(layout):  # it is stored as its value
+                node["placements"] = format_placements(resolved(layout.placements))
+            contents.entries.append(Entry(keys, path, node))
+        layouts = [item.layout for item in items.values() if item.layout]
         if self._safetensors:
             safetensors.check(contents)
         try:
@@ -233,6 +238,6 @@ def _hash(array: Array, dtype: DType) -> str:
     """Hash an array's values, whatever its strides, byte order and device."""
     state = xxhash.xxh3_128()
     for at, shape in blocks(array.shape, block_shape(array.shape, BLOCK_BYTES // dtype.itemsize)):
-        part = on_host(array[region(0, at, shape).index], dtype)
+        part = on_host(array[slices(at, shape)], dtype)
         state.update(as_bytes(np.ascontiguousarray(part, dtype)))
     return state.hexdigest()

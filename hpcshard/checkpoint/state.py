@@ -77,7 +77,7 @@ def walk(state: Any, position: int, ranks: int, keys: Keys = ()) -> Iterator[tup
 def as_key(key: Any, keys: Keys) -> Key:
     """Accept a dict's key."""
     if isinstance(key, str):
-        return str.__str__(key)[:]
+        return str.__str__(key)  # of an enum, the value
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
         return int(key)
     raise TypeError(f"keys must be strings or integers, but {shown(keys)} has the key {key!r}")

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from ..device.seam import Array
+from ..device.selection import worker_for
 from ..execute.call import Call
 from ..plan.schedule import Leg
+from ..runtime.tasks import Task
 from .blocks import Block, Wave, batches
 from .contents import BLOCK_BYTES, Entry, Keys
 from .drivers import Driver, checksum
@@ -26,16 +29,27 @@ def write_waves(
 ) -> list[tuple[Entry, int, int]]:
     """Write this rank's blocks; return the entry, the number and the checksum of each."""
     written = []
-    for number, batch in enumerate(_batches(waves)):
-        if number % _CHECK_EVERY == _CHECK_EVERY - 1:
-            crew.check()
-        batch.move(crew, arrays, outward=True)
+
+    def write(batch: _Batch) -> None:
         for entry, block, data in batch.blocks:
             if not crew.failure:
                 with crew.attempt():
-                    driver.write(entry, block, data)
                     written.append((entry, block.number, checksum(data)))
+                    driver.write(entry, block, data)
         progress.update(batch.nbytes)
+
+    # One batch travels while the last is written, so no rank waits for another's write.
+    arrived = None
+    for number, batch in enumerate(_batches(waves)):
+        if number % _CHECK_EVERY == _CHECK_EVERY - 1:
+            crew.check()
+        task = batch.move(crew, arrays, outward=True)
+        if arrived:
+            write(arrived)
+        task.wait()
+        arrived = batch
+    if arrived:
+        write(arrived)
     return written
 
 
@@ -57,7 +71,7 @@ def read_waves(
                     driver.read(entry, block, data, verify=verify)
         if careful or number % _CHECK_EVERY == _CHECK_EVERY - 1:
             crew.check()
-        batch.move(crew, arrays, outward=False)
+        batch.move(crew, arrays, outward=False).wait()
         progress.update(batch.nbytes)
 
 
@@ -83,7 +97,7 @@ class _Batch:
                 part = (values.T if "fortran" in entry.node else values)[wave.mine.view]
             self._parts.append(part)
 
-    def move(self, crew: Crew, arrays: Mapping[Keys, Array], *, outward: bool) -> None:
+    def move(self, crew: Crew, arrays: Mapping[Keys, Array], *, outward: bool) -> Task[None]:
         legs = []
         operands: list[Array | None] = []
         for (entry, wave), part in zip(self._waves, self._parts, strict=True):
@@ -91,9 +105,10 @@ class _Batch:
             local = arrays.get(entry.keys)
             operands += [local, part] if outward else [part, local]
         facts = {"operation": crew.operation}
-        Call(facts, crew.channel, legs, _BUDGET, checked=False).run(operands, None)
+        call = Call(facts, crew.channel, legs, _BUDGET, checked=False)
+        return crew.channel.start(call.name, call.steps(operands, None, worker_for(operands)))
 
 
 def _batches(waves: Waves) -> Iterator[_Batch]:
-    memory = np.empty(BLOCK_BYTES, np.uint8)
-    return (_Batch(batch, memory) for batch in batches(waves))
+    memories = itertools.cycle(np.empty((2, BLOCK_BYTES), np.uint8))
+    return map(_Batch, batches(waves), memories)

@@ -76,7 +76,10 @@ def same_view(one: Array, other: Array) -> bool:
 
 def overlap(one: Array, other: Array) -> bool:
     """Tell whether two arrays share memory. Where that is too hard to say, assume so."""
-    if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray)):
+    if type(one) is type(other) is np.ndarray:
+        if one.base is None and other.base is None and one is not other:
+            return False
+    else:
         if device_of(one) is not device_of(other):
             return False
         one, other = _outline(one), _outline(other)

@@ -19,7 +19,7 @@ import numpy as np
 from ..layout.dtypes import EXTENDED, FLOAT32, UFUNCS, DType, accumulator, as_bits
 from ..layout.values import Shape
 from ..plan.boxes import block_shape, blocks
-from ..plan.steps import Reduction, Span, region
+from ..plan.steps import Reduction, Span, slices
 from .seam import Array, Buffers
 
 _LOST_BITS = 14  # of a float32, they matter to bfloat16 and float8 only as "some are set"
@@ -173,7 +173,7 @@ class CudaWorker:
             return
         most = max(target.size // _TABLE_SPLIT, 1 << 16)
         for at, shape in blocks(target.shape, block_shape(target.shape, most)):
-            index = region(0, at, shape).index
+            index = slices(at, shape)
             self._reduce(target[index], [term[index] for term in terms], reduction)
 
     @_on_stream

@@ -1,10 +1,12 @@
 """Running the rounds of a schedule. MPI moves bytes; a worker packs, unpacks and reduces them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..device.seam import Array, Worker
-from ..plan.steps import Copy, Fill, Message, Reduce, Region, Round, Schedule
+from ..device.selection import selected
+from ..plan.steps import Copy, Fill, Message, Region, Round, Schedule
+from ..runtime import outboxes
 from ..runtime.channel import Channel
 from ..runtime.tasks import Steps
 from ..runtime.watch import Waiting
@@ -15,10 +17,13 @@ _NOTHING: Waiting = (), ()
 class _Flight(NamedTuple):
     """A round whose messages are under way."""
 
-    waiting: Waiting
-    unpacks: list[tuple[Array, Array]]
-    reductions: list[Reduce]
+    round: Round
     base: int
+    """Where its buffer starts."""
+    waiting: Waiting
+    statuses: list[Any]
+    in_place: list[bool]
+    """Whether each message is received right where it belongs."""
 
 
 class Executor:
@@ -28,11 +33,14 @@ class Executor:
         self, schedule: Schedule, arrays: Sequence[Array], channel: Channel, worker: Worker
     ) -> None:
         self._schedule, self._channel, self._worker = schedule, channel, worker
+        self._outboxes = None if selected.any_gpu else outboxes.current
         wire_bytes = schedule.round_bytes * min(len(schedule.rounds), 2)
         self._buffers = worker.reserve(wire_bytes, schedule.scratch_bytes)
         self._wire = self._buffers.wire
-        scratch = [worker.view(self._buffers.scratch, 0, span) for span in schedule.scratch]
-        self._arrays = [*arrays[: schedule.arrays], *scratch]
+        self._arrays = arrays
+        if schedule.scratch:
+            scratch = [worker.view(self._buffers.scratch, 0, span) for span in schedule.scratch]
+            self._arrays = [*arrays[: schedule.arrays], *scratch]
 
     def run(self, first: int = 0) -> Steps[None]:
         """Run the rounds from number ``first`` on."""
@@ -41,7 +49,16 @@ class Executor:
             if flight and now.barrier:
                 yield from self._land(flight)
                 flight = None
-            started = yield from self._start(now, number % 2 * self._schedule.round_bytes, flight)
+            base = number % 2 * self._schedule.round_bytes
+            outgoing = [self._pack(message, base) for message in now.sends]
+            # MPI ignores streams: what it sends must be complete, and what it overwrites read.
+            if (outgoing or now.receives) and (fence := self._worker.fence()) is not None:
+                while not fence.done:
+                    if flight:
+                        self._channel.test_all(flight.waiting[0])
+                    yield _NOTHING
+            started = self._post(now, base, outgoing)
+            _do_locally(now.meanwhile, self._arrays, self._worker)
             if flight:
                 yield from self._land(flight)
             flight = started
@@ -49,52 +66,79 @@ class Executor:
             yield from self._land(flight)
         self._worker.release(self._buffers)
 
-    def _start(self, now: Round, base: int, flight: _Flight | None) -> Steps[_Flight]:
-        channel, worker = self._channel, self._worker
-        packs: list[tuple[Array, Array]] = []
-        unpacks: list[tuple[Array, Array]] = []
-        outgoing = [self._buffer(message, base, packs) for message in now.sends]
-        incoming = [self._buffer(message, base, unpacks) for message in now.receives]
-        for place, packed in packs:
-            worker.copy(packed, place)
-        # MPI ignores streams: what it sends must be complete, and what it overwrites read.
-        if (outgoing or incoming) and (fence := worker.fence()) is not None:
-            while not fence.done:
-                if flight:
-                    channel.test_all(flight.waiting[0])
-                yield _NOTHING
-        peers = [message.peer for message in now.sends + now.receives]
+    def _pack(self, message: Message, base: int) -> Any:
+        """Return what MPI is to send: the array itself, a packed copy, or a notice of one."""
+        if (own := self._exposed(message)) is not None:
+            return own
+        shared = self._outboxes
+        slot = shared and shared.may_carry(message.peer, message.nbytes) and shared.take()
+        buffer, start = (slot[0], -message.offset) if slot else (self._wire, base)
+        for where, span in message.pieces:
+            assert where is not None
+            packed = self._worker.view(buffer, start, span)
+            self._worker.copy(packed, self._arrays[where.array][where.index])
+        if shared and slot:
+            shared.sync()
+            return slot[1]
+        return self._bytes(message, base)
+
+    def _post(self, now: Round, base: int, outgoing: list[Any]) -> _Flight:
+        channel = self._channel
+        peers = [message.peer for message in now.sends]
         requests = list(map(channel.send, outgoing, peers))
-        requests += map(channel.receive, incoming, peers[len(outgoing) :])
-        do_locally(now.meanwhile, self._arrays, worker)
-        return _Flight((requests, peers), unpacks, now.afterwards, base)
+        in_place = []
+        for message in now.receives:
+            own = self._exposed(message)
+            in_place.append(own is not None)
+            peers.append(message.peer)
+            requests.append(
+                channel.receive(self._bytes(message, base) if own is None else own, message.peer)
+            )
+        return _Flight(now, base, (requests, peers), [], in_place)
 
     def _land(self, flight: _Flight) -> Steps[None]:
-        worker, arrays = self._worker, self._arrays
-        yield from self._channel.wait(flight.waiting)
-        for place, packed in flight.unpacks:
-            worker.copy(place, packed)
-        for target, terms, reduction in flight.reductions:
+        now, base, waiting, statuses, in_place = flight
+        worker, arrays, shared = self._worker, self._arrays, self._outboxes
+        while not self._channel.test_all(waiting[0], statuses):
+            yield waiting
+        terms, borrowed = {}, []
+        for k, message in enumerate(now.receives):
+            buffer, start = self._wire, base
+            length = statuses[len(now.sends) + k].count if shared else message.nbytes
+            if shared and length < message.nbytes:
+                buffer, start = shared.open(message.peer, length), -message.offset
+                borrowed.append((message.peer, length))
+            elif in_place[k]:
+                continue
+            for where, span in message.pieces:
+                if where is None:
+                    terms[span.offset] = worker.view(buffer, start, span)
+                else:
+                    worker.copy(arrays[where.array][where.index], worker.view(buffer, start, span))
+        for target, places, reduction in now.afterwards:
             operands = [
-                arrays[term.array][term.index]
-                if isinstance(term, Region)
-                else worker.view(self._wire, flight.base, term)
-                for term in terms
+                arrays[place.array][place.index]
+                if isinstance(place, Region)
+                else terms[place.offset]
+                for place in places
             ]
             worker.reduce(arrays[target.array][target.index], operands, reduction)
+        for peer, slot in borrowed:
+            assert shared is not None
+            shared.give_back(peer, slot)
 
-    def _buffer(self, message: Message, base: int, copies: list[tuple[Array, Array]]) -> Array:
-        """Return the memory that MPI gets for a message, and note the copies that this takes."""
-        for where, span in message.pieces:
-            if where is not None:
-                place = self._arrays[where.array][where.index]
-                if len(message.pieces) == 1 and (own := self._worker.exposed(place)) is not None:
-                    return own
-                copies.append((place, self._worker.view(self._wire, base, span)))
+    def _exposed(self, message: Message) -> Array | None:
+        """Return the array of a message of one piece, if MPI can use it as it is."""
+        where = message.pieces[0][0]
+        if where is None or len(message.pieces) > 1:
+            return None
+        return self._worker.exposed(self._arrays[where.array][where.index])
+
+    def _bytes(self, message: Message, base: int) -> Array:
         return self._wire[base + message.offset : base + message.offset + message.nbytes]
 
 
-def do_locally(ops: Sequence[Copy | Fill], arrays: Sequence[Array], worker: Worker) -> None:
+def _do_locally(ops: Sequence[Copy | Fill], arrays: Sequence[Array], worker: Worker) -> None:
     """Do copies and fills, in order."""
     for op in ops:
         target = arrays[op.target.array][op.target.index]

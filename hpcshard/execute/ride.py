@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from ..device.host import HOST
 from ..device.seam import Array
-from ..plan.steps import Message, Region, Round
+from ..plan.steps import Copy, Message, Region, Round
 from ..runtime.agreement import DIGEST_BYTES, Mailbox
-from .executor import do_locally
 
 
 class Ride:
@@ -31,7 +30,7 @@ class Ride:
             )
         ]
         self._unpacks = [(view, *where) for where, _, view in arrivals if where is not None]
-        self._local = first.meanwhile
+        self._copies = [(*op.target, *op.source) for op in first.meanwhile if isinstance(op, Copy)]
         views = {span.offset: view for _, span, view in arrivals}
         self._reductions = [
             (*target, [t if isinstance(t, Region) else views[t.offset] for t in terms], reduction)
@@ -45,8 +44,8 @@ class Ride:
 
     def unpack(self, arrays: Sequence[Array]) -> None:
         """Finish the round, once the ranks are known to agree."""
-        if self._local:
-            do_locally(self._local, arrays, HOST)
+        for array, index, source, source_index in self._copies:
+            arrays[array][index] = arrays[source][source_index]
         for view, array, index in self._unpacks:
             arrays[array][index] = view
         for array, index, terms, reduction in self._reductions:

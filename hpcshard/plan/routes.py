@@ -249,4 +249,4 @@ def _axes_to_cut(cells: Table, parts: int, first_axes: Ints) -> list[int]:
 
 
 def _fill_if_idle(idle: Ints, fill: Fill, rank: int) -> list[Copy | Fill]:
-    return [fill] if rank in idle else []
+    return [fill] if idle.size and rank in idle else []

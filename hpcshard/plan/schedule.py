@@ -37,10 +37,10 @@ from .steps import (
 )
 
 DEFAULT_BUDGET = 64 << 20
-HOST_PIECE = 512 << 10
+HOST_PIECE = 1 << 20
 DEVICE_PIECE = 4 << 20  # each round costs a GPU one synchronisation
 
-_LARGEST_BUNDLE = 4 << 20
+_LARGEST_BUNDLE = 2 << 20
 _LARGEST_ROUND = 1 << 28
 _ALIGN = 16
 _RING = 1 << 32  # any number above all ranks
@@ -238,7 +238,7 @@ class _Builder:
             if reduction is None or reduction.terms <= LONG:
                 yield number, senders[0], _Piece(extent, target, terms, reduction)
                 continue
-            total = region(total_array, [0] * len(extent), extent)
+            total = region(total_array, (0,) * len(extent), extent)
             for k in arrival:
                 operands = [terms[k]] if k == arrival[0] else [total, terms[k]]
                 into, how = (target, reduction) if k == arrival[-1] else (total, step)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -159,8 +160,12 @@ class Schedule:
     """If the first round has one message per peer on all ranks: a bound on the largest."""
 
 
-def region(array: int, start: Sequence[int], shape: Sequence[int]) -> Region:
-    """Make a region. It indexes a 0-d array with ``...``, so as to get a view."""
-    return Region(
-        array, tuple([slice(a, a + n) for a, n in zip(start, shape, strict=True)]) or (...,)
-    )
+def region(array: int, start: Point, shape: Shape) -> Region:
+    """Make a region."""
+    return Region(array, slices(start, shape))
+
+
+@functools.lru_cache(maxsize=256)
+def slices(start: Point, shape: Shape) -> tuple[Any, ...]:
+    """Return the index of a box. That of a 0-d array is ``...``, so as to get a view."""
+    return tuple([slice(at, at + n) for at, n in zip(start, shape, strict=True)]) or (...,)

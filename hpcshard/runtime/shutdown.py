@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from . import watch
+from . import outboxes, watch
 from .abort import abort
 from .tasks import foreground
 from .watch import Line
@@ -36,6 +36,7 @@ def _leave(job: World) -> None:
         if not foreground.queues:
             time.sleep(1e-3)
     watch.answer_on_exit(())
+    outboxes.close()
 
 
 def _failing_status() -> int:

@@ -20,6 +20,8 @@ T = TypeVar("T")
 Steps = Generator[Waiting, None, T]
 
 _POLLS_BEFORE_YIELD = 20  # after that, ranks that share a core let each other run
+_SPIN_FOR = 0.02  # seconds; a rank that has been stuck so long naps between polls
+_NAP = 2e-5
 _LOOK_EVERY = 0.05
 
 
@@ -65,6 +67,7 @@ class Task(Generic[T]):
         else:
             if waiting is not self._waiting:
                 self._waiting, self._since = waiting, None
+                self._engine._moves += 1
             return False
         self._steps = None
         return True
@@ -82,6 +85,7 @@ class Engine:
         self.queues: dict[Line, deque[Task[Any]]] = {}
         self._lock = threading.RLock()
         self._next_look = 0.0
+        self._moves = 0  # how often any task has got further
 
     def start(self, name: str, line: Line, steps: Steps[T]) -> Task[T]:
         """Queue a call and take its first steps, without blocking."""
@@ -127,12 +131,15 @@ class Engine:
 
     def finish(self, task: Task[Any]) -> None:
         """Poll until ``task`` is done."""
+        moves, since = -1, 0.0
         while True:
             self.poll(task, timed=True)
             if task._steps is None:
                 return
-            if self.background:
-                time.sleep(1e-4)
+            if self._moves != moves:
+                moves, since = self._moves, time.monotonic()
+            if self.background or time.monotonic() > since + _SPIN_FOR:
+                time.sleep(_NAP)
             else:
                 os.sched_yield()
 

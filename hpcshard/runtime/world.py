@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from . import abort, environment
 
 if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
+    from mpi4py.MPI import Comm, Intracomm
 
 before_start: list[Callable[[], None]] = []
 """Run before ``MPI_Init``. Later layers register here, since any call may imply start-up."""
@@ -43,7 +43,6 @@ class World:
         self.threads: bool = mpi.Query_thread() == mpi.THREAD_MULTIPLE
 
         self.node = self.groups.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)
-        assert isinstance(self.node, mpi.Intracomm)
         self.local_rank: int = self.node.rank
         leaders, checks = self.gather(self.node.bcast(self.rank), self.checks).T
         self.nodes: NDArray[np.int64] | None = leaders.copy() if leaders.any() else None
@@ -61,7 +60,7 @@ class World:
         found = getattr(ctypes.CDLL(self.mpi.__file__), function, None)
         return None if found is None else int(found())
 
-    def ranks_of(self, comm: Intracomm) -> list[int]:
+    def ranks_of(self, comm: Comm) -> list[int]:
         """Translate the ranks of a communicator into ranks of the job."""
         theirs, ours = comm.Get_group(), self.groups.Get_group()
         ranks = list(theirs.Translate_ranks(None, ours))

@@ -190,17 +190,15 @@ class _Moving:
         self.channel = channel_among(ranks_of(plan))
         self.holds = plan.src.local_shape(self.channel.rank) is not None
         self.shape = plan.dst.local_shape(self.channel.rank)
-        self._calls: dict[str, Call] = {}
+        self.call = functools.cache(self._prepare)
 
     @staticmethod
     @functools.lru_cache(maxsize=512)
     def of(plan: ReshardPlan) -> _Moving:
         return _Moving(plan)
 
-    def call(self, operation: str) -> Call | None:
-        if operation not in self._calls and self.channel.included:
-            self._calls[operation] = _call(operation, self.channel, [("", self.plan)])
-        return self._calls.get(operation)
+    def _prepare(self, operation: str) -> Call | None:
+        return _call(operation, self.channel, [("", self.plan)]) if self.channel.included else None
 
     def result(self, x: DistTensor | None, out: Any, device: str | None) -> DistTensor:
         if x is None and self.holds:

@@ -1,4 +1,5 @@
 import collections
+import json
 import math
 import random
 import struct
@@ -88,11 +89,13 @@ def test_it_is_an_ordinary_hdf5_file(shared, driver):
         "plan": plan,
     }
     hs.save(shared / "a.h5", state, driver=driver)
+    mesh = {"shape": [SIZE], "dim_names": ["x"], "ranks": [[0, SIZE]]}
+    recorded = {"shape": [5, 3], "placements": "[S(1)]", "mesh": mesh}
     with h5py.File(shared / "a.h5") as file:
         check(file["model/w"][()], whole)
         check(file["model/b"][()], narrow.view("uint16"))
         check(file["list/0"][()], np.eye(2))
-        assert file["model/w"].attrs["placements"] == b"[S(1)]"
+        assert json.loads(file["model/w"].attrs["layout"]) == recorded
         assert file["model/b"].attrs["dtype"] == b"bfloat16"
         table = file["_hpcshard/plans/plan"][()]
         assert 4 * table[table[:, 2] == RANK, -2:].prod(axis=1).sum() == plan.bytes_received(RANK)
@@ -106,7 +109,7 @@ def test_it_is_an_ordinary_hdf5_file(shared, driver):
         "bfloat16",
         (2, 2),
     )
-    assert info["model/w"].attrs["placements"] == "[S(1)]"
+    assert json.loads(info["model/w"].attrs["layout"]) == recorded
     assert [path.name for path in shared.iterdir()] == ["a.h5"]
 
 
