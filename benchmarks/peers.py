@@ -6,10 +6,6 @@ import os
 import tempfile
 from typing import Any
 
-from mpi4py import MPI
-
-from .harness import RANK, SIZE, WORLD
-
 
 def installed(module: str) -> bool:
     """Tell whether a peer can be imported."""
@@ -19,16 +15,19 @@ def installed(module: str) -> bool:
 @functools.cache
 def torch_mesh() -> Any:
     """Start torch.distributed on gloo and return its mesh; None without torch, or across nodes."""
-    if not installed("torch") or WORLD.Split_type(MPI.COMM_TYPE_SHARED).size < SIZE:
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    if not installed("torch") or world.Split_type(MPI.COMM_TYPE_SHARED).size < world.size:
         return None
     import torch
     import torch.distributed as dist
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)  # one core for each rank, as all contenders have
-    store = WORLD.bcast(os.path.join(tempfile.mkdtemp(), "store") if RANK == 0 else None)
-    dist.init_process_group("gloo", f"file://{store}", rank=RANK, world_size=SIZE)
-    return dist.init_device_mesh("cpu", (SIZE,))
+    store = world.bcast(os.path.join(tempfile.mkdtemp(), "store") if world.rank == 0 else None)
+    dist.init_process_group("gloo", f"file://{store}", rank=world.rank, world_size=world.size)
+    return dist.init_device_mesh("cpu", (world.size,))
 
 
 def torch_placement(name: str) -> Any:

@@ -37,7 +37,7 @@ class Case:
         """Race the ways that reuse their output."""
         x, out = self.x, self.out
         plan = hs.plan_reshard(x.layout, out.layout, x.dtype)
-        with self._mpi_call() as call:
+        with self.mpi_call() as call:
             contenders = {OURS: lambda: hs.reshard(x, plan, out=out), self.call: call}
             if floors and self.after == "S1" and peers.installed("mpi4py_fft"):
                 contenders[FFT] = self._fft_transfer()
@@ -64,7 +64,8 @@ class Case:
         return race(contenders, rounds, calls)
 
     @contextlib.contextmanager
-    def _mpi_call(self) -> Iterator[Callable[[], None]]:
+    def mpi_call(self) -> Iterator[Callable[[], None]]:
+        """Give the one mpi4py call that does the same."""
         source, target = self.x.local, self.out.local
         if self.call != "Alltoallw":
             method = getattr(WORLD, self.call)

@@ -17,6 +17,7 @@ import numpy as np
 from ..layout.dtypes import DType
 from ..layout.layout import Ints, Layout
 from ..layout.values import Shape
+from ..plan.boxes import Point
 from ..plan.moves import Move
 from ..plan.routes import Spread, destination, reduction_of
 from ..plan.steps import Route
@@ -74,10 +75,16 @@ def waves_out(entry: Entry, layout: Layout, turn: int) -> Iterable[Wave]:
 def waves_in(entry: Entry, selection: Selection, layout: Layout, turn: int) -> Iterable[Wave]:
     """Plan the way from the blocks of an array to a tensor of its selected part."""
     plan = _few_waves_in if entry.nbytes <= BLOCK_BYTES else _waves_in
-    grid = _Grid(
-        stored_shape(entry), tuple(entry.node["block"]), selection, "fortran" in entry.node
-    )
-    return plan(layout, entry.dtype, grid, turn % layout.mesh.size)
+    return plan(layout, entry.dtype, _grid_of(entry, selection), turn % layout.mesh.size)
+
+
+def blocks_meeting(entry: Entry, box: tuple[range, ...]) -> Iterator[tuple[Block, Point]]:
+    """Yield the blocks that hold some of a box, each with the place of that part in the box."""
+    grid = _grid_of(entry, box)
+    for index in range(math.prod(map(len, grid.touched()))):
+        table, block = grid.table(INPUT, np.array([index]), np.array([world().rank]))
+        assert block is not None
+        yield block, tuple(table.lo[0].tolist())
 
 
 def batches(waves: Iterable[tuple[Entry, Wave]]) -> Iterator[list[tuple[Entry, Wave]]]:
@@ -152,6 +159,12 @@ class _Grid(NamedTuple):
             )
         ]
         return Block(number, tuple(start.tolist()), tuple((stop - start).tolist()), (*view, ...))
+
+
+def _grid_of(entry: Entry, selection: Selection) -> _Grid:
+    return _Grid(
+        stored_shape(entry), tuple(entry.node["block"]), selection, "fortran" in entry.node
+    )
 
 
 def _deal(

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from ..layout.dtypes import DTYPES, DType, as_bits
 from ..layout.layout import Layout
 from ..layout.mesh import ProcessMesh
-from ..layout.placements import parse_placements
-from ..layout.records import Record, layout_record, mesh_from
+from ..layout.placements import format_placements, parse_placements
+from ..layout.records import Record, layout_record, mesh_from, mesh_record
 from ..layout.values import Shape
 from ..plan.boxes import block_shape
 
@@ -101,6 +102,13 @@ class Contents:
                 self._meshes[key[1]] = mesh_from(self.meshes[key[1]])
             self._layouts[key] = Layout(key[0], self._meshes[key[1]], parse_placements(key[2]))
         return self._layouts[key]
+
+    def record(self, layout: Layout) -> dict[str, str]:
+        """Note a layout's mesh, and return the fields by which a node records the layout."""
+        mesh = mesh_record(layout.mesh)
+        name = xxhash.xxh3_64_hexdigest(json.dumps(mesh).encode())
+        self.meshes[name] = mesh
+        return {"mesh": name, "placements": format_placements(layout.placements)}
 
     def info(self, entry: Entry) -> Info:
         """Describe an array to the user."""

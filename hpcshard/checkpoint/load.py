@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..device.host import HOST
 from ..device.seam import Array, Device
 from ..device.selection import device_named
@@ -71,7 +73,7 @@ def load(
     def prepare() -> list[Entry]:
         entries = chosen(loading.contents, keys)
         select, target = Selector(loading.contents, index), device_named(device)
-        place = Placer(loading.contents, loading.group, mesh, placements)
+        place = Placer(loading.contents, loading.group.mesh, mesh, placements)
         for entry in entries:
             if entry.kind == "tensor":
                 selection = select(entry)
@@ -108,6 +110,7 @@ class Loading:
         self._union = Union()
         self._leaves: dict[Keys, Any] = {}
         self._arrays: dict[Keys, Array] = {}
+        self._meshes: set[ProcessMesh] = set()
         self._room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def open(self, path: Any, driver: str) -> bool:
@@ -153,6 +156,15 @@ class Loading:
     ) -> None:
         """Ask for a stored array as a new tensor."""
         check_dtype(layout, entry.dtype)
+        if layout.mesh not in self._meshes:
+            if not np.isin(layout.mesh.mesh, self.group.mesh.mesh).all():
+                saved = layout == self.contents.layout(entry.node)
+                raise ValueError(
+                    f"{entry.path!r} {'was saved on' if saved else 'is to go on'} the mesh "
+                    f"{layout.mesh}, but this load has only {self.group.label}; "
+                    "pass a mesh of those, as in load(path, mesh)"
+                )
+            self._meshes.add(layout.mesh)
         shape = layout.local_shape(self.group.channel.rank)
         local = None if shape is None else self._allocate(entry, shape, entry.dtype, device)
         self._leaves[entry.keys] = DistTensor(local, layout, entry.dtype, device)

@@ -29,7 +29,8 @@ from .errors import CheckpointError, Crew
 from .files import TEMPORARY, as_path
 from .load import load
 from .load_into import load_into
-from .save import Hooks, save_with_hooks
+from .save import save_with_hooks
+from .writing import Hooks
 
 _NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,})\.h5", re.ASCII)
 

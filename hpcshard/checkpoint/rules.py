@@ -13,7 +13,6 @@ from ..layout.mesh import ProcessMesh, as_mesh
 from ..layout.placements import Placement, Replicate, Shard, on_axis
 from ..layout.values import Shape, as_int
 from ..plan.reshard_plan import ReshardPlan
-from ..tensor.groups import Group
 from .blocks import Selection
 from .contents import CONTAINERS, Contents, Entry
 from .names import matches
@@ -80,13 +79,14 @@ def shape_of(selection: Selection) -> Shape:
 class Placer:
     """Applies ``mesh`` and ``placements``: finds the layout of each loaded tensor."""
 
-    def __init__(self, contents: Contents, group: Group, mesh: Any, placements: Any) -> None:
+    def __init__(
+        self, contents: Contents, everyone: ProcessMesh, mesh: Any, placements: Any
+    ) -> None:
         if isinstance(mesh, DistAttr) and placements is None:
             mesh, placements = mesh.mesh, mesh.placements
         self.mesh = None if mesh is None else as_mesh(mesh)
-        self._contents, self._group, self._rules = contents, group, placements
+        self._contents, self._everyone, self._rules = contents, everyone, placements
         self._carried: Entry | None = None
-        self._inside: set[ProcessMesh] = set()
         if isinstance(placements, Mapping):
             _check_patterns(
                 "placements", placements, [e for e in contents.arrays if e.kind == "tensor"]
@@ -94,27 +94,14 @@ class Placer:
 
     def __call__(self, entry: Entry, selection: Selection) -> Layout:
         try:
-            layout = self._layout(entry, selection)
+            return self._layout(entry, selection)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{entry.path!r}: {error}") from None
-        if layout.mesh not in self._inside:
-            if not set(self._group.mesh.process_ids).issuperset(layout.mesh.process_ids):
-                saved = self.mesh is None and layout == self._contents.layout(entry.node)
-                raise ValueError(
-                    f"{entry.path!r} {'was saved on' if saved else 'is to go on'} the mesh "
-                    f"{layout.mesh}, but this load has only {self._group.label}; "
-                    "pass a mesh of those, as in load(path, mesh)"
-                )
-            self._inside.add(layout.mesh)
-        return layout
 
     def _layout(self, entry: Entry, selection: Selection) -> Layout:
-        shape, saved, rule = (
-            shape_of(selection),
-            self._contents.layout(entry.node),
-            self._rule(entry),
-        )
-        mesh = self.mesh or (saved.mesh if saved else self._group.mesh)
+        shape, rule = shape_of(selection), self._rule(entry)
+        saved = self._contents.layout(entry.node)
+        mesh = self.mesh or (saved.mesh if saved else self._everyone)
         if isinstance(rule, DistAttr):
             return Layout(shape, rule)
         if isinstance(rule, tuple | list) and len(rule) == 2 and isinstance(rule[0], ProcessMesh):

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
-import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,18 +24,17 @@ from ..runtime.world import world
 from ..tensor.dist_tensor import DistTensor
 from ..tensor.elementwise import resolved
 from ..tensor.groups import Group, GroupLike, as_group
-from . import native, safetensors
 from .background import BackgroundTask, finish_background_work
-from .blocks import block_count, waves_out
+from .blocks import waves_out
 from .contents import BLOCK_BYTES, Contents, Entry, Keys, array_node
-from .drivers import Driver, as_bytes, check_driver, parallel_driver
+from .drivers import as_bytes, check_driver
 from .errors import Crew
-from .files import Draft, as_path
+from .files import as_path
 from .names import paths_of, shown
-from .progress import Progress
 from .state import has_data, value_node, walk
 from .transfer import write_waves
 from .union import Union
+from .writing import Hooks, Writer, is_safetensors, write_file
 
 
 def save(
@@ -69,18 +64,10 @@ def save(
     )
 
 
-@dataclass(frozen=True)
-class Hooks:
-    """What the leading rank does around a save."""
-
-    before: Callable[[], None] = lambda: None
-    after_commit: Callable[[], None] = lambda: None
-
-
 def save_with_hooks(
     path: Any,
     state: Any,
-    hooks: Hooks = Hooks(),
+    hooks: Hooks | None = None,
     *,
     group: GroupLike = None,
     async_op: bool = False,
@@ -109,11 +96,10 @@ def save_with_hooks(
 
 
 class _Saving:
-    def __init__(self, path: str, driver: str, progress: bool | None, hooks: Hooks) -> None:
+    def __init__(self, path: str, driver: str, progress: bool | None, hooks: Hooks | None) -> None:
         check_driver(driver)
         self._path, self._driver, self._progress, self._hooks = path, driver, progress, hooks
-        self._safetensors = path.lower().endswith(".safetensors")
-        if self._safetensors and driver == "mpio":
+        if is_safetensors(path) and driver == "mpio":
             raise ValueError("driver 'mpio' writes HDF5, not safetensors")
         self._union = Union()
         self._arrays: dict[Keys, Array] = {}
@@ -135,7 +121,7 @@ class _Saving:
         with crew.attempt():
             self._describe()
         items = self._union.pool(crew)
-        contents = Contents("hpcshard", [], self._union.meshes)
+        contents, jobs = Contents("hpcshard", [], self._union.meshes), []
         for (keys, (node, layout, _)), path in zip(
             items.items(), paths_of(list(items)), strict=True
         ):
@@ -144,11 +130,12 @@ class _Saving:
             if layout and pending_op(layout):  # it is stored as its value
                 node["placements"] = format_placements(resolved(layout.placements))
             contents.entries.append(Entry(keys, path, node))
-        layouts = [item.layout for item in items.values() if item.layout]
-        if self._safetensors:
-            safetensors.check(contents)
+            jobs += [(contents.entries[-1], layout)] if layout else []
         try:
-            self._write(crew, contents, layouts)
+            fill, parallel = functools.partial(self._fill, jobs), self._driver == "mpio"
+            write_file(
+                crew, contents, fill, parallel=parallel, progress=self._progress, hooks=self._hooks
+            )
         finally:
             self._arrays.clear()
 
@@ -177,57 +164,13 @@ class _Saving:
                 node = array_node(kind, array.shape, NAMES[dtype], hash=_hash(array, dtype))
                 self._union.add(keys, node)
 
-    def _write(self, crew: Crew, contents: Contents, layouts: list[Layout]) -> None:
-        with contextlib.ExitStack() as cleanup:
-            news = ""
-            if crew.leads:
-                with crew.attempt():
-                    self._hooks.before()
-                    skeleton = (safetensors if self._safetensors else native).lay_out(contents)
-                    draft = cleanup.enter_context(contextlib.closing(Draft(self._path)))
-                    draft.start(skeleton)
-                    news = json.dumps([draft.path, skeleton.offsets])
-            temporary, offsets = json.loads(crew.announce(news))
-            for entry, offset in zip(contents.arrays, offsets, strict=True):
-                entry.node["offset"] = offset
-            checksums = self._write_blocks(crew, temporary, contents, layouts)
-            if crew.leads:
-                with crew.attempt():
-                    if skeleton.checksums is not None:
-                        draft.write(as_bytes(checksums), skeleton.checksums)
-                    draft.commit()
-                    self._hooks.after_commit()
-        crew.check()
-
-    def _write_blocks(
-        self, crew: Crew, path: str, contents: Contents, layouts: list[Layout]
-    ) -> Array:
-        """Write and sync all blocks, and return their checksums."""
-        entries = contents.arrays
+    def _fill(self, jobs: list[tuple[Entry, Layout]], writer: Writer) -> None:
         waves = (
             (entry, wave)
-            for turn, (entry, layout) in enumerate(zip(entries, layouts, strict=True))
+            for turn, (entry, layout) in enumerate(jobs)
             for wave in waves_out(entry, layout, turn)
         )
-        total = sum(entry.nbytes for entry in entries)
-        driver = parallel_driver(crew, path, "r+") if self._driver == "mpio" else Driver(path)
-        progress = Progress(crew.leads and self._progress, "saving", self._path, total)
-        try:
-            written = write_waves(crew, driver, waves, self._arrays, progress)
-            with crew.attempt():
-                driver.sync()
-        finally:
-            driver.finish(crew)
-            progress.close()
-
-        firsts = [0, *itertools.accumulate(map(block_count, entries))]
-        first_of = {entry.keys: first for entry, first in zip(entries, firsts, strict=False)}
-        mine = [(first_of[entry.keys] + number, value) for entry, number, value in written]
-        checksums = np.zeros(firsts[-1], "<u8")
-        for text in crew.confer({"checksums": json.dumps(mine)})["checksums"]:
-            for index, value in json.loads(text):
-                checksums[index] = value
-        return checksums
+        write_waves(writer, waves, self._arrays)
 
 
 def _refuse(error: Exception, channel: Channel) -> None:

@@ -104,6 +104,14 @@ def value_of(node: Record) -> Any:
     return _VALUES[node["kind"]][2](node["value"])
 
 
+def value_summary(node: Record) -> str:
+    """Show a value in a few words."""
+    if node["kind"] in ("mesh", "plan"):
+        return repr(value_of(node))
+    length = len(str(node["value"]))
+    return repr(value_of(node)) if length <= 60 else f"a long {node['kind']}"
+
+
 def assemble(
     entries: Sequence[Entry], leaves: Mapping[Keys, Any], position: int, ranks: int
 ) -> Any:

@@ -14,9 +14,10 @@ from ..plan.schedule import Leg
 from ..runtime.tasks import Task
 from .blocks import Block, Wave, batches
 from .contents import BLOCK_BYTES, Entry, Keys
-from .drivers import Driver, checksum
+from .drivers import Driver
 from .errors import Crew
 from .progress import Progress
+from .writing import Writer
 
 _BUDGET = 32 << 20  # the rest of the default 64 MiB is for the blocks
 _CHECK_EVERY = 16  # batches; between checks, a rank with a slow disk holds up no other
@@ -24,19 +25,14 @@ _CHECK_EVERY = 16  # batches; between checks, a rank with a slow disk holds up n
 Waves = Iterable[tuple[Entry, Wave]]
 
 
-def write_waves(
-    crew: Crew, driver: Driver, waves: Waves, arrays: Mapping[Keys, Array], progress: Progress
-) -> list[tuple[Entry, int, int]]:
-    """Write this rank's blocks; return the entry, the number and the checksum of each."""
-    written = []
+def write_waves(writer: Writer, waves: Waves, arrays: Mapping[Keys, Array]) -> None:
+    """Write this rank's blocks."""
+    crew = writer.crew
 
     def write(batch: _Batch) -> None:
         for entry, block, data in batch.blocks:
-            if not crew.failure:
-                with crew.attempt():
-                    written.append((entry, block.number, checksum(data)))
-                    driver.write(entry, block, data)
-        progress.update(batch.nbytes)
+            writer.write(entry, block, data)
+        writer.progress.update(batch.nbytes)
 
     # One batch travels while the last is written, so no rank waits for another's write.
     arrived = None
@@ -50,7 +46,6 @@ def write_waves(
         arrived = batch
     if arrived:
         write(arrived)
-    return written
 
 
 def read_waves(

@@ -7,22 +7,17 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import xxhash
-
 from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout
 from ..layout.mesh import ProcessMesh
-from ..layout.placements import format_placements
-from ..layout.records import Record, mesh_record
+from ..layout.records import Record
 from ..runtime.agreement import RankError, list_differences
 from ..runtime.ranks import Runs, from_runs, name_ranks, to_runs
 from .blocks import Selection
 from .contents import ARRAYS, CONTAINERS, Contents, Keys, array_node, key_texts, keys_from
 from .errors import Crew
 from .names import shown
-from .state import value_of
-
-_LONGEST_SHOWN = 60
+from .state import value_summary
 
 
 class Item(NamedTuple):
@@ -55,13 +50,7 @@ class Union:
     ) -> None:
         """Give a distributed tensor."""
         if (text := self._tensors.get((layout, dtype, selection))) is None:
-            record = mesh_record(layout.mesh)
-            name = xxhash.xxh3_64_hexdigest(json.dumps(record).encode())
-            self.meshes[name] = record
-            placements = format_placements(layout.placements)
-            node = array_node(
-                "tensor", layout.shape, NAMES[dtype], mesh=name, placements=placements
-            )
+            node = array_node("tensor", layout.shape, NAMES[dtype], **self._known.record(layout))
             self.add(keys, node, selection)
             text = self._tensors[layout, dtype, selection] = self._mine[keys]
         self._mine[keys] = text
@@ -87,7 +76,13 @@ class Union:
         mine = dict(zip(map(_text, questions), self._mine.values(), strict=True))
         answers = crew.confer(mine | {name: _text(mesh) for name, mesh in self.meshes.items()})
         self.meshes.update({q: json.loads(*texts) for q, texts in answers.items() if q[0] != "["})
-        return {keys_from(json.loads(q)): texts for q, texts in answers.items() if q[0] == "["}
+        items = {keys_from(json.loads(q)): texts for q, texts in answers.items() if q[0] == "["}
+        places: dict[Keys, int] = {}
+
+        def way(keys: Keys) -> list[int]:
+            return [places.setdefault(keys[:n], len(places)) for n in range(len(keys) + 1)]
+
+        return {keys: items[keys] for keys in sorted(items, key=way)}  # each after its parent
 
     def _item(self, crew: Crew, text: str, runs: Any) -> tuple[Item, str]:
         """Make an item, and say what is missing of it."""
@@ -120,9 +115,7 @@ class Union:
             return f"{node['dtype']} {self._known.layout(node) or tuple(node['shape'])}"
         if node["kind"] in CONTAINERS:
             return f"a {node['kind']}" + (f" of {node['length']}" if "length" in node else "")
-        if len(str(node["value"])) > _LONGEST_SHOWN:
-            return f"a long {node['kind']}"
-        return repr(value_of(node))
+        return value_summary(node)
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,0 +1,59 @@
+"""The ``hpcshard`` command."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .. import __version__
+from ..runtime.world import running
+from . import convert, doctor, files, plan
+from .output import complain
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    if "mpi4py.MPI" not in sys.modules:  # parallel h5py imports it, and a login node may forbid MPI
+        os.environ.setdefault("MPI4PY_RC_INITIALIZE", "0")
+        os.environ.setdefault("MPI4PY_RC_FINALIZE", "1")
+    parser = argparse.ArgumentParser(
+        prog="hpcshard", description="Distributed tensors for MPI jobs."
+    )
+    parser.add_argument("--version", action="version", version=f"hpcshard {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, run, add_arguments in (
+        ("doctor", doctor.doctor, doctor.add_arguments),
+        ("inspect", files.inspect, files.add_arguments),
+        ("verify", files.verify, files.add_arguments),
+        ("plan", plan.plan, plan.add_arguments),
+        ("convert", convert.convert, convert.add_arguments),
+    ):
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+        command.set_defaults(run=run)
+    args = parser.parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _once(f"warning: {message}")
+            status: int = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
+        _once(f"error: {error}")
+        return 1
+    return status
+
+
+def _once(message: str) -> None:
+    """In a job every rank gets the same error, so one says it."""
+    job = running()
+    if job is None or job.rank == 0:
+        complain(f"hpcshard: {message}")

@@ -1,6 +1,7 @@
 """Arrays in host memory, through NumPy."""
 
 import contextvars
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from ..layout.dtypes import UFUNCS, DType, accumulator
 from ..layout.values import Shape
 from ..plan.steps import Reduction, Span
 from .seam import Array, Buffers
+
+_FEW_ELEMENTS = 2048
+_SHORT_ROW = 128  # bytes
 
 _UFUNCS = {op: getattr(np, name) for op, name in UFUNCS.items()}
 
@@ -59,6 +63,16 @@ class Host:
         return array if array.flags.c_contiguous and array.dtype.isnative else None
 
     def copy(self, target: Array, source: Array) -> None:
+        if target.size > _FEW_ELEMENTS and (target.shape, target.dtype) == (
+            source.shape,
+            source.dtype,
+        ):
+            rows = _short_rows(target.shape, target.strides, source.strides, target.itemsize)
+            if rows is not None:
+                target, source = (
+                    target.reshape(rows[0]).view(rows[1]),
+                    source.reshape(rows[0]).view(rows[1]),
+                )
         target[...] = source  # NumPy does nothing if they are the same memory
 
     def fill(self, target: Array, value: Any, dtype: DType) -> None:
@@ -73,6 +87,23 @@ class Host:
 
     def fence(self) -> None:
         return None
+
+
+@functools.lru_cache(maxsize=256)
+def _short_rows(
+    shape: Shape, one: Shape, other: Shape, itemsize: int
+) -> tuple[Shape, DType] | None:
+    """If both strides have short contiguous rows, give a shape and a dtype with one item per row.
+
+    NumPy starts a loop for each row, which takes far longer than copying a few bytes.
+    """
+    axes, nbytes = len(shape), itemsize
+    while axes and (shape[axes - 1] == 1 or one[axes - 1] == other[axes - 1] == nbytes):
+        axes -= 1
+        nbytes *= shape[axes]
+    if not itemsize < nbytes <= _SHORT_ROW:
+        return None
+    return (*shape[:axes], nbytes // itemsize), np.dtype((np.void, nbytes))
 
 
 def _accumulate(target: Array, terms: Sequence[Array], ufunc: Any, wide: DType, by: int) -> None:

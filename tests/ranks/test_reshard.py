@@ -77,7 +77,7 @@ def test_results_are_those_of_adding_in_rank_order_whatever_the_budget():
 
 
 @pytest.mark.parametrize("form", ["strided", "fortran", "reversed", "read-only", "big-endian"])
-@pytest.mark.parametrize("shape", [(3, 4), (700, 900)])
+@pytest.mark.parametrize("shape", [(3, 4), (700, 900), (9000, 7)])
 def test_inputs_of_any_memory_order(form, shape):
     whole = oracle.numbered(shape, "int32")
     local = oracle.part(whole, hs.Layout(shape, line(), [S1]), RANK)

@@ -1,0 +1,109 @@
+"""Writing one file with many ranks: lay it out, fill in the blocks, commit."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from . import native, safetensors
+from .blocks import Block, block_count
+from .contents import Contents, Entry
+from .drivers import Driver, as_bytes, checksum, parallel_driver
+from .errors import Crew
+from .files import Draft
+from .progress import Progress
+
+
+class Hooks(NamedTuple):
+    """What the leading rank does around the writing of a file."""
+
+    before: Callable[[], None] = lambda: None
+    after_commit: Callable[[], None] = lambda: None
+
+
+class Writer:
+    """One rank's part in writing the blocks of a file."""
+
+    def __init__(self, crew: Crew, driver: Driver, contents: Contents, progress: Progress) -> None:
+        self.crew, self.progress, self._driver = crew, progress, driver
+        firsts = [0, *itertools.accumulate(map(block_count, contents.arrays))]
+        self._first = {
+            entry.keys: first for entry, first in zip(contents.arrays, firsts, strict=False)
+        }
+        self._count = firsts[-1]
+        self._checksums: list[tuple[int, int]] = []
+
+    def write(self, entry: Entry, block: Block, data: np.ndarray) -> None:
+        """Write a block, unless this rank has failed; that is raised at the crew's next check."""
+        if not self.crew.failure:
+            with self.crew.attempt():
+                self._checksums.append((self._first[entry.keys] + block.number, checksum(data)))
+                self._driver.write(entry, block, data)
+
+    def all_checksums(self) -> np.ndarray:
+        """Collect every rank's checksums, in the order of the blocks."""
+        checksums = np.zeros(self._count, "<u8")
+        for text in self.crew.confer({"checksums": json.dumps(self._checksums)})["checksums"]:
+            for index, value in json.loads(text):
+                checksums[index] = value
+        return checksums
+
+
+def is_safetensors(path: str) -> bool:
+    """Tell which format a name asks for."""
+    return path.lower().endswith(".safetensors")
+
+
+def write_file(
+    crew: Crew,
+    contents: Contents,
+    fill: Callable[[Writer], None],
+    *,
+    parallel: bool = False,
+    progress: bool | None = None,
+    hooks: Hooks | None = None,
+) -> None:
+    """Write the crew's file; ``fill`` has each block written by one rank."""
+    hooks, lay_out = hooks or Hooks(), native.lay_out
+    if is_safetensors(crew.path):
+        safetensors.check(contents)
+        lay_out = safetensors.lay_out
+    with contextlib.ExitStack() as cleanup:
+        news = ""
+        if crew.leads:
+            with crew.attempt():
+                hooks.before()
+                skeleton = lay_out(contents)
+                draft = cleanup.enter_context(contextlib.closing(Draft(crew.path)))
+                draft.start(skeleton)
+                news = json.dumps([draft.path, skeleton.offsets])
+        temporary, offsets = json.loads(crew.announce(news))
+        for entry, offset in zip(contents.arrays, offsets, strict=True):
+            entry.node["offset"] = offset
+
+        total = sum(entry.nbytes for entry in contents.arrays)
+        driver = parallel_driver(crew, temporary, "r+") if parallel else Driver(temporary)
+        writer = Writer(
+            crew, driver, contents, Progress(crew.leads and progress, "saving", crew.path, total)
+        )
+        try:
+            fill(writer)
+            with crew.attempt():
+                driver.sync()
+        finally:
+            driver.finish(crew)
+            writer.progress.close()
+
+        checksums = writer.all_checksums()
+        if crew.leads:
+            with crew.attempt():
+                if skeleton.checksums is not None:
+                    draft.write(as_bytes(checksums), skeleton.checksums)
+                draft.commit()
+                hooks.after_commit()
+    crew.check()

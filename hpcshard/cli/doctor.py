@@ -1,0 +1,155 @@
+"""``doctor``: whether this environment can run hpcshard, and what to do if not."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import secrets
+import shutil
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import hpcshard as hs
+
+from ..checkpoint.drivers import has_parallel_hdf5
+from ..device.arrays import on_host
+from ..device.selection import selected
+from ..runtime import environment
+from ..runtime.world import library_name, running, world
+from .output import counted, say, say_json
+
+
+class Finding(NamedTuple):
+    """The state of one thing: "ok", "note" (it works, but could be better) or "problem"."""
+
+    status: str
+    text: str
+    remedy: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments."""
+    parser.add_argument(
+        "--directory", default=".", metavar="DIR", help="where to try a write; default: here"
+    )
+
+
+def doctor(args: argparse.Namespace) -> int:
+    """Check MPI, the launcher, GPUs and HDF5; in a job, try an exchange and a write."""
+    findings = {"MPI": _guarded(_mpi, "")}
+    if (job := running()) is not None:
+        findings |= {"launcher": _launcher(), "GPU": _gpu(), "CUDA-aware MPI": _awareness()}
+        findings["HDF5"] = _guarded(_hdf5, "reinstall h5py against the MPI that mpi4py uses")
+        if environment.launcher() or job.size > 1:
+            findings["exchange"] = _guarded(
+                _exchange, "try HPCSHARD_CUDA_AWARE=0 or HPCSHARD_DEVICE=cpu"
+            )
+            remedy = "pass a --directory that all nodes share and may write to"
+            findings["write"] = _guarded(lambda: _write(args.directory), remedy)
+    if job is None or job.rank == 0:
+        if args.json:
+            say_json({name: finding._asdict() for name, finding in findings.items()})
+        for name, (status, text, remedy) in {} if args.json else findings.items():
+            say(f"{status:8}{name:16}{text}", *[f"{'':24}-> {remedy}"] * bool(remedy))
+    return int(any(finding.status == "problem" for finding in findings.values()))
+
+
+def _guarded(check: Callable[[], Finding], remedy: str) -> Finding:
+    try:
+        return check()
+    except Exception as error:
+        return Finding("problem", str(error), remedy)
+
+
+def _mpi() -> Finding:
+    job = world()
+    nodes = 1 if job.nodes is None else len(np.unique(job.nodes))
+    text = f"{library_name()}, {counted(job.size, 'rank')} on {counted(nodes, 'node')}"
+    if job.threads:
+        return Finding("ok", text)
+    return Finding(
+        "note",
+        f"{text}; without MPI_THREAD_MULTIPLE",
+        "async saves will block; unset MPI4PY_RC_THREAD_LEVEL",
+    )
+
+
+def _launcher() -> Finding:
+    if found := environment.launcher():
+        return Finding("ok", f"{found[0]} ({found[1]}={found[2]})")
+    command = next(filter(shutil.which, ("mpiexec", "srun")), None)
+    if command is None:
+        return Finding(
+            "note",
+            "no mpiexec or srun on PATH",
+            "load your MPI module, or activate the environment that has mpich",
+        )
+    return Finding("note", "none in use", f"to test it, run: {command} -n 2 hpcshard doctor")
+
+
+def _gpu() -> Finding:
+    if selected.gpu is None:
+        return Finding("note", "none, so tensors are NumPy arrays", selected.missing)
+    cupy = selected.gpu.xp
+    count = cupy.cuda.runtime.getDeviceCount()
+    return Finding("ok", f"rank 0 uses GPU {selected.gpu.index} of the {count} that it sees")
+
+
+def _awareness() -> Finding:
+    if selected.gpu is None:
+        return Finding("ok", "not needed without a GPU")
+    if selected.gpu.aware:
+        return Finding("ok", "GPU buffers go straight to MPI")
+    remedy = (
+        "load an MPI built with CUDA; "
+        "on Cray set MPICH_GPU_SUPPORT_ENABLED=1, on MVAPICH MVP_ENABLE_GPU=1"
+    )
+    return Finding("note", "no, so GPU buffers pass through pinned host memory", remedy)
+
+
+def _hdf5() -> Finding:
+    import h5py
+
+    text = f"h5py {h5py.__version__}, HDF5 {h5py.version.hdf5_version}"
+    if has_parallel_hdf5():
+        return Finding("ok", f"{text}, parallel")
+    remedy = (
+        "only driver='mpio' needs more: build h5py with HDF5_MPI=ON, as 'make parallel-h5py' does"
+    )
+    return Finding("note", f"{text}, not parallel", remedy)
+
+
+def _numbered() -> tuple[hs.ProcessMesh, hs.DistTensor]:
+    mesh = hs.create_mesh({"all": -1})
+    return mesh, hs.fromfunction(lambda i, j: 1024 * i + j, mesh, [hs.Shard(0)], (1024, 1024))
+
+
+def _check_columns(x: hs.DistTensor) -> None:
+    right = np.array(
+        np.array_equal(on_host(x.local, x.dtype), np.arange(1 << 20).reshape(x.shape)[x.box])
+    )
+    hs.all_reduce(right, "all")
+    if not right:
+        raise RuntimeError("wrong values arrived")
+
+
+def _exchange() -> Finding:
+    mesh, x = _numbered()
+    _check_columns(hs.reshard(x, mesh, [hs.Shard(1)]))
+    return Finding("ok", f"8 MiB resharded on {x.device}")
+
+
+def _write(directory: str) -> Finding:
+    mesh, x = _numbered()
+    token = np.array(secrets.randbits(62))
+    hs.broadcast(token, 0)
+    path = os.path.join(directory, f"hpcshard-doctor-{int(token):x}.h5")
+    hs.save(path, {"x": x})
+    try:
+        _check_columns(hs.load(path, mesh, [hs.Shard(1)])["x"])
+    finally:
+        if hs.get_rank() == 0:
+            os.unlink(path)
+    return Finding("ok", f"8 MiB saved and loaded in {os.path.abspath(directory)}")

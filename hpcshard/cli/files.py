@@ -1,0 +1,95 @@
+"""``inspect`` and ``verify``: looking at a file, without MPI."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from ..checkpoint.contents import ARRAYS, CONTAINERS, Contents, Entry
+from ..checkpoint.files import as_path
+from ..checkpoint.formats import contents_of
+from ..checkpoint.state import value_of, value_summary
+from ..checkpoint.verify import find_damage
+from ..layout.placements import format_placements
+from ..layout.records import layout_record
+from ..plan.description import format_bytes
+from .output import counted, say, say_json, say_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of both commands."""
+    parser.add_argument(
+        "file", metavar="FILE", help="a checkpoint, or an HDF5, netCDF-4, safetensors or .npy file"
+    )
+
+
+def inspect(args: argparse.Namespace) -> int:
+    """List a file's tensors, layouts, plans and values."""
+    contents = contents_of(as_path(args.file))
+    items = [entry for entry in contents.entries if entry.kind not in CONTAINERS]
+    if args.json:
+        records = [_record(contents, entry) for entry in items]
+        say_json({"format": contents.format, "items": records, "skipped": contents.skipped})
+        return 0
+    say(f"{args.file}: {contents.format}, {_amount(contents)}", "")
+    say_table(
+        [["path", "dtype", "shape", "size", "layout or value"], *(_row(contents, e) for e in items)]
+    )
+    say(*(f"skipped {text}" for text in contents.skipped))
+    return 0
+
+
+def verify(args: argparse.Namespace) -> int:
+    """Read a whole file, check its checksums, and name what is damaged."""
+    path = as_path(args.file)
+    contents = contents_of(path, thorough=True)
+    damage, checksummed = find_damage(path, contents), contents.format == "hpcshard"
+    if args.json:
+        say_json({"ok": not damage, "checksums": checksummed, "damage": damage})
+    elif damage:
+        say(*(f"{args.file}: {found['problem']}" for found in damage))
+    else:
+        verdict = (
+            "all checksums are right"
+            if checksummed
+            else "readable, but it has no checksums of ours"
+        )
+        say(f"{args.file}: {_amount(contents)}; {verdict}")
+    return int(bool(damage))
+
+
+def _amount(contents: Contents) -> str:
+    arrays = contents.arrays
+    return f"{counted(len(arrays), 'array')}, {format_bytes(sum(e.nbytes for e in arrays))}"
+
+
+def _row(contents: Contents, entry: Entry) -> list[str]:
+    if entry.kind in ARRAYS:
+        layout = contents.layout(entry.node)
+        place = f"{format_placements(layout.placements)} on {layout.mesh}" if layout else ""
+        return [
+            entry.path,
+            entry.node["dtype"],
+            str(entry.shape),
+            format_bytes(entry.nbytes),
+            place,
+        ]
+    if entry.kind != "plan":
+        return [entry.path, entry.kind, "", "", value_summary(entry.node)]
+    plan = value_of(entry.node)
+    before = format_placements(plan.src.placements) + f" on {plan.src.mesh}" * (
+        plan.src.mesh != plan.dst.mesh
+    )
+    after = f"{format_placements(plan.dst.placements)} on {plan.dst.mesh}"
+    return [entry.path, str(plan.dtype), str(plan.src.shape), "", f"plan from {before} to {after}"]
+
+
+def _record(contents: Contents, entry: Entry) -> dict[str, Any]:
+    record: dict[str, Any] = {"path": entry.path, "kind": entry.kind}
+    if entry.kind in ARRAYS:
+        layout = contents.layout(entry.node)
+        record |= {"dtype": entry.node["dtype"], "shape": entry.shape, "bytes": entry.nbytes}
+        return record | {"layout": layout and layout_record(layout)}
+    value = value_of(entry.node)
+    exact = entry.kind in ("int", "float") and abs(value) < 1e300  # else JSON has no such number
+    return record | {"value": value if exact else entry.node["value"]}
