@@ -117,11 +117,14 @@ def count_gpus() -> tuple[int, str]:
 
 def mpi_is_cuda_aware(job: World) -> bool:
     """Ask the MPI library whether it takes device pointers."""
-    version = job.mpi.Get_library_version().upper()
-    switches = [name for name, library in _AWARE_SWITCHES.items() if library in version]
-    if switches:
-        return any(os.environ.get(name, "0").strip() not in ("", "0") for name in switches)
-    return bool(job.ask_library("MPIX_Query_cuda_support"))
+    switch = awareness_switch(job.mpi.Get_library_version())
+    return bool(job.ask_library("MPIX_Query_cuda_support")) if switch is None else switch
+
+
+def awareness_switch(version: str) -> bool | None:
+    """Tell whether the variable that makes a library CUDA-aware is set; None if it has none."""
+    names = [name for name, library in _AWARE_SWITCHES.items() if library in version.upper()]
+    return any(os.environ.get(n, "").strip() not in ("", "0") for n in names) if names else None
 
 
 def _device_name(name: Any, what: str) -> str:

@@ -2,7 +2,9 @@
 
 import atexit
 import sys
+import threading
 import time
+from types import FrameType
 from typing import Any, NoReturn
 
 from . import outboxes, watch
@@ -16,7 +18,8 @@ _GRACE = 3.0  # seconds that a failing rank gives the others to exit as well
 background: dict[Any, Line] = {}
 """The background saves that are under way, and the line of each."""
 
-_exits: list[SystemExit] = []
+_exits: list[tuple[Any, FrameType, int]] = []
+"""The latest status given, the program's outermost frame, and where that was then."""
 
 
 def _leave(job: World) -> None:
@@ -40,26 +43,30 @@ def _leave(job: World) -> None:
 
 
 def _failing_status() -> int:
-    """Return the status of the SystemExit that is ending the program, if there is one."""
-    if not _exits or (trace := _exits[0].__traceback__) is None:
+    """Return the status that the program is ending with, if that is known."""
+    if not _exits:
         return 0
-    frame = trace.tb_frame
-    if frame.f_back is not None or frame.f_lasti != trace.tb_lasti:
-        return 0  # it was caught, and the program went on
-    code = _exits[0].code
-    return code if isinstance(code, int) else int(code is not None)
+    status, frame, position = _exits[0]
+    if frame.f_lasti != position:  # the exit was caught, and the program went on
+        return 0
+    return status if isinstance(status, int) else int(status is not None)
 
 
-def _remember_exits() -> None:
+def _note_exit(status: Any) -> None:
+    if threading.current_thread() is threading.main_thread():
+        frame = sys._getframe()
+        while frame.f_back is not None:
+            frame = frame.f_back
+        _exits[:] = [(status, frame, frame.f_lasti)]
+
+
+def _watch_exits() -> None:
     """Python does not show exit handlers the status, so note it where programs give it."""
     plain_exit = sys.exit
 
     def exit(status: Any = None, /) -> NoReturn:
-        try:
-            plain_exit(status)
-        except SystemExit as leaving:
-            _exits[:] = [leaving]
-            raise
+        _note_exit(status)
+        plain_exit(status)
 
     sys.exit = exit
     runner: Any = sys.modules.get("mpi4py.run")
@@ -67,8 +74,7 @@ def _remember_exits() -> None:
         set_abort_status = runner.set_abort_status
 
         def note(status: Any) -> None:
-            if isinstance(status, SystemExit):
-                _exits[:] = [status]
+            _note_exit(getattr(status, "code", status))
             set_abort_status(status)
 
         runner.set_abort_status = note
@@ -81,7 +87,7 @@ def _install(job: World) -> None:
     own.Set_attr(key, True)
     atexit.register(lambda: job.mpi.Is_finalized() or own.Delete_attr(key))
     if job.size > 1:
-        _remember_exits()
+        _watch_exits()
 
 
 after_start.append(_install)

@@ -18,7 +18,7 @@ _UFUNCS = """add subtract multiply divide true_divide floor_divide power negativ
 maximum minimum logical_or logical_and logical_not bitwise_and bitwise_or bitwise_xor left_shift
 right_shift equal not_equal less less_equal greater greater_equal exp log sqrt sin cos tanh
 conjugate"""
-_OPERATORS = """add sub mul truediv pow and or xor rshift lshift"""
+_OPERATORS = """add sub mul truediv mod pow and or xor rshift lshift"""
 
 
 def _storable(dtype):
@@ -30,7 +30,6 @@ def _storable(dtype):
 
 
 class ndarray:
-    __array_ufunc__ = None
     __hash__ = None
 
     def __init__(self, shape, dtype=float):
@@ -48,6 +47,7 @@ class ndarray:
     ndim = property(lambda self: self._data.ndim)
     size = property(lambda self: self._data.size)
     nbytes = property(lambda self: self._data.nbytes)
+    real = property(lambda self: self._view(self._data.real))
     T = property(lambda self: self.transpose())
     data = property(lambda self: types.SimpleNamespace(ptr=self._data.ctypes.data))
     flags = property(lambda self: types.SimpleNamespace(c_contiguous=self._data.flags.c_contiguous))
@@ -61,6 +61,13 @@ class ndarray:
 
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, out=(None,)):
+        assert method == "__call__"
+        return _launch(ufunc, *inputs, out=out[0])
+
+    def __array_function__(self, function, types, args, options):
+        return _on_device(function)(*args, **options)
 
     def __len__(self):
         return len(self._data)

@@ -1,0 +1,19 @@
+#!/bin/bash
+# On GPUs, with one task for each card.
+# Activate your environment, then, from the project's root:  sbatch jobs/gpu.sbatch
+#SBATCH --job-name=hpcshard-gpu
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --time=00:30:00
+set -euo pipefail
+
+export SLURM_MPI_TYPE="${SLURM_MPI_TYPE:-pmix}"  # pmix suits Open MPI, pmi2 MPICH
+export HPCSHARD_DEVICE=cuda                      # an error, rather than the CPU, if a task has no GPU
+export HPCSHARD_TIMEOUT=300
+# export MPICH_GPU_SUPPORT_ENABLED=1             # Cray MPICH
+# export MVP_ENABLE_GPU=1                        # MVAPICH
+
+# Each task sees all cards of its node, and hpcshard takes the one of its node-local rank.
+srun python -m hpcshard doctor
+srun python jobs/simulation.py "out/waves-$SLURM_JOB_ID" --shape 512 512 512 --steps 200
