@@ -15,8 +15,7 @@ from .layout.layout import Layout
 from .layout.mesh import ProcessMesh, create_mesh, get_mesh, set_mesh
 from .layout.placements import Partial, ReduceOp, Replicate, Shard
 from .plan.reshard_plan import ReshardPlan, plan_reshard
-from .runtime import abort as _abort
-from .runtime import shutdown as _shutdown  # noqa: F401 (it registers with start-up)
+from .runtime import shutdown as _shutdown
 from .runtime.agreement import RankError
 from .runtime.tasks import Task
 from .tensor.collectives import (
@@ -102,5 +101,4 @@ __all__ = [
     "zeros",
 ]
 
-# Now, not at start-up: a rank may fail between its own MPI_Init and its first call of ours.
-_abort.install_hooks()
+_shutdown.install()

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable
 
 from ..runtime.channel import Channel, channel_among
-from ..runtime.shutdown import background
+from ..runtime.shutdown import background, uncollected
 from ..runtime.tasks import Engine, Task, foreground
 from ..runtime.watch import Line
 
@@ -19,18 +18,17 @@ class BackgroundTask(Task[None]):
 
     def __init__(self, channel: Channel, work: Callable[[Channel], None]) -> None:
         super().__init__()
-        self._awaited = False
-        self._earlier = _latest.get(channel.line)
+        self._earlier = _latest.get(channel.line[:3])
         self._engine = Engine(background=True)
         own = channel_among(channel.members, self._engine)
         self._thread = threading.Thread(target=self._run, args=(work, own), name="hpcshard save")
-        _latest[channel.line] = self
+        _latest[channel.line[:3]] = self
         background[self] = own.line
         self._thread.start()
 
     def wait(self) -> None:
-        self._awaited = True
         self.join()
+        uncollected.pop(self, None)
         super().wait()
 
     def is_completed(self) -> bool:
@@ -50,10 +48,7 @@ class BackgroundTask(Task[None]):
             work(channel)
         except Exception as error:
             self._error = error
-            if channel.position == 0 and not self._awaited:  # perhaps nobody will ever ask
-                print(
-                    f"hpcshard: an asynchronous save failed: {error}", file=sys.stderr, flush=True
-                )
+            uncollected[self] = f"an asynchronous save failed, and was never waited for: {error}"
         finally:
             del background[self]
 

@@ -113,7 +113,7 @@ class Contents:
     def info(self, entry: Entry) -> Info:
         """Describe an array to the user."""
         attrs = entry.node.get("attrs", self.entries[0].node.get("attrs")) or {}
-        attrs = self.attributes(entry) if self.format == "hpcshard" else dict(attrs)
+        attrs = attrs | (self.attributes(entry) if self.format == "hpcshard" else {})
         return Info(entry.shape, entry.dtype, self.layout(entry.node), attrs)
 
     def attributes(self, entry: Entry) -> dict[str, str]:

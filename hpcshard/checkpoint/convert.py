@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import operator
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -36,6 +37,8 @@ def convert_file(
     source: Any, target: Any, mesh: ProcessMesh | None, rules: Mapping[str, Placements]
 ) -> tuple[int, int]:
     """Write ``source`` as ``target``, with all ranks; return the number of arrays and of bytes."""
+    if os.fspath(target).lower().endswith((".npy", ".npz", ".json", ".nc")):
+        raise ValueError(f"convert writes HDF5 or safetensors, which {target!r} does not suggest")
     loading = Loading("convert", None)
     loading.open(source, "direct")
     old, path = loading.contents, as_path(target)
@@ -72,10 +75,16 @@ def _converted(
                 layout = place(entry, tuple(map(range, entry.shape)))
             new.entries.append(Entry(entry.keys, path, node | _recorded(new, layout)))
             pairs.append((entry, new.entries[-1]))
+            if attrs := entry.node.get("attrs"):
+                new.skipped.append(f"the attributes {list(attrs)} of {path!r}")
         elif tensors_only and entry.kind not in ("dict", "list", "tuple"):
             new.skipped.append(f"{path!r} ({entry.kind})")
         else:
-            node = {name: value for name, value in entry.node.items() if name != "attrs"}
+            node = {
+                key: entry.node[key]
+                for key in ("kind", "length", "value", "attrs")
+                if key in entry.node
+            }
             if entry.kind == "plan":
                 node = value_node(replanned(value_of(node), place.mesh))
             new.entries.append(Entry(entry.keys, path, node))

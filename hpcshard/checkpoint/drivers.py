@@ -34,6 +34,8 @@ class Driver:
 
     def read(self, entry: Entry, block: Block, data: Any, *, verify: bool = True) -> None:
         """Fill a contiguous array with a block as it is stored."""
+        if "problem" in entry.node:
+            raise CheckpointError(f"the dataset {entry.path!r} {entry.node['problem']}")
         try:
             small = self.small_directly and entry.nbytes < _WORTH_OPENING
             if (self._parallel and not small) or entry.node.get("offset") is None:
@@ -139,6 +141,13 @@ def has_parallel_hdf5() -> bool:
     import h5py
 
     return bool(h5py.get_config().mpi)
+
+
+def hdf5_version() -> str:
+    """Name h5py's version, and that of its HDF5."""
+    import h5py
+
+    return f"h5py {h5py.__version__}, HDF5 {h5py.version.hdf5_version}"
 
 
 def suits_mpio(path: str) -> bool:

@@ -43,6 +43,9 @@ class Draft:
 
     def start(self, skeleton: Skeleton) -> None:
         """Write the metadata, and give the file its size."""
+        disk = os.fstatvfs(self._descriptor)
+        if disk.f_blocks and skeleton.size > (free := disk.f_bfree * disk.f_frsize):
+            raise CheckpointError(f"it needs {skeleton.size} bytes, but the disk has {free} free")
         if self._mode is not None:  # as private as the old file, before any data arrive
             os.fchmod(self._descriptor, self._mode | stat.S_IRUSR | stat.S_IWUSR)
         os.ftruncate(self._descriptor, skeleton.size)
@@ -83,7 +86,8 @@ def as_path(path: Any) -> str:
     """Accept a path, and fix its meaning against later changes of directory."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"path must be a string or a Path, not {type(path).__name__}")
-    return os.path.join(os.getcwd(), os.path.expanduser(os.fsdecode(path)))
+    text = os.path.expanduser(os.fsdecode(path))
+    return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
 
 
 def write_all(descriptor: int, data: Any, offset: int) -> None:

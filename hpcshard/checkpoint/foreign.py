@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import warnings
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,14 @@ from .errors import CheckpointError
 
 _LARGEST_NPY_HEADER = 10_000
 _LARGEST_ATTRIBUTE = 1 << 16
+_MOST_NAMES = 8  # of one group, since links to links multiply
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 
 
 def read_hdf5(file: Any) -> Contents:
     """List the numeric datasets of an open file, nested as its groups are."""
     contents = Contents("hdf5", [])
-    _visit(file, (), contents, set())
+    _visit(file, (), contents, [], Counter())
     return contents
 
 
@@ -53,27 +55,44 @@ def read_npy(path: str) -> Contents:
     return Contents("npy", [Entry((), "", {"kind": "dict"}), Entry((name,), name, node)])
 
 
-def _visit(group: Any, keys: Keys, contents: Contents, seen: set[Any]) -> None:
+def _visit(
+    group: Any, keys: Keys, contents: Contents, above: list[Any], seen: Counter[Any]
+) -> None:
     import h5py
 
     if len(keys) > DEEPEST:
         raise CheckpointError(f"its groups are nested more than {DEEPEST} levels deep")
-    seen.add(group.id)
+    seen[group.id] += 1
     contents.entries.append(Entry(keys, "/".join(map(str, keys)), {"kind": "dict"}))
-    for name in group:
-        link = group.get(name, getlink=True)
-        inner = (*keys, os.fsdecode(name))
+    for name in group.id:
+        inner = (*keys, name.decode(errors="surrogateescape"))
         path = "/".join(map(str, inner))
-        item = group[name] if isinstance(link, h5py.HardLink) else group.get(name)
-        if item is None:
+        try:
+            found = h5py.h5o.open(group.id, name)
+        except (KeyError, OSError, RuntimeError):
+            if group.id.links.get_info(name).type == h5py.h5l.TYPE_HARD:
+                raise
             contents.skipped.append(f"{path!r} (a link that leads nowhere)")
-        elif isinstance(item, h5py.Dataset):
-            _add_dataset(item, Entry(inner, path, {}), contents)
-        elif isinstance(item, h5py.Group):
-            if item.id in seen or isinstance(link, h5py.SoftLink):
+            continue
+        if found.fileno != group.id.fileno:
+            contents.entries[0].node["several_files"] = True
+        if isinstance(found, h5py.h5d.DatasetID):
+            _add_dataset(h5py.Dataset(found), Entry(inner, path, {}), contents)
+        elif isinstance(found, h5py.h5g.GroupID):
+            if found in (*above, group.id) or seen[found] >= _MOST_NAMES:
                 contents.skipped.append(f"{path!r} (another name of a group)")
             else:
-                _visit(item, inner, contents, seen)
+                _visit(h5py.Group(found), inner, contents, [*above, group.id], seen)
+
+
+def _missing_source(dataset: Any) -> str | None:
+    """Name a file that a virtual dataset needs and lacks. HDF5 would read that part as zeros."""
+    here = os.path.dirname(dataset.file.filename)
+    for name in {source.file_name for source in dataset.virtual_sources()} - {"."}:
+        places = name, os.path.join(here, name), os.path.join(here, os.path.basename(name))
+        if not ("%" in name or "HDF5_VDS_PREFIX" in os.environ or any(map(os.path.exists, places))):
+            return str(name)
+    return None
 
 
 def _add_dataset(dataset: Any, entry: Entry, contents: Contents) -> None:
@@ -95,6 +114,12 @@ def _add_dataset(dataset: Any, entry: Entry, contents: Contents) -> None:
     if offset is not None and offset + dataset.nbytes > os.path.getsize(dataset.file.filename):
         raise CheckpointError(f"the data of {entry.path!r} end after the file does")
     node = array_node("tensor", shape, NAMES[dtype], raw=as_bits(dtype).str, attrs=attrs)
+    if dataset.is_virtual or dataset.external:
+        contents.entries[0].node["several_files"] = True
+        if missing := dataset.is_virtual and _missing_source(dataset):
+            node["problem"] = f"is virtual, and its source {missing!r} is missing"
+    elif not dataset.id.get_storage_size():
+        node["unwritten"] = True
     if chunks := dataset.chunks:  # whole chunks, so that each is decompressed once
         grid = tuple(-(-extent // chunk) for extent, chunk in zip(shape, chunks, strict=True))
         counts = block_shape(grid, BLOCK_BYTES // (math.prod(chunks) * dtype.itemsize))

@@ -133,12 +133,15 @@ class Loading:
         if not crew.leads:
             self.contents = Contents.from_text(text)
         self._driver = driver
-        is_hdf5 = self.contents.format in ("hpcshard", "hdf5")
-        if driver == "mpio" and not (is_hdf5 and suits_mpio(crew.path)):
-            raise ValueError("driver 'mpio' reads only HDF5 files with short names and no colon")
-        self._parallel = (
-            is_hdf5 and driver != "direct" and suits_mpio(crew.path) and has_parallel_hdf5()
-        )
+        # Parallel HDF5 opens linked files collectively, but ranks read different blocks.
+        possible = self.contents.format in ("hpcshard", "hdf5") and suits_mpio(crew.path)
+        possible = possible and "several_files" not in self.contents.entries[0].node
+        if driver == "mpio" and not possible:
+            raise ValueError(
+                "driver 'mpio' reads only HDF5 files that refer to no others, with short names "
+                "and no colon; use 'auto'"
+            )
+        self._parallel = possible and driver != "direct" and has_parallel_hdf5()
         return True
 
     def agreed(self, prepare: Callable[[], Any], facts: Callable[[], dict[str, str]] = dict) -> Any:

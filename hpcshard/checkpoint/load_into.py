@@ -13,8 +13,9 @@ from ..runtime.survey import survey
 from ..tensor.dist_tensor import DistTensor
 from ..tensor.groups import GroupLike
 from .contents import ARRAYS, CONTAINERS, DEEPEST, Entry, Keys
+from .errors import CheckpointError
 from .load import Loading
-from .names import matches, shown
+from .names import matches, plain, shown
 from .rules import Selector, chosen, shape_of
 from .state import PerRank, as_key, has_data, walk
 
@@ -34,7 +35,8 @@ def load_into(
     """Fill a state's tensors and arrays in place, set its plain values, and return it.
 
     Collective over ``group``. Tensors keep their layouts, whatever the saved ones were. A wrong
-    key, shape or dtype raises before anything changes. The other options are those of `load`.
+    key, shape or dtype raises before anything changes. Damage shows only as the file is read, so
+    it may leave arrays partly filled. The other options are those of `load`.
 
     Args:
         strict: Whether the file and the ranks' states, taken together, must have the same keys.
@@ -47,7 +49,10 @@ def load_into(
     )
     if strict:
         match.check_all_claimed()
-    loading.fill(verify=verify, progress=progress, careful=True)
+    try:
+        loading.fill(verify=verify, progress=progress, careful=True)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}; the state's arrays may be partly overwritten") from error
     return match.updated(state, ()) if match.replaced else state
 
 
@@ -88,8 +93,10 @@ class _Match:
             if not (isinstance(item, list) and isinstance(new, list)):
                 return new
             item[:] = new
+        elif isinstance(item, PerRank) and item._own:
+            item._own[0] = self.updated(item.value, (*keys, self._loading.group.position))
         elif isinstance(item, Mapping | list):
-            for key, child in list(_items(item)):
+            for key, child in list(self._items(item)):
                 if (new := self.updated(child, (*keys, as_key(key, keys)))) is not child:
                     item[key] = new  # type: ignore[index]
         elif isinstance(item, tuple):
@@ -102,29 +109,43 @@ class _Match:
         if len(keys) > DEEPEST:
             raise ValueError(f"a state has at most {DEEPEST} levels")
         entry = self._by_keys.get(keys)
+        if entry is None and self._loading.contents.format == "safetensors":  # as save names them
+            entry = self._by_keys.get((".".join(map(plain, keys)),))
         if entry is not None and has_data(item):
             self._fill(item, entry)
-        elif isinstance(item, Mapping) or (
-            isinstance(item, list | tuple) and self._goes_into(item, entry)
-        ):
-            for key, child in _items(item):
+        elif self._goes_into(item, entry):
+            for key, child in self._items(item):
                 self._visit(child, (*keys, as_key(key, keys)))
-        elif entry is None:
-            probe = Entry(keys, shown(keys)[1:-1], {})
-            if self._strict and (
-                self._patterns is None or any(matches(p, probe) for p in self._patterns)
-            ):
-                raise ValueError(
-                    f"the file has no {shown(keys)}; pass strict=False to leave it as it is"
-                )
-        else:
-            self._replace(item, entry)
+        elif entry is not None:
+            self._replace(item, keys, entry)
+        elif self._strict and self._is_asked_for(Entry(keys, shown(keys)[1:-1], {})):
+            raise ValueError(
+                f"the file has no {shown(keys)}; pass strict=False to leave it as it is"
+            )
+
+    def _is_asked_for(self, entry: Entry) -> bool:
+        return self._patterns is None or any(matches(p, entry) for p in self._patterns)
 
     def _goes_into(self, item: Any, entry: Entry | None) -> bool:
-        """Tell whether a list or tuple is matched item by item, not replaced as one value."""
-        if entry is not None and any(inner.kind == "tensor" for inner in self._subtree(entry)):
+        """Tell whether an item is matched part by part, rather than replaced as one value."""
+        if isinstance(item, PerRank):
+            saved_by = entry and entry.kind == "per_rank" and entry.node["length"]
+            if not item._own or saved_by != self._loading.group.size:
+                return False
+        elif not isinstance(item, list | tuple):
+            return isinstance(item, Mapping)
+        elif entry and entry.kind in ("list", "tuple") and entry.node["length"] == len(item):
+            return True
+        if entry and (
+            not self._is_asked_for(entry) or any(e.kind == "tensor" for e in self._subtree(entry))
+        ):
             return True
         return any(has_data(inner) for _, inner in walk(item, 0, 1))
+
+    def _items(self, container: Any) -> Iterable[tuple[Any, Any]]:
+        if isinstance(container, PerRank):
+            return [(self._loading.group.position, container.value)]
+        return container.items() if isinstance(container, Mapping) else enumerate(container)
 
     def _fill(self, item: Any, entry: Entry) -> None:
         if entry.kind not in ARRAYS:
@@ -147,13 +168,13 @@ class _Match:
             )
         self._loading.want(entry, selection, array, None if tensor is None else tensor.layout)
 
-    def _replace(self, item: Any, entry: Entry) -> None:
+    def _replace(self, item: Any, keys: Keys, entry: Entry) -> None:
         if isinstance(item, PerRank) != (entry.kind == "per_rank") and item is not None:
             raise ValueError(f"{entry.path!r} is a PerRank in only one of the state and the file")
         # A plan that the state has for its own mesh must not turn into one for the saved mesh.
         mesh = item.src.mesh if isinstance(item, ReshardPlan) else None
-        self.replaced[entry.keys] = self._subtree(entry)
-        for inner in self.replaced[entry.keys]:
+        self.replaced[keys] = self._subtree(entry)
+        for inner in self.replaced[keys]:
             if inner.kind == "tensor" and (
                 inner.shape or self._loading.contents.layout(inner.node)
             ):
@@ -166,7 +187,3 @@ class _Match:
 
     def _subtree(self, entry: Entry) -> list[Entry]:
         return [entry, *(e for child in self._children[entry.keys] for e in self._subtree(child))]
-
-
-def _items(container: Any) -> Iterable[tuple[Any, Any]]:
-    return container.items() if isinstance(container, Mapping) else enumerate(container)

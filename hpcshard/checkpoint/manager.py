@@ -66,6 +66,7 @@ class CheckpointManager:
         self._deadline = Deadline(time_limit)
         self._stopping = False
         self._damaged: set[int] = set()
+        self._passed_over: set[int] = set()
         self._pending: Task[None] | None = None
         for number in signals:
             signal.signal(number, functools.partial(self._on_signal, signal.getsignal(number)))
@@ -84,14 +85,15 @@ class CheckpointManager:
         It first waits for the save before it, and raises that one's error, if any.
         """
         self.wait()
-        with together("save", self._members.mesh.mesh):
+        with together("save", self._members.channel):
             path = self.path(step)
-        started = time.monotonic()
+        started, passed_over, self._passed_over = time.monotonic(), self._passed_over, set()
 
         def after_commit() -> None:
             self._deadline.longest_save = max(
                 self._deadline.longest_save, time.monotonic() - started
             )
+            self._set_aside(passed_over - {step}, step)
             self._remove_old(step)
 
         hooks = Hooks(self._tidy, after_commit)
@@ -113,7 +115,8 @@ class CheckpointManager:
         Collective. It warns of each damaged one that it passes over, and raises if all are damaged.
 
         Args:
-            step: Load this step and no other.
+            step: Load this step and no other. If the job goes on to save a step below the later
+                ones, those get the suffix ``.superseded``.
             into: A state to fill, as by `load_into`. The other arguments are those of `load`.
         """
         if into is not None and (mesh is not None or placements is not None):
@@ -123,8 +126,11 @@ class CheckpointManager:
             path = self.path(candidate := steps.pop())
             try:
                 if into is None:
-                    return load(path, mesh, placements, group=self._group, **options)
-                return load_into(path, into, group=self._group, **options)
+                    state = load(path, mesh, placements, group=self._group, **options)
+                else:
+                    state = load_into(path, into, group=self._group, **options)
+                self._passed_over = {later for later in self._steps() if later > candidate}
+                return state
             except CheckpointError as error:
                 if not steps:
                     raise
@@ -179,6 +185,13 @@ class CheckpointManager:
         for leftover in self._directory.glob(f".step-*.h5.*{TEMPORARY}"):
             with contextlib.suppress(OSError):
                 leftover.unlink()
+
+    def _set_aside(self, steps: set[int], newest: int) -> None:
+        """After going back to an earlier step, keep `restore` from the abandoned run."""
+        for step in steps:
+            if step > newest:
+                with contextlib.suppress(FileNotFoundError):
+                    self.path(step).rename(f"{self.path(step)}.superseded")
 
     def _remove_old(self, newest: int) -> None:
         """Keep the step just saved and the sound ones before it. Later steps are left alone."""

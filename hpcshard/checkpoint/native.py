@@ -22,6 +22,7 @@ from .names import RESERVED
 VERSION = 1
 
 _MOST_RANKS_IN_TABLE = 256
+_FEW_ARRAYS = 256
 _PAGE = 4096
 
 
@@ -46,7 +47,7 @@ def lay_out(contents: Contents) -> Skeleton:
         own.attrs["version"] = VERSION
         count = sum(map(block_count, contents.arrays))
         checksums = writer.dataset(f"{RESERVED}/checksums", (count,), np.dtype("<u8"), {})
-        own["checksums"].attrs["offset"] = checksums
+        size = writer.dataset(f"{RESERVED}/size", (), np.dtype("<u8"), {})
         manifest = contents.to_text().encode(errors="surrogatepass")
         dataset = own.create_dataset("manifest", data=np.frombuffer(manifest, np.uint8))
         dataset.attrs["xxh3"] = np.uint64(xxhash.xxh3_64_intdigest(manifest))
@@ -58,7 +59,8 @@ def lay_out(contents: Contents) -> Skeleton:
                 dataset = own.create_dataset(f"plans/{entry.path}", data=table)
                 dataset.attrs["columns"] = np.bytes_("stage, sender, receiver, start..., shape...")
     offsets = [entry.node["offset"] for entry in contents.arrays]
-    return Skeleton(image.size, image.pieces(), offsets, checksums if count else None)
+    pieces = [*image.pieces(), (size, image.size.to_bytes(8, "little"))]
+    return Skeleton(image.size, pieces, offsets, checksums if count else None)
 
 
 def read(file: Any, *, thorough: bool) -> Contents:
@@ -81,30 +83,25 @@ def read(file: Any, *, thorough: bool) -> Contents:
         raise CheckpointError(f"it has {len(checksums)} checksums for {ends[-1]} blocks")
     for entry, (first, stop) in zip(arrays, itertools.pairwise(ends), strict=True):
         entry.node["checksums"] = checksums[first:stop]
-    # Opening thousands of datasets is slow, so the manifest has their offsets. Tools such as
-    # h5repack move the datasets, or chunk them, after which they have none.
-    moved = (own["checksums"].id.get_offset() or 0) != own["checksums"].attrs["offset"]
-    if (
-        thorough
-        or moved
-        or any(_locate(file, e) != e.node["offset"] for e in arrays[:1] + arrays[-1:])
-    ):
+    # Opening thousands of datasets is slow, so the manifest has their offsets. Those hold unless
+    # a tool such as h5repack or h5py has changed the file.
+    if thorough or len(arrays) <= _FEW_ARRAYS or own["size"][()] != size:
         for entry in arrays:
-            entry.node["offset"] = _locate(file, entry) or None
+            _locate(file, entry)
     return contents
 
 
-def _locate(file: Any, entry: Entry) -> int:
-    """Check an array's dataset, and return its offset; 0 if it has none."""
+def _locate(file: Any, entry: Entry) -> None:
+    """Note where an array's dataset is now, or the problem that reading it is to raise."""
     from h5py import h5d
 
     try:
         dataset = h5d.open(file.id, entry.path.encode())
-    except (KeyError, OSError, RuntimeError) as error:
-        raise CheckpointError(f"the dataset {entry.path!r} is damaged or missing") from error
-    if dataset.shape != entry.shape or not dataset.get_type().equal(_type(entry.raw_dtype)):
-        raise CheckpointError(f"the dataset {entry.path!r} is not as it was saved")
-    return int(dataset.get_offset() or 0)
+        if dataset.shape != entry.shape or not dataset.get_type().equal(_type(entry.raw_dtype)):
+            entry.node["problem"] = "is not as it was saved"
+        entry.node["offset"] = dataset.get_offset()  # None if it has been chunked
+    except (KeyError, OSError, RuntimeError, ValueError):
+        entry.node["problem"] = "is damaged or missing"
 
 
 class _Writer:

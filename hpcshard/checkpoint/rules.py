@@ -56,7 +56,10 @@ class Selector:
                 range(n)[p if isinstance(p, slice) else as_int(p, "")] for p, n in pairs
             )
             if all(isinstance(part, int) or part.step > 0 for part in selection):
-                return selection
+                return tuple(
+                    range(p.start, p.start + len(p)) if isinstance(p, range) and len(p) < 2 else p
+                    for p in selection
+                )
         except (TypeError, ValueError, IndexError):
             pass
         raise ValueError(
@@ -168,5 +171,5 @@ def _check_patterns(what: str, patterns: Iterable[Any], entries: Sequence[Entry]
             examples = difflib.get_close_matches(pattern, paths[:5000], 3) or paths[:3]
             raise ValueError(
                 f"the pattern {pattern!r} in {what} matches nothing; "
-                f"the file has paths such as {examples}"
+                + (f"the file has paths such as {examples}" if paths else "the file has no tensors")
             )

@@ -115,7 +115,8 @@ def check(contents: Contents) -> None:
 
 def lay_out(contents: Contents) -> Skeleton:
     """Build the header. Wide dtypes come first, so that every array is aligned."""
-    header: dict[str, Any] = {}
+    metadata = contents.entries[0].node.get("attrs")  # of the file that this one is converted from
+    header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
     end = 0
     for entry in sorted(contents.arrays, key=lambda entry: -entry.dtype.itemsize):
         fields = {"dtype": _CODES[entry.node["dtype"]], "shape": entry.node["shape"]}

@@ -25,11 +25,15 @@ def find_damage(
         contextlib.closing(Progress(progress, "verifying", path, total)) as bar,
     ):
         for entry in contents.arrays:
+            if entry.node.get("unwritten"):
+                continue
             for number, box in enumerate(blocks(stored_shape(entry), tuple(entry.node["block"]))):
                 data = np.empty(box[1], entry.raw_dtype)
                 try:
                     driver.read(entry, Block(number, *box), data)
                 except CheckpointError as error:
                     damage.append({"path": entry.path, "problem": str(error)})
+                    if "problem" in entry.node:
+                        break
                 bar.update(data.nbytes)
     return damage

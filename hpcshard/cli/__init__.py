@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..runtime.world import running
 from . import convert, doctor, files, plan
-from .output import complain
+from .output import complain, say_json
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,13 +47,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
-        _once(f"error: {error}")
+        _once(f"error: {error}", {"ok": False, "error": str(error)} if args.json else None)
         return 1
     return status
 
 
-def _once(message: str) -> None:
+def _once(message: str, for_scripts: object = None) -> None:
     """In a job every rank gets the same error, so one says it."""
     job = running()
     if job is None or job.rank == 0:
         complain(f"hpcshard: {message}")
+        if for_scripts:
+            say_json(for_scripts)

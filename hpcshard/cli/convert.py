@@ -20,11 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mesh", help="to record, as dp=2,mp=-1; it may be larger than this job")
     parser.add_argument(
         "--place",
-        action="extend",
-        nargs="+",
+        action="append",
         default=[],
         metavar="PATTERN=PLACEMENTS",
-        help="to record for the tensors that match, as 'model/*=R,S1'; the first match wins",
+        help="to record for the tensors that match, as 'model/*=R,S1'; repeatable; first one wins",
     )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 import hpcshard as hs
 
-from ..checkpoint.drivers import has_parallel_hdf5
+from ..checkpoint.drivers import has_parallel_hdf5, hdf5_version
 from ..device.arrays import on_host
 from ..device.selection import selected
 from ..runtime import environment
@@ -110,9 +110,7 @@ def _awareness() -> Finding:
 
 
 def _hdf5() -> Finding:
-    import h5py
-
-    text = f"h5py {h5py.__version__}, HDF5 {h5py.version.hdf5_version}"
+    text = hdf5_version()
     if has_parallel_hdf5():
         return Finding("ok", f"{text}, parallel")
     remedy = (

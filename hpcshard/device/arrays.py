@@ -119,6 +119,8 @@ def _adopt(thing: Any, what: str) -> tuple[Array, DType]:
     dtype = None
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(thing, torch.Tensor):
+        if thing.is_neg():  # DLPack would drop the sign
+            raise TypeError(f"{what} is a negated view; call resolve_neg() first")
         # DLPack refuses tensors that track gradients, and NumPy's end of it the extended dtypes.
         thing, named = thing.detach(), DTYPES.get(str(thing.dtype).removeprefix("torch."))
         if named is not None and named in EXTENDED:
@@ -134,7 +136,10 @@ def _adopt(thing: Any, what: str) -> tuple[Array, DType]:
 
 def _exchange(thing: Any, what: str) -> Array:
     if hasattr(thing, "__dlpack_device__") and thing.__dlpack_device__()[0] in _DLPACK_HOST:
-        return np.from_dlpack(thing)
+        array = np.from_dlpack(thing)
+        if array.flags.writeable or _has_versions(thing):
+            return array
+        return np.asarray(_Writable(array))
     gpu: Any = device_named("cuda")
     if isinstance(thing, gpu.xp.ndarray):
         array = thing
@@ -146,6 +151,22 @@ def _exchange(thing: Any, what: str) -> Array:
             "call hpcshard.init() before making arrays"
         )
     return array
+
+
+def _has_versions(exporter: Any) -> bool:
+    try:
+        exporter.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        return False
+    return True
+
+
+class _Writable:
+    """NumPy takes arrays for read-only that come by DLPack before 1.0, which has no such flag."""
+
+    def __init__(self, array: Array) -> None:
+        self.owner, interface = array, array.__array_interface__
+        self.__array_interface__ = interface | {"data": (interface["data"][0], False)}
 
 
 class _Outline:

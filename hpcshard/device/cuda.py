@@ -16,7 +16,7 @@ import cupy
 import cupyx
 import numpy as np
 
-from ..layout.dtypes import EXTENDED, FLOAT32, UFUNCS, DType, accumulator, as_bits
+from ..layout.dtypes import DTYPES, EXTENDED, FLOAT32, UFUNCS, DType, accumulator, as_bits
 from ..layout.values import Shape
 from ..plan.boxes import block_shape, blocks
 from ..plan.steps import Reduction, Span, slices
@@ -36,21 +36,22 @@ class Cuda:
         self.index = index
         self.aware = False
         """Whether MPI takes device pointers."""
-        self.spare: dict[bool, Buffers] = {}
-        self._storage: dict[DType, DType] = {}
+        self.spare: dict[bool, list[Buffers]] = {False: [], True: []}
+        """Idle buffers, by whether their wire is on the GPU."""
         self._tables: dict[DType, tuple[Array, Array]] = {}
         cupy.cuda.Device(index).use()
         cupy.cuda.runtime.free(0)  # creates the context, which some transports look for in MPI_Init
 
     def storage(self, dtype: DType) -> DType:
-        if dtype not in EXTENDED:
-            return dtype
-        if dtype not in self._storage:
-            try:
-                self._storage[dtype] = cupy.empty(0, dtype).dtype
-            except (TypeError, ValueError):
-                self._storage[dtype] = as_bits(dtype)
-        return self._storage[dtype]
+        return self._bfloat16 if dtype == DTYPES["bfloat16"] else as_bits(dtype)
+
+    @functools.cached_property
+    def _bfloat16(self) -> DType:
+        """CuPy has bfloat16 since version 14, and no float8."""
+        try:
+            return DTYPES[cupy.empty(0, DTYPES["bfloat16"]).dtype.name]
+        except (TypeError, ValueError):
+            return DTYPES["uint16"]
 
     def computable(self, dtype: DType) -> DType:
         return FLOAT32 if dtype in EXTENDED else dtype
@@ -114,7 +115,8 @@ class CudaWorker:
 
     @_on_stream
     def reserve(self, wire_bytes: int, scratch_bytes: int) -> Buffers:
-        buffers = self._gpu.spare.pop(self._direct, None)
+        spare = self._gpu.spare[self._direct]
+        buffers = spare.pop() if spare else None
         if buffers and (buffers.wire.size < wire_bytes or buffers.scratch.size < scratch_bytes):
             buffers.last_use.synchronize()  # before their memory returns to a pool
             buffers = None
@@ -129,9 +131,7 @@ class CudaWorker:
 
     def release(self, buffers: Buffers) -> None:
         buffers.last_use = self.fence()
-        if (other := self._gpu.spare.get(self._direct)) is not None:
-            other.last_use.synchronize()
-        self._gpu.spare[self._direct] = buffers
+        self._gpu.spare[self._direct].append(buffers)
 
     def view(self, buffer: Array, base: int, span: Span) -> Array:
         start = base + span.offset
@@ -155,7 +155,7 @@ class CudaWorker:
             self._stream.synchronize()  # the GPU may still be reading the pinned buffer
             target[...] = source
         elif target.flags.c_contiguous and target.shape == source.shape:
-            target.set(source.astype(target.dtype, copy=False))
+            self._set(target, source)
         else:
             cupy.copyto(target, self._upload(source))
 
@@ -164,7 +164,7 @@ class CudaWorker:
         if _on_host(target):
             target[...] = value
         else:
-            _bits(target).fill(_bits(np.array(value, dtype))[()])
+            cupy.copyto(_bits(target), _bits(np.array(value, dtype))[()])  # fill() turns -0 into 0
 
     @_on_stream
     def reduce(self, target: Array, terms: Sequence[Array], reduction: Reduction) -> None:
@@ -201,11 +201,19 @@ class CudaWorker:
 
     def _upload(self, source: Array) -> Array:
         staged = cupy.empty(source.shape, source.dtype.newbyteorder("="))
-        staged.set(source.astype(staged.dtype, copy=False))
+        self._set(staged, source)
         return staged
 
+    def _set(self, target: Array, source: Array) -> None:
+        target.set(source.astype(target.dtype, copy=False))
+        if not self._is_ours(source):
+            self._stream.synchronize()  # the user's array may be pinned too, and soon change
+
+    def _is_ours(self, array: Array) -> bool:
+        return self._pinned is not None and np.may_share_memory(array, self._pinned)
+
     def _download(self, target: Array, source: Array) -> None:
-        if self._pinned is not None and np.may_share_memory(target, self._pinned):
+        if self._is_ours(target):
             source.get(out=target, blocking=False)
         elif target.flags.c_contiguous and (target.shape, target.dtype) == (
             source.shape,

@@ -31,6 +31,9 @@ class Host:
     def __init__(self) -> None:
         self._spare: list[Buffers] = []
 
+    def __reduce__(self) -> str:
+        return "HOST"
+
     def storage(self, dtype: DType) -> DType:
         return dtype
 

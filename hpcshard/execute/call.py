@@ -109,10 +109,12 @@ class Call:
         return Ride(self.schedule.rounds[0], mailbox_of(self.channel))
 
 
-def refuse(operation: str, ranks: ArrayLike, error: Exception, async_op: bool = False) -> Any:
+def refuse(
+    operation: str, ranks: ArrayLike | Channel, error: Exception, async_op: bool = False
+) -> Any:
     """Fail a call for which this rank's arguments are bad, on all the ranks that take part."""
     try:
-        channel = channel_among(ranks)
+        channel = ranks if isinstance(ranks, Channel) else channel_among(ranks)
     except (ValueError, IndexError):  # no ranks, or some that the job lacks: all can see that
         raise error from None
     if not channel.included or not world().checks:
@@ -121,7 +123,7 @@ def refuse(operation: str, ranks: ArrayLike, error: Exception, async_op: bool = 
 
 
 @contextlib.contextmanager
-def together(operation: str, ranks: ArrayLike) -> Iterator[None]:
+def together(operation: str, ranks: ArrayLike | Channel) -> Iterator[None]:
     """Turn an error in the block into one on all ranks. A check among them must come next."""
     try:
         yield

@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..layout.dtypes import NAMES, DType, as_dtype
-from ..layout.layout import Ints, Layout, check_dtype
+from ..layout.layout import Ints, Layout, check_dtype, grid_of
 from ..layout.records import Record, layout_from, layout_record
 from ..layout.values import as_int
 from .routes import route_between
 from .schedule import DEFAULT_BUDGET, Leg, schedule_of
 from .steps import Route, Schedule
 from .tables import INPUT, OUTPUT
+
+_MOST_PIECES = 1 << 20
 
 
 class ReshardPlan:
@@ -45,6 +47,15 @@ class ReshardPlan:
         check_dtype(src, self._dtype)
         check_dtype(dst, self._dtype)
         self._budget = as_budget(max_buffer_bytes)
+        largest = max(
+            math.prod(int(np.diff(edges).sum(axis=0).max()) for _, edges in grid_of(x))
+            for x in (src, dst)
+        )
+        if largest // max(self._budget // 8 // self._dtype.itemsize, 1) > _MOST_PIECES:
+            raise ValueError(
+                f"max_buffer_bytes={self._budget} would cut a shard of {largest} elements into "
+                f"more than {_MOST_PIECES} pieces; it counts bytes, and the default is {DEFAULT_BUDGET}"
+            )
         if ranks_per_node is not None:
             ranks_per_node = as_int(ranks_per_node, "ranks_per_node", least=1)
         self._ranks_per_node = ranks_per_node

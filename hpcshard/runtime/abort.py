@@ -31,8 +31,15 @@ def abort_if_others_wait(what: str, error: BaseException) -> None:
         abort(f"{what}\n{''.join(traceback.format_exception(error))}")
 
 
+def abort_if_exit_is_a_failure(after: float = 0) -> None:
+    """In an exit handler, abort after so many seconds if the status is known not to be 0."""
+    if _Exit.status and _job() is not None:
+        time.sleep(after)
+        abort(f"it exited with status {_Exit.status}", _Exit.status)
+
+
 def install_hooks() -> None:
-    """Make uncaught exceptions, in any thread, abort a job of several ranks."""
+    """Make uncaught exceptions, in any thread, abort a job of several ranks; and watch exits."""
     previous, previous_in_thread = sys.excepthook, threading.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -47,6 +54,39 @@ def install_hooks() -> None:
         previous_in_thread(args)
 
     sys.excepthook, threading.excepthook = hook, hook_in_thread
+    plain_exit = sys.exit
+
+    def exit(status: Any = None, /) -> NoReturn:
+        if _job() is None or threading.current_thread() is not threading.main_thread():
+            plain_exit(status)
+        raise _Exit(status)
+
+    sys.exit = exit
+    runner: Any = sys.modules.get("mpi4py.run")
+    if runner is not None:  # "python -m mpi4py" aborts only after the exit handlers
+        set_abort_status = runner.set_abort_status
+
+        def note(status: Any) -> None:
+            _Exit.note(getattr(status, "code", status))
+            set_abort_status(status)
+
+        runner.set_abort_status = note
+
+
+class _Exit(SystemExit):
+    """Python does not show exit handlers the status. This notes it when the interpreter asks."""
+
+    status = 0
+
+    @property
+    def code(self) -> Any:  # type: ignore[override]
+        if sys._getframe().f_back is None:  # no program is running any more, so none caught it
+            self.note(self.args[0])
+        return self.args[0]
+
+    @classmethod
+    def note(cls, code: Any) -> None:
+        cls.status = code if isinstance(code, int) else int(code is not None)
 
 
 def _job() -> Any:

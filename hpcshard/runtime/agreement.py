@@ -51,14 +51,20 @@ class Mailbox:
         self._peers = peers * 2
         self._ours = [box.data[:DIGEST_BYTES] for box in self.outboxes.values()]
         self._theirs = [box.data[:DIGEST_BYTES] for box in self.inboxes.values()]
-        self._receives = [((box.data, channel.byte), peer) for peer, box in self.inboxes.items()]
+        self._places = [channel.places.get(peer, peer) for peer in peers]
+        self._receives = self._addressed(self.inboxes, dict.fromkeys(peers, ROOM))
         self.bare = self.letters({})
 
     def letters(self, lengths: Mapping[int, int]) -> list[tuple[Any, int]]:
         """Prepare the sends of an exchange in which so many bytes ride to each peer."""
+        return self._addressed(self.outboxes, lengths)
+
+    def _addressed(
+        self, boxes: Mapping[int, Any], lengths: Mapping[int, int]
+    ) -> list[tuple[Any, int]]:
         return [
-            ((box.data[: DIGEST_BYTES + lengths.get(peer, 0)], self.channel.byte), peer)
-            for peer, box in self.outboxes.items()
+            ((box.data[: DIGEST_BYTES + lengths.get(peer, 0)], self.channel.byte), place)
+            for (peer, box), place in zip(boxes.items(), self._places, strict=True)
         ]
 
     def exchange(self, digest: bytes, letters: Sequence[tuple[Any, int]]) -> Steps[bool]:

@@ -6,8 +6,10 @@ from its members, on one private communicator. Calls on a tag run one after anot
 
 from __future__ import annotations
 
+import itertools
 import os
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _channels: weakref.WeakValueDictionary[bytes, Channel] = weakref.WeakValueDictionary()
+_duplicates = itertools.count()
 
 
 class Channel:
@@ -39,6 +42,8 @@ class Channel:
         self.position = int(np.searchsorted(members, job.rank))
         self.included = self.position < self.size and members[self.position] == job.rank
         self.comm, self.line, self.tag, self.engine = comm, line, line[2], engine
+        self.places: dict[int, int] = {}
+        """The ranks of the job in ``comm``, where they differ."""
         self.byte = job.mpi.BYTE
         self.test_all = job.mpi.Request.Testall
         self.mailbox: Any = None  # the agreement check's buffers, made on first use
@@ -57,11 +62,11 @@ class Channel:
 
     def send(self, buffer: Any, peer: int) -> Any:
         """Start sending the bytes of a contiguous buffer."""
-        return self.comm.Isend((buffer, self.byte), peer, self.tag)
+        return self.comm.Isend((buffer, self.byte), self.places.get(peer, peer), self.tag)
 
     def receive(self, buffer: Any, peer: int) -> Any:
         """Start receiving at most as many bytes as a contiguous buffer holds."""
-        return self.comm.Irecv((buffer, self.byte), peer, self.tag)
+        return self.comm.Irecv((buffer, self.byte), self.places.get(peer, peer), self.tag)
 
     def wait(self, waiting: Waiting) -> Steps[None]:
         """Yield until the requests are done."""
@@ -81,6 +86,18 @@ def channel_among(ranks: ArrayLike, engine: Engine = foreground) -> Channel:
         channel = Channel(members, job.groups, (-1, -1, tag), engine)
         if not engine.background:
             _channels[key] = channel
+    return channel
+
+
+def channel_like(comm: Intracomm, ranks: Sequence[int]) -> Channel:
+    """Make a channel on a duplicate of a user's communicator. Collective over it, without blocking.
+
+    As in MPI, calls on two communicators need no common order, even among the same ranks.
+    """
+    among, (duplicate, request) = channel_among(ranks), comm.Idup()
+    channel = Channel(among.members, duplicate, (*among.line, next(_duplicates)), foreground)
+    channel.places = {rank: place for place, rank in enumerate(ranks)}
+    channel.start("the first call on a communicator", channel.wait(([request], [ranks[0]])))
     return channel
 
 

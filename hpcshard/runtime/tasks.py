@@ -127,7 +127,7 @@ class Engine:
                     head = queue[0]
                     head._since = head._since or now
                     stuck = now - head._since
-                    watch.look_into(head._name, head._line, head._waiting, stuck, timed=timed)
+                    watch.look_into(head._name, head._line[:3], head._waiting, stuck, timed=timed)
 
     def finish(self, task: Task[Any]) -> None:
         """Poll until ``task`` is done."""

@@ -14,8 +14,8 @@ from .abort import abort
 from .ranks import name_ranks, to_runs
 from .world import world
 
-Line = tuple[int, int, int]
-"""Names a stream of messages in the same way at both ends: (sender, receiver, tag)."""
+Line = tuple[int, ...]
+"""Names a stream of messages. It starts with what both ends know: sender, receiver and tag."""
 
 Waiting = tuple[Sequence[Any], Sequence[int]]
 """MPI requests that are under way, and the peer of each."""
@@ -68,7 +68,7 @@ def _post(tag: int, peer: int, line: Line) -> None:
 
 
 def _read(tag: int) -> list[tuple[int, Line]]:
-    found = []
+    found: list[tuple[int, Line]] = []
     notice = np.empty(4, np.int64)
     while (message := world().control.Improbe(tag=tag)) is not None:
         message.Recv(notice)

@@ -100,7 +100,7 @@ def perform(
     except Exception as error:
         if has_symbols(args):
             raise
-        task: Task[None] = refuse(operation, members.mesh.mesh, error, async_op)
+        task: Task[None] = refuse(operation, members.channel, error, async_op)
         return task
     if symbolic:
         record(
@@ -145,10 +145,9 @@ def all_reduce_call(group: Group, shape: Shape, dtype: DType, op: str) -> Call:
 
 def _reduce(group: Group, array: Any, dst: Any, op: Any) -> Collective:
     dst = group.member(dst, "dst")
-    array, dtype = operand(array, "array", writable=dst == group.channel.rank)
-    return Collective(
-        _call("reduce", group, array.shape, dtype, Partial(op), dst), [array] * 2, [array]
-    )
+    array, dtype = operand(array, "array", writable=(gets := dst == group.channel.rank))
+    call = _call("reduce", group, array.shape, dtype, Partial(op), dst)
+    return Collective(call, [array, array], [array] * gets)
 
 
 def _broadcast(group: Group, array: Any, src: Any) -> Collective:
@@ -157,7 +156,7 @@ def _broadcast(group: Group, array: Any, src: Any) -> Collective:
     call = _call("broadcast", group, array.shape, dtype, src, Replicate())
     # On rank src the output is the input, and is only copied onto itself.
     guard = functools.partial(_spare_output, dtype) if src == group.channel.rank else None
-    return Collective(call, [array, array], [array], guard)
+    return Collective(call, [array, array], [] if guard else [array], guard)
 
 
 def _reduce_scatter(group: Group, output: Any, input: Any, op: Any) -> Collective:

@@ -131,33 +131,33 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
 
         return item(self)
 
-    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+    def sum(self, axis: Axes = None, *, keepdims: bool = False, **unset: None) -> DistTensor:
         """Add along axes. Collective over the mesh; the result is never left Partial."""
-        return self._reduce("sum", axis, keepdims)
+        return self._reduce("sum", axis, keepdims, unset)
 
-    def prod(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+    def prod(self, axis: Axes = None, *, keepdims: bool = False, **unset: None) -> DistTensor:
         """Multiply along axes, in the way of `sum`."""
-        return self._reduce("prod", axis, keepdims)
+        return self._reduce("prod", axis, keepdims, unset)
 
-    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+    def mean(self, axis: Axes = None, *, keepdims: bool = False, **unset: None) -> DistTensor:
         """Average along axes, in the way of `sum`."""
-        return self._reduce("mean", axis, keepdims)
+        return self._reduce("mean", axis, keepdims, unset)
 
-    def max(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+    def max(self, axis: Axes = None, *, keepdims: bool = False, **unset: None) -> DistTensor:
         """Take the largest value along axes, in the way of `sum`."""
-        return self._reduce("max", axis, keepdims)
+        return self._reduce("max", axis, keepdims, unset)
 
-    def min(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+    def min(self, axis: Axes = None, *, keepdims: bool = False, **unset: None) -> DistTensor:
         """Take the smallest value along axes, in the way of `sum`."""
-        return self._reduce("min", axis, keepdims)
+        return self._reduce("min", axis, keepdims, unset)
 
-    def any(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+    def any(self, axis: Axes = None, *, keepdims: bool = False, **unset: None) -> DistTensor:
         """Tell whether any value along axes is true, in the way of `sum`."""
-        return self._reduce("any", axis, keepdims)
+        return self._reduce("any", axis, keepdims, unset)
 
-    def all(self, axis: Axes = None, *, keepdims: bool = False) -> DistTensor:
+    def all(self, axis: Axes = None, *, keepdims: bool = False, **unset: None) -> DistTensor:
         """Tell whether all values along axes are true, in the way of `sum`."""
-        return self._reduce("all", axis, keepdims)
+        return self._reduce("all", axis, keepdims, unset)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         from .elementwise import apply
@@ -182,6 +182,12 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __imatmul__(self, other: Any) -> Any:
+        return self @ other
+
     def __deepcopy__(self, memo: Any) -> DistTensor:
         if self._local is None:
             return handle(self.mesh, self.placements, self._device, self._layout, self._dtype)
@@ -193,9 +199,12 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
         here = "not here" if self._local is None else f"{self._local.shape} on this {self.device}"
         return f"<DistTensor {NAMES[self._dtype]} {self._layout}; {here}>"
 
-    def _reduce(self, name: str, axis: Axes, keepdims: bool) -> DistTensor:
+    def _reduce(self, name: str, axis: Axes, keepdims: bool, unset: dict[str, None]) -> DistTensor:
         from .reductions import reduce_axes
 
+        # np.sum(x) and its kin call these methods with dtype=None and out=None.
+        if odd := [key for key in unset if key not in ("dtype", "out") or unset[key] is not None]:
+            raise TypeError(f"{name} takes axis and keepdims, not {odd[0]}")
         return reduce_axes(self, name, axis, keepdims)
 
     def _unknown(self) -> NoReturn:

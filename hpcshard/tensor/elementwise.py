@@ -59,7 +59,9 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str
     with np.errstate(all="ignore"):
         dtype = as_dtype(ufunc(*(x if d is None else np.empty(0, d) for x, d in operands)).dtype)
     layout = _result_layout(ufunc, operands, tensors, dtype)
-    if out is not None and (not _same_parts(out.layout, layout) or not _casts(dtype, out.dtype)):
+    if out is not None and (
+        not _same_parts(out.layout, layout) or not _casts(dtype, out.dtype, layout)
+    ):
         raise ValueError(
             f"the result of {name} is {dtype} {layout}, but out is {out.dtype} {out.layout}"
         )
@@ -88,8 +90,7 @@ def astype(x: DistTensor, dtype: Any) -> DistTensor:
     to = as_dtype(dtype)
     if not is_known(x):
         return handle(x.mesh, x.placements, x._device, x._layout, to)
-    inexact = all(accumulator(d).kind in "fc" for d in (x.dtype, to))
-    if pending_op(x.layout) and to != x.dtype and not (inexact and pending_op(x.layout) != "prod"):
+    if pending_op(x.layout) and not _keeps_terms(x.dtype, to):
         raise ValueError(_needs_value(f"astype({to})", x))
     check_dtype(x.layout, to)
     local = None
@@ -167,7 +168,12 @@ def _result_layout(
     for dim in range(mesh.ndim):
         terms = [x for x in inputs if isinstance(x.placements[dim], Partial)]
         if terms:
-            if placements[dim] != Replicate() or not _commutes(ufunc, operands, terms, dtype):
+            mixed = len({pending_op(x.layout) for x in inputs} - {None}) > 1
+            if (
+                mixed
+                or placements[dim] != Replicate()
+                or not _commutes(ufunc, operands, terms, dtype)
+            ):
                 raise ValueError(_needs_value(ufunc.__name__, terms[0]))
             placements[dim] = terms[0].placements[dim]
     try:
@@ -203,14 +209,21 @@ def _commutes(
     ufunc: np.ufunc, operands: Sequence[tuple[Any, Any]], terms: Sequence[DistTensor], dtype: DType
 ) -> bool:
     """Tell whether applying a ufunc to each term, then reducing, gives the right value."""
-    ops = {pending_op(x.layout) or "" for x in terms}
-    if len(ops) > 1 or any(x.dtype != dtype for x in terms):
+    op = pending_op(terms[0].layout) or ""
+    if not all(_keeps_terms(x.dtype, dtype) for x in terms):
         return False
-    (op,) = ops
     if len(terms) == len(operands):
         return ufunc in _OF_TERMS[op]
-    scales = ufunc is np.multiply or (ufunc is np.true_divide and operands[0][0] is terms[0])
-    return op in ("sum", "avg") and scales
+    divides = ufunc is np.true_divide and operands[0][0] is terms[0]
+    # A term of 0 would turn into NaN where the value turns into infinity.
+    numbers = [x for x, _ in operands if isinstance(x, int | float | complex | np.ndarray)]
+    finite = all(np.isfinite(x).all() and (not divides or np.all(x)) for x in numbers)
+    return op in ("sum", "avg") and (ufunc is np.multiply or divides) and finite
+
+
+def _keeps_terms(dtype: DType, to: DType) -> bool:
+    """Tell whether terms may be converted one by one. Integers wrap, narrower floats overflow."""
+    return dtype == to or (accumulator(dtype).kind in "fc" and bool(np.can_cast(dtype, to)))
 
 
 def _needs_value(what: str, x: DistTensor) -> str:
@@ -226,7 +239,9 @@ def _same_parts(one: Layout, other: Layout) -> bool:
     return pending[0] == pending[1] and all(same_split(one, axis, other, axis) for axis in axes)
 
 
-def _casts(dtype: DType, to: DType) -> bool:
+def _casts(dtype: DType, to: DType, layout: Layout) -> bool:
+    if pending_op(layout):
+        return _keeps_terms(dtype, to)
     return bool(np.can_cast(accumulator(dtype), accumulator(to), "same_kind"))
 
 

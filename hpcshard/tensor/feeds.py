@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,7 @@ class Feeds:
         self._names = [symbol.name for symbol in inputs]
         self._tensors = [symbol for symbol in inputs if symbol.layout is not None]
         self._passed: list[Callable[[], Any]] | None = None
+        self._absent = 0
         self.aliases: list[tuple[int, int]] = []
         """The pairs of inputs that share memory, as of the last call of `arrays`."""
 
@@ -42,9 +44,9 @@ class Feeds:
             raise ValueError(f"inputs {sorted(missing)} are missing, and {list(extra)} are unknown")
         for symbol in self._tensors:
             values[symbol.number] = _local_of(values[symbol.number], symbol)
-        if self._passed is None or not all(
-            map(operator.is_, values, map(operator.call, self._passed))
-        ):
+        same = self._passed and all(map(operator.is_, values, map(operator.call, self._passed)))
+        # The reference to an array that is gone also gives None.
+        if not same or sum(map(operator.is_, values, itertools.repeat(None))) != self._absent:
             self._check(values)
         return values
 
@@ -60,6 +62,7 @@ class Feeds:
             values[symbol.number] = array
         owners = {id(v) for v in values if type(v) is np.ndarray and v.base is None}
         self.aliases = [] if len(owners) == len(values) else overlapping_pairs(values)
+        self._absent = sum(value is None for value in values)
         self._passed = [weakref.ref(v) if v is not None else type(None) for v in values]
 
 

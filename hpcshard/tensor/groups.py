@@ -9,7 +9,7 @@ import numpy as np
 
 from ..layout.mesh import ProcessMesh, label_ids
 from ..layout.values import as_int
-from ..runtime.channel import channel_among
+from ..runtime.channel import Channel, channel_among, channel_like
 from ..runtime.world import is_communicator, world
 
 if TYPE_CHECKING:
@@ -21,10 +21,10 @@ GroupLike: TypeAlias = "ProcessMesh | Intracomm | None"
 class Group:
     """Ranks in a row: a mesh in row-major order, or a communicator's."""
 
-    def __init__(self, mesh: ProcessMesh) -> None:
+    def __init__(self, mesh: ProcessMesh, channel: Channel) -> None:
         self.mesh = ProcessMesh(mesh.mesh.ravel())
         self.size = mesh.size
-        self.channel = channel_among(mesh.mesh)
+        self.channel = channel
         self.position = self.mesh.get_rank_by_dim_and_process_id(0, self.channel.rank)
         """This rank's place, or -1 if it is not a member."""
         self.label = label_ids(self.mesh).partition(" of ")[2]
@@ -45,6 +45,11 @@ def as_group(group: GroupLike) -> Group:
         return _everyone()
     if isinstance(group, ProcessMesh):
         return _of_mesh(group)
+    job = world()
+    if isinstance(group, job.mpi.Comm) and not group:
+        raise ValueError("group is COMM_NULL; only the members of a communicator can call on it")
+    if isinstance(group, job.mpi.Comm) and group == job.user_comm:
+        return _everyone()
     if not is_communicator(group):
         raise TypeError(
             "group must be a mesh, such as mesh['dp'], an mpi4py intracommunicator or None, "
@@ -52,7 +57,8 @@ def as_group(group: GroupLike) -> Group:
         )
     found = group.Get_attr(_attribute())
     if not isinstance(found, Group):
-        found = _of_mesh(ProcessMesh(world().ranks_of(group)))
+        ranks = job.ranks_of(group)
+        found = Group(ProcessMesh(ranks), channel_like(group, ranks))
         group.Set_attr(_attribute(), found)
     return found
 
@@ -79,10 +85,15 @@ def _everyone() -> Group:
 
 @functools.lru_cache(maxsize=256)
 def _of_mesh(mesh: ProcessMesh) -> Group:
-    return Group(mesh)
+    return Group(mesh, channel_among(mesh.mesh))
 
 
 @functools.cache
 def _attribute() -> int:
     """Return the key under which communicators remember their group, for as long as they live."""
-    return int(world().mpi.Comm.Create_keyval())
+
+    def free(comm: Any, key: int, group: Group) -> None:
+        group.channel.run("freeing a communicator", group.channel.wait(((), ())))  # after its tasks
+        group.channel.comm.Free()
+
+    return int(world().mpi.Comm.Create_keyval(delete_fn=free))

@@ -23,7 +23,7 @@ from ..runtime.world import world
 from .dist_tensor import DistTensor, as_tensor
 from .elementwise import resolved
 
-_MOST_REGIONS = 4096
+_MOST_REGIONS = 20_000
 
 
 def exchange_halo(
@@ -119,8 +119,11 @@ def _check(layout: Layout, widths: Shape, boundaries: Sequence[str]) -> None:
             raise ValueError(f"boundary must be one of {', '.join(BOUNDARIES)}, not {name!r}")
         if width and not length and name != "constant":
             raise ValueError(f"axis {axis} is empty, so it has no {name} boundary")
-        if width:
-            regions *= 3 + 2 * (-(-width // length) if name == "periodic" else 0)
+        laps = -(-width // length) if width and name == "periodic" else 0
+        if width and any(isinstance(p, Shard) and p.dim == axis for p in layout.placements):
+            regions *= 3 + 2 * laps
+        else:
+            regions += 2 * laps
     if regions > _MOST_REGIONS:
         raise ValueError(
             f"a halo has at most {_MOST_REGIONS} regions, but width {widths} around shape "

@@ -71,7 +71,7 @@ def all_to_all(
     except Exception as error:
         if symbolic:
             raise
-        refused: Task[None] = refuse("all_to_all", members.mesh.mesh, error, async_op)
+        refused: Task[None] = refuse("all_to_all", members.channel, error, async_op)
         return refused
 
     def start(arrays: list[Array]) -> Task[None]:

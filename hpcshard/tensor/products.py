@@ -12,7 +12,9 @@ from ..layout.dtypes import accumulator, as_dtype
 from ..layout.layout import Placements, layout_of
 from ..layout.placements import Partial, Placement, Replicate, Shard, on_axis
 from ..layout.values import Shape
+from .creation import shard_tensor
 from .dist_tensor import DistTensor, as_tensor, handle, is_known
+from .elementwise import resolved
 from .reshard import move
 
 Labels = list[str | int | None]
@@ -24,9 +26,14 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
 
     Splits of rows, columns and batch axes carry over, and a split of the inner axis leaves the
     result `Partial`. Where the two layouts conflict, the smaller operand is resharded first.
+    A plain array counts as replicated.
     With ``placements``, the result is resharded to them.
     """
-    a, b = as_tensor(a, "a"), as_tensor(b, "b")
+    first = as_tensor(b if isinstance(b, DistTensor) else a, "a or b")
+    a, b = (
+        x if isinstance(x, DistTensor) else shard_tensor(x, first.mesh, [], device=first.device)
+        for x in (a, b)
+    )
     mesh, device = a.mesh, a._device
     if b.mesh != mesh:
         raise ValueError(
@@ -49,9 +56,14 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
         local = local if local.flags.c_contiguous else copy_to(device, local, wide)
     layout = layout_of(shape, mesh, _placements(splits, result_labels, mesh.ndim, Partial()))
     product = DistTensor(local, layout, wide, device)
-    if placements is not None:
-        product = move("matmul", product, mesh, placements)
-    return product if wide == dtype else product.astype(dtype)
+    if wide != dtype:  # narrow floats are added up first, since their terms could overflow
+        total = resolved(product.placements if placements is None else placements)
+        product = (
+            product if total == product.placements else move("matmul", product, mesh, total)
+        ).astype(dtype)
+    if placements is None or layout_of(shape, mesh, placements) == product.layout:
+        return product
+    return move("matmul", product, mesh, placements)
 
 
 def _label(left: Shape, right: Shape) -> tuple[Shape, list[Labels]]:

@@ -175,9 +175,9 @@ class _Run:
 
     def _object(self, step: Batch | Recorded, error: Exception) -> None:
         if isinstance(step, Batch):
-            refuse(_NAME, step.call.channel.members, error)
+            refuse(_NAME, step.call.channel, error)
         elif step.group:
-            refuse(_NAME, step.group.channel.members, error)
+            refuse(_NAME, step.group.channel, error)
         elif step.fail:
             self._pending.append((step, step.fail(error)))
 

@@ -73,7 +73,7 @@ def reshard(
 
 
 def reshard_many(
-    tensors: Mapping[K, DistTensor | None],
+    tensors: Mapping[K, Any],
     targets: Mapping[K, Any],
     *,
     out: Mapping[K, DistTensor] | None = None,
@@ -88,8 +88,17 @@ def reshard_many(
     """
     if not (isinstance(tensors, Mapping) and isinstance(targets, Mapping)):
         raise TypeError("reshard_many takes a dict of tensors and a dict of their targets")
+    if any(type(x) is Symbol for x in tensors.values()):  # a Program merges adjacent calls itself
+        options: dict[str, Any] = {"device": device, "max_buffer_bytes": max_buffer_bytes}
+        recorded = {
+            n: reshard(x, *split_target(targets[n]), out=(out or {}).get(n), **options)
+            for n, x in tensors.items()
+        }
+        return Task(recorded) if async_op else recorded
     pairs = {name: split_target(target) for name, target in targets.items()}
-    moves = {repr(n): (tensors.get(n), *pairs.get(n, (None, None))) for n in {*tensors, *targets}}
+    moves = {
+        repr(n): (tensors.get(n, ...), *pairs.get(n, (None, None))) for n in {*tensors, *targets}
+    }
 
     def prepare_all() -> Ready:
         if odd := (tensors.keys() ^ targets.keys()) | ((out or {}).keys() - tensors.keys()):
@@ -169,6 +178,8 @@ def recover(
     async_op: bool,
 ) -> Any:
     """Go on from a failed preparation: learn what is unknown, or fail on all ranks."""
+    if any(x is None and not isinstance(target, ReshardPlan) for x, target, _ in moves.values()):
+        raise error  # this rank cannot know who else takes part
     ranks = _ranks_of_all([part for triple in moves.values() for part in triple[:2]])
     if isinstance(error, UnknownTensorError):
         channel = channel_among(ranks)
@@ -176,7 +187,7 @@ def recover(
             x, mesh, placements = moves[""]
             result = handle(*_place_of(mesh, placements), x._device)
             return Task(result) if async_op else result
-        if channel.included and (world().checks or operation == "shard_tensor"):
+        if channel.included:
             tensors = {name: x for name, (x, _, _) in moves.items() if isinstance(x, DistTensor)}
             return channel.call(operation, _learn(operation, channel, tensors, ready), async_op)
     return refuse(operation, ranks, error, async_op)
@@ -238,6 +249,10 @@ class _Moving:
 
 def _plan(x: Any, mesh: Any, placements: Any, budget: int | None) -> ReshardPlan:
     if type(mesh) is not ReshardPlan:
+        if x is None:
+            raise TypeError(
+                "x is None; outside its mesh pass a handle, such as from zeros, or a plan"
+            )
         source = x if type(x) is Symbol else as_tensor(x)
         if source.layout is None:
             raise TypeError(
@@ -294,7 +309,8 @@ def _call(operation: str, channel: Channel, plans: Sequence[tuple[str, ReshardPl
         legs,
         min(plan.max_buffer_bytes for _, plan in plans),
         offer=lambda: _offer({name: (plan.src, plan.dtype) for name, plan in plans}),
-        checked=world().checks or operation == "shard_tensor",  # there the check tells the shape
+        # Ranks outside a source may have to learn its shape, which they do in the check.
+        checked=world().checks or any(plan.src.mesh.size < channel.size for _, plan in plans),
     )
 
 

@@ -7,15 +7,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..device.selection import device_named
 from ..execute.call import together
 from ..layout.dist_attr import DistAttr
 from ..layout.layout import as_target, layout_of
 from ..layout.mesh import ProcessMesh, as_mesh
-from ..layout.placements import Placement, Shard
+from ..layout.placements import Partial, Placement, Shard
 from ..runtime.world import world
 from .creation import dtensor_from_local, shard_tensor
-from .dist_tensor import DistTensor, handle, is_known
+from .dist_tensor import DistTensor, is_known
 from .reshard import move
 
 Spec = Sequence[Placement] | None
@@ -32,7 +31,7 @@ def shard_op(
     """Make a function that reshards its tensors, calls ``fn`` on their parts and wraps results.
 
     Calling it is collective over ``mesh`` and the meshes of its tensors. Ranks outside ``mesh`` do
-    not call ``fn``, and get handles.
+    not call ``fn``; they get a handle for each entry of ``out_placements``.
 
     Args:
         fn: Takes local arrays, and returns one or a tuple of them. Where no reshard was needed it
@@ -59,15 +58,16 @@ def shard_op(
         named = {name: _placed(arg, mesh, None) for name, arg in kwargs.items()}
         tensors = [x for x in (*placed, *named.values()) if isinstance(x, DistTensor)]
         default = [_balanced(p) for p in tensors[0].placements] if tensors else []
+        if outs is None and any(isinstance(p, Partial) for x in tensors for p in x.placements):
+            raise ValueError(
+                "fn would get only the terms of a Partial tensor; give in_placements that resolve "
+                "it, or out_placements if fn is linear"
+            )
         if world().rank not in mesh:
-            handles = [
-                None if spec is None else handle(mesh, spec, device_named(None))
-                for spec in outs or [default]
-            ]
-            return handles[0] if len(handles) == 1 else tuple(handles)
+            return _handles(mesh, outs or [default] * len(out_shapes or [None]), out_shapes)
 
         # The exchange of shapes that follows can tell the other ranks of an error.
-        exchanges = out_shapes is None and outs is not None and any(s is not None for s in outs)
+        exchanges = out_shapes is None and any(spec is not None for spec in outs or [default])
         with together("shard_op", mesh.mesh) if exchanges else contextlib.nullcontext():
             returned = fn(*map(_local, placed), **{k: _local(v) for k, v in named.items()})
             results = list(returned) if isinstance(returned, tuple | list) else [returned]
@@ -88,6 +88,15 @@ def shard_op(
         return tuple(wrapped) if isinstance(returned, tuple | list) else wrapped[0]
 
     return sharded
+
+
+def _handles(mesh: ProcessMesh, specs: Sequence[Spec], shapes: Sequence[Any] | None) -> Any:
+    """Make the results of a rank outside the mesh."""
+    handles = [
+        None if spec is None else dtensor_from_local(None, mesh, spec, shape=shape)
+        for spec, shape in zip(specs, shapes or [None] * len(specs), strict=True)
+    ]
+    return handles[0] if len(handles) == 1 else tuple(handles)
 
 
 def _specs(given: Any, mesh: ProcessMesh) -> list[Spec] | None:

@@ -57,6 +57,19 @@ def test_an_exception_before_the_first_call():
     )
 
 
+def test_a_failing_exit_before_the_first_call():
+    text = f"from mpi4py import MPI\nif MPI.COMM_WORLD.rank == 1: sys.exit('no input')\n{WAIT}"
+    fails(text, "no input.*rank 1 of 3 aborts the job: it exited with status 1")
+
+
+def test_none_in_place_of_a_handle():
+    text = """
+        x = hs.zeros(4, hs.ProcessMesh([0, 1]), [])
+        hs.reshard(None if hs.get_rank() == 2 else x, hs.ProcessMesh([1, 2]), [])
+    """
+    fails(text, "rank 2 of 3 aborts.*x is None; outside its mesh pass a handle")
+
+
 def test_an_exception_in_a_thread():
     text = f"""
         if hs.get_rank() == 2:
@@ -107,6 +120,12 @@ def test_ranks_that_never_meet(others, message):
     fails(text, message, env={"HPCSHARD_TIMEOUT": "1"})
 
 
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_a_failed_async_save_that_nobody_waits_for(ranks, tmp_path):
+    text = "hs.save('missing/a.h5', {}, async_op=True)"
+    fails(text, "never waited for.*does not exist", ranks, cwd=tmp_path)
+
+
 def test_the_wrong_launcher():
     fails(
         "hs.init()",
@@ -141,6 +160,8 @@ def test_without_the_check():
         mesh = hs.create_mesh({"x": -1})
         x = hs.shard_tensor(np.eye(5) if hs.get_rank() == 0 else None, mesh, [hs.Shard(0)], src=0)
         assert (hs.unshard_dtensor(x) == np.eye(5)).all()
+        alone = hs.dtensor_from_local(None if hs.get_rank() else np.eye(2), mesh[0], [])
+        assert (hs.reshard(alone, mesh, []).local == np.eye(2)).all()
         array = np.ones(2, "int64" if hs.get_rank() else "uint64")
         hs.all_reduce(array)  # a mistake that now goes unnoticed
         assert array.tolist() == [2, 2]

@@ -372,6 +372,30 @@ def test_load_into(shared, driver):
     assert hs.load_into(shared / "a.h5", {"losses": [], "best": 1}, keys=["losses"])["best"] == 1
 
 
+def test_load_into_keeps_what_it_is_not_asked_for(shared):
+    Betas = collections.namedtuple("Betas", "first second")
+
+    def state(value):
+        mine = {"seed": value + RANK, "buffer": np.full(2, value + RANK)}
+        return {
+            "groups": [{"lr": value, "decay": value}],
+            "betas": Betas(value, value),
+            "own": hs.PerRank(mine),
+        }
+
+    hs.save(shared / "a.h5", state(1))
+    target = state(0)
+    group, buffer = target["groups"][0], target["own"].value["buffer"]
+    hs.load_into(shared / "a.h5", target, keys=["*/lr", "betas/0", "*/seed"])
+    assert (group, target["betas"].first, target["betas"].second) == ({"lr": 1, "decay": 0}, 1, 0)
+    assert (target["own"].value["seed"], buffer.tolist()) == (1 + RANK, [RANK] * 2)
+    hs.load_into(shared / "a.h5", target)
+    assert (group["decay"], buffer.tolist()) == (1, [1 + RANK] * 2)
+    group["new"] = 5
+    with pytest.raises(ValueError, match="the file has no 'groups/0/new'"):
+        hs.load_into(shared / "a.h5", target)
+
+
 def test_an_async_save_has_copied_the_state_and_commits_by_itself(shared):
     x, array = hs.zeros((1500, 1000), line(), [S1]), np.zeros(3)
     task = hs.save(shared / "a.h5", {"x": x, "array": array}, async_op=True)

@@ -147,6 +147,10 @@ def test_any_dlpack_exporter_works_in_place():
     array = np.ones((4, 2))
     hs.all_reduce(Exporter(array[:, 0]))
     check(array, [[SIZE, 1.0]] * 4)
+    old = Exporter(array[:, 1])
+    old.__dlpack__ = lambda stream=None: array[:, 1].__dlpack__()  # before DLPack 1.0
+    hs.all_reduce(old)
+    check(array, [[1.0 * SIZE] * 2] * 4)
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,22 @@ def test_paths_that_are_no_checkpoint(shared):
             hs.save(path, {})
 
 
+@pytest.mark.parametrize("count", [3, 300])
+def test_a_checkpoint_that_was_edited(shared, count):
+    hs.save(path := shared / "a.h5", {f"a{k}": np.full(500, k) for k in range(count)})
+    with alone() as leads:
+        if leads:
+            with h5py.File(path, "r+") as file:
+                file["new"] = np.full(500, -1)
+                del file["a1"], file["a2"]
+                file.move("new", "a1")
+    assert hs.load(path, keys="a0")["a0"].max() == 0
+    assert hs.load(path, keys="a1", verify=False)["a1"].max() == -1
+    for key, message in (("a1", "checksum is wrong"), ("a2", "'a2' is damaged or missing")):
+        with pytest.raises(hs.CheckpointError, match=message):
+            hs.load(path, keys=key)
+
+
 def test_a_later_format_version_is_refused(shared):
     hs.save(path := shared / "a.h5", {})
     with alone() as leads:

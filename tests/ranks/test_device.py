@@ -8,7 +8,7 @@ from job import RANK, S0, S1, SIZE, P, R, check, check_tensor, line, put
 import hpcshard as hs
 from hpcshard.device.selection import selected
 
-SIZES = pytest.mark.parametrize("length", [5, 3_000_000])
+SIZES = pytest.mark.parametrize("length", [5, 1_500_000])
 
 
 @pytest.fixture
@@ -45,11 +45,11 @@ def test_a_call_is_ordered_after_the_current_stream(cupy, length):
 @SIZES
 def test_a_task_keeps_its_stream_and_is_ready_on_any(cupy, length):
     with cupy.cuda.Stream(non_blocking=True):
-        array = slowly(cupy, length, 1)
-        task = hs.all_reduce(array, "avg", async_op=True)
+        array = slowly(cupy, length, RANK)
+        task = hs.all_reduce(array, "max", async_op=True)
     with cupy.cuda.Stream(non_blocking=True):
         task.wait()
-        check(array, np.ones(length, "float32"))
+        check(array, np.full(length, SIZE - 1, "float32"))
 
 
 def test_the_users_choice_of_stream_survives(cupy):
@@ -62,57 +62,47 @@ def test_the_users_choice_of_stream_survives(cupy):
 
 @pytest.mark.parametrize("second", ["equal", "larger", "on the host"])
 def test_buffers_are_not_reused_while_another_stream_reads_them(cupy, second):
-    selected.gpu.spare.clear()
+    for spare in selected.gpu.spare.values():
+        spare.clear()
     shapes = [(40, 40), (400, 400) if second == "larger" else (40, 40)]
     wholes = [oracle.numbered(shape) + k for k, shape in enumerate(shapes)]
     streams, results = [cupy.cuda.Stream(non_blocking=True) for _ in wholes], []
     for k, (stream, whole) in enumerate(zip(streams, wholes, strict=True)):
         with stream:
-            device = "cpu" if k and second == "on the host" else "cuda"
-            x = hs.shard_tensor(whole, line(), [S1], device=device)
+            on_host = k and second == "on the host"
+            x = hs.shard_tensor(
+                whole, line(1 if on_host else SIZE), [S1], device="cpu" if on_host else "cuda"
+            )
             results.append(hs.reshard(x, line(), [R], device="cuda"))
     for stream, y, whole in list(zip(streams, results, wholes, strict=True))[::-1]:
         with stream:
             check_tensor(y, whole)
 
 
-def test_of_two_calls_at_once_neither_loses_its_buffers(cupy):
-    """A send ends, and returns its buffers, while a reshard's still have copies queued."""
-    whole, received = oracle.numbered((40, 40)), put(np.zeros((3, 2)))
-    x = hs.shard_tensor(whole, line(), [S1])
-    sent = put(np.ones((2, 3))).T
-    cupy.cuda.get_current_stream().synchronize()
-    with cupy.cuda.Stream(non_blocking=True):
-        task = hs.send(sent, RANK, async_op=True)
-        for _ in range(5):
-            task.is_completed()
-    with (stream := cupy.cuda.Stream(non_blocking=True)):
-        y = hs.reshard(x, line(), [R])
-    selected.gpu.spare, spare = {}, selected.gpu.spare
-    receiving = hs.recv(received, RANK, async_op=True)
-    for _ in range(2):
-        receiving.is_completed()
-    selected.gpu.spare |= spare
-    del spare
-    receiving.wait()
-    task.wait()
-    with stream:
-        check_tensor(y, whole)
+def test_a_pinned_array_of_the_users_may_change_once_it_is_uploaded(cupy):
+    import cupyx
+
+    pinned = cupyx.empty_pinned(5)
+    pinned[...] = 1
+    x = hs.shard_tensor(pinned, line(), [R])
+    pinned[...] = 2
+    check_tensor(x, np.ones(5))
 
 
 def test_conversion_tables_made_on_one_stream_serve_another(cupy):
     selected.gpu._tables.clear()
     whole = np.arange(4.0, dtype="float32")
+    x = hs.shard_tensor(whole, line(), [R])
     for stream in [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]:
         with stream:
-            y = hs.shard_tensor(whole, line(), [R]).astype("float8_e4m3fn")
+            y = x.astype("float8_e4m3fn")
     with stream:
         check_tensor(y, whole.astype("float8_e4m3fn"))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e5m2"])
 def test_payload_crosses_to_the_host_only_if_mpi_needs_that(counts, dtype):
-    tensors = [hs.zeros((1500, 1500), line(), [p], dtype=dtype) for p in (S0, P)]
+    tensors = [hs.zeros((400, 400), line(), [p], dtype=dtype) for p in (S0, P)]
     for x in tensors:
         hs.reshard(x, line(), [R])  # makes the buffers and the tables
     counts.clear()

@@ -80,6 +80,37 @@ def test_what_is_not_numeric_is_skipped_by_name(shared):
         check_tensor(state[name], whole)
 
 
+def test_links_and_virtual_datasets(shared, driver):
+    def write(path):
+        with h5py.File(shared / "source.h5", "w") as file:
+            file["a"] = np.arange(6)
+        virtual = h5py.VirtualLayout((6,), int)
+        virtual[:] = h5py.VirtualSource("source.h5", "a", (6,))
+        with h5py.File(path, "w") as file:
+            file.create_virtual_dataset("virtual", virtual)
+            file["external"], file["circle"] = (
+                h5py.ExternalLink("source.h5", "a"),
+                h5py.SoftLink("/circle"),
+            )
+            file["v1/a"] = file[b"caf\xe9"] = np.arange(6)
+            file["latest"] = file["v1"]
+
+    with pytest.warns(UserWarning, match="skipped 'circle'"):
+        state = hs.load(path := written(shared / "a.h5", write), line(), [S0])
+    for x in (
+        state["virtual"],
+        state["external"],
+        state["v1"]["a"],
+        state["latest"]["a"],
+        state["caf\udce9"],
+    ):
+        check_tensor(x, np.arange(6))
+    WORLD.Barrier()
+    written(shared / "source.h5", lambda source: source.unlink())
+    with pytest.raises(hs.CheckpointError, match="its source 'source.h5' is missing"):
+        hs.load(path)
+
+
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("dtype", ["<f4", ">f4"])
 def test_npy(shared, order, dtype):
@@ -143,6 +174,8 @@ def test_safetensors_out(shared):
     assert len(found) == len(ARRAYS)
     for name, whole in ARRAYS.items():
         check(found[f"model.{name}"], whole)
+    target = hs.load_into(path, {"layers": [np.zeros(3, int)]}, strict=False)
+    check(target["layers"][0], np.arange(3))
     for bad, message in (
         ({"step": 1}, "'step' is int"),
         ({"z": np.ones(1, complex)}, "complex128"),

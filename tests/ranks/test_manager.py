@@ -62,6 +62,16 @@ def test_it_falls_back_from_a_damaged_file_and_never_counts_that_as_kept(shared)
         manager.restore()
 
 
+def test_after_going_back_the_abandoned_run_is_set_aside(shared):
+    manager = hs.CheckpointManager(shared, signals=())
+    for step in (10, 20):
+        manager.save(step, state(step))
+    manager.restore(step=10)
+    manager.save(11, state(11))
+    assert manager.restore()["step"] == 11
+    assert f"{manager.path(20).name}.superseded" in listing(shared)
+
+
 def test_a_failed_save_removes_nothing_and_is_not_overlooked(shared):
     manager = hs.CheckpointManager(shared, keep=1, signals=())
     manager.save(1, state(1))

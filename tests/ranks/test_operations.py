@@ -75,9 +75,15 @@ def test_only_linear_operations_apply_to_a_partial_sum():
     x = hs.dtensor_from_local(put(np.full(3, RANK + 1.0)), line(), [P], shape=3)
     total = np.full(3, SIZE * (SIZE + 1) / 2)
     check(value((x + x) * 3 - x / 2), 5.5 * total)
-    check(value(x.astype("float32")), total.astype("float32"))
+    check(value(x.astype(complex) / np.sqrt(4)), total / (2 + 0j))
+    other = hs.zeros(3, line(), [hs.Partial("avg")], dtype=float)
     for wrong in (
         lambda: x * x,
+        lambda: x * other,
+        lambda: x / 0,
+        lambda: x * np.inf,
+        lambda: x.astype("float16"),
+        lambda: hs.zeros(3, grid(), [P, R]) * hs.zeros(3, grid(), [R, hs.Partial("avg")]),
         lambda: 1 / x,
         lambda: np.exp(x),
         lambda: x.astype(int),
@@ -149,6 +155,26 @@ def test_matmul_keeps_tensor_parallel_layouts():
         x @ hs.zeros(3, line(), [R])
 
 
+def test_matmul_of_narrow_floats_adds_in_float32():
+    a, b = np.array([[300, 300]], "float16"), np.array([[300], [-299]], "float16")
+    x, y = hs.shard_tensor(a, line(), [S1]), hs.shard_tensor(b, line(), [S0])
+    for product in (x @ y, x @ b, hs.matmul(x, y, placements=[P])):
+        check(value(product), np.array([[300]], "float16"))
+
+
+def test_numpys_own_functions_reduce_tensors():
+    x = hs.shard_tensor(np.arange(5), line(), [S0])
+    assert (np.sum(x).item(), np.max(x, axis=0).item(), complex(np.mean(x))) == (10, 4, 2)
+    with pytest.raises(TypeError, match="not dtype"):
+        np.sum(x, dtype=float)
+
+
+def test_a_halo_around_six_dimensions():
+    whole = oracle.numbered((3,) * 6)
+    x = hs.shard_tensor(whole, line(), [S0])
+    check(hs.exchange_halo(x, 1), padded_part(whole, x, [1] * 6, ["wrap"] * 6))
+
+
 def test_shard_op():
     whole = oracle.numbered((5, 3))
     x = hs.shard_tensor(whole, line(), [S1])
@@ -166,12 +192,19 @@ def test_shard_op():
     check(value(terms), whole.sum(axis=0))
     alone = hs.shard_op(lambda a: a[::-1], line(1), [R], [R])(x)
     check(alone.local, None if RANK else whole[::-1])
+    pair = hs.shard_op(lambda a: (a, a[0]), line(1), [R], out_shapes=[(5, 3), (3,)])(x)
+    assert [y.shape for y in pair] == [(5, 3), (3,)]
+    with pytest.raises(ValueError, match="only the terms"):
+        hs.shard_op(np.exp, line())(terms)
 
 
 @ranks(2)
-def test_an_error_in_one_ranks_function_reaches_all():
+@pytest.mark.parametrize("out_placements", [[S0], None])
+def test_an_error_in_one_ranks_function_reaches_all(out_placements):
     with pytest.raises(hs.RankError, match="rank 0 failed with ZeroDivisionError"):
-        hs.shard_op(lambda a: a * (1 // RANK), line(), [S0], [S0])(hs.zeros(4, line(), [S0]))
+        hs.shard_op(lambda a: a * (1 // RANK), line(), [S0], out_placements)(
+            hs.zeros(4, line(), [S0])
+        )
 
 
 def padded_part(whole, x, widths, modes):
@@ -215,7 +248,7 @@ def test_halo_mistakes():
         ({"width": 1, "boundary": "wrap"}, "boundary must be one of"),
         ({"width": 1, "boundary": "constant", "fill": 0.5}, "fill must be one int64"),
         ({"width": 1, "out": np.ones(3)}, "but must be int64"),
-        ({"width": 10**6}, "at most 4096 regions"),
+        ({"width": 10**6}, "at most 20000 regions"),
     ):
         with pytest.raises(ValueError, match=message):
             hs.exchange_halo(x, **options)

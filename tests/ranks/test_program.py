@@ -137,6 +137,21 @@ def test_a_bad_feed_on_one_rank_reaches_all_that_would_wait():
         program.run({"h": good})
 
 
+def test_read_only_inputs_missing_inputs_and_reshard_many():
+    program, layout = hs.Program(), hs.Layout((4,), line(), [S0])
+    hs.broadcast(program.input("g", 2, "int64"), 0)
+    program.output(
+        "y", hs.reshard_many({0: program.input("x", layout, "float32")}, {0: (line(), [R])})[0]
+    )
+    x, array = hs.zeros(4, line(), [S0]), np.full(2, RANK)
+    array.flags.writeable = RANK != 0
+    check_tensor(program.run({"g": array, "x": x})["y"], np.zeros(4, "float32"))
+    check(array, [0, 0])
+    del array
+    with pytest.raises(TypeError, match="input 'g' must be"):
+        program.run({"g": None, "x": x})
+
+
 def test_mistakes_in_recording_raise_at_once():
     program = hs.Program()
     g = program.input("g", 2, "int32")

@@ -68,6 +68,24 @@ def test_different_groups_may_start_in_different_orders():
         check(array, np.full(LARGE, float(n) if n > RANK else 1.0))
 
 
+def test_communicators_of_the_same_ranks_are_different_groups():
+    comms, arrays = [WORLD.Dup(), WORLD.Dup()], [put([1]), put([100])]
+    order = [0, 1][:: (-1) ** RANK]
+    for task in [hs.all_reduce(arrays[k], group=comms[k], async_op=True) for k in order]:
+        task.wait()
+    check(arrays[0], [SIZE])
+    check(arrays[1], [100 * SIZE])
+    for comm in comms:
+        comm.Free()
+
+
+def test_freed_communicators_leak_nothing():
+    for _ in range(2100 if SIZE <= 2 else 5):  # MPICH has about 2,045
+        comm = WORLD.Dup()
+        hs.barrier(comm)
+        comm.Free()
+
+
 @ranks(2)
 def test_starting_a_task_never_blocks():
     array = put(np.ones(LARGE))

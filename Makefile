@@ -1,0 +1,110 @@
+# Each target sets up what it needs in a virtual environment. `make help` lists them.
+
+PYTHON ?= python3
+VENV ?= .venv
+# "auto" takes the site's MPI if there is one; "wheel" always installs MPICH into $(VENV).
+MPI ?= auto
+MPIEXEC ?= mpiexec
+TEST_RANKS ?= 1 2 3 4 8
+BENCH_RANKS ?= 2
+# For parallel-h5py: the pkg-config name of a parallel HDF5. Set HDF5_DIR instead if there is none.
+HDF5_PKGCONFIG_NAME ?= $(if $(HDF5_DIR),,hdf5-openmpi)
+
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[2-9]\).*/\1/p')
+BIN := $(abspath $(VENV))/bin
+PIP := python -m pip install --quiet --disable-pip-version-check
+RUN := export PATH="$(BIN):$$PATH" &&
+# One rank's failure aborts the others.
+ON_RANKS := python -m mpi4py -m pytest -x -q -p no:cacheprovider tests/ranks
+
+export MPIEXEC INPUT
+# Open MPI refuses root, and more ranks than cores, unless it is told otherwise.
+export OMPI_ALLOW_RUN_AS_ROOT = 1
+export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
+export OMPI_MCA_rmaps_base_oversubscribe = 1
+export PRTE_MCA_rmaps_default_mapping_policy = :oversubscribe
+# Ranks that share cores need one BLAS thread each.
+export OMP_NUM_THREADS ?= 1
+
+.PHONY: help run test test-nodes test-peers test-cupy test-mpio test-slow test-slurm test-gpu \
+	parallel-h5py bench bench-peers bench-gpu lint docs clean
+.NOTPARALLEL:
+.PRECIOUS: $(VENV)/.extra-%
+
+help:
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "%-14s %s\n", $$1, $$2}'
+
+run: $(VENV)/.base ## Reshard and save on 4 ranks, restore on 3; INPUT=file takes your data
+	@$(RUN) sh jobs/roundtrip.sh "$$INPUT"
+
+test: $(VENV)/.extra-test ## The serial tests, then real ranks on the host and on the stand-in for CuPy
+	$(RUN) python -m pytest -q --doctest-modules hpcshard tests --ignore tests/ranks --ignore tests/standin --ignore tests/job.py
+	$(RUN) for n in $(TEST_RANKS); do echo "$$n ranks"; $(MPIEXEC) -n $$n $(ON_RANKS) || exit; done
+	$(RUN) for mode in 2:staged 3:aware 2:mixed; do echo "stand-in, $$mode"; \
+		$(MPIEXEC) -n $${mode%:*} $(ON_RANKS) --device standin-$${mode#*:} || exit; done
+
+test-nodes: $(VENV)/.extra-test ## 4 ranks on two "nodes" of this machine (MPICH only)
+	$(RUN) export MPIR_CVAR_NUM_CLIQUES=2 && $(MPIEXEC) -n 4 hpcshard doctor | grep "4 ranks on 2 nodes" && \
+		$(MPIEXEC) -n 4 $(ON_RANKS)
+
+test-peers: $(VENV)/.extra-test $(VENV)/.extra-peers ## Compare results with torch.distributed and DTensor
+	$(RUN) for n in 3 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m peer || exit; done
+
+test-cupy: $(VENV)/.extra-test $(VENV)/.extra-cuda12 ## Check names and arguments against the real CuPy; needs no GPU
+	$(RUN) python -m pytest -q -m cupy tests/tools
+
+test-mpio: $(VENV)/.extra-test parallel-h5py ## The checkpoint tests with both drivers; needs h5dump and h5repack
+	$(RUN) python -m pytest -q -m mpio tests/tools
+	$(RUN) for n in 1 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m "not peer" -k "checkpoint or damage or foreign or manager" || exit; done
+
+test-slow: $(VENV)/.extra-test ## Move and save more than 2 GiB; needs 16 GiB of memory
+	$(RUN) python -m pytest -q tests/launched -m "slow $$(test -e "$(VENV)/.parallel-h5py" || echo and not mpio)"
+
+test-slurm: $(VENV)/.extra-test ## Submit jobs/ to a private SLURM; needs root, and SLURM and munge installed
+	$(RUN) python -m pytest -q -m slurm tests/launched
+
+test-gpu: $(VENV)/.extra-test ## The tests on real CuPy; fails without a GPU
+	$(RUN) for mode in 1:gpu 2:gpu 4:gpu 2:gpu-staged; do \
+		$(MPIEXEC) -n $${mode%:*} $(ON_RANKS) --device $${mode#*:} || exit; done
+
+parallel-h5py: $(VENV)/.parallel-h5py ## Build h5py against the site's MPI and parallel HDF5
+
+bench: $(VENV)/.extra-plot ## Time hpcshard beside the peers that are installed; writes to out/
+	$(RUN) $(MPIEXEC) -n $(BENCH_RANKS) python -m benchmarks --json out/bench.json $(SUITES)
+	$(RUN) python -m benchmarks.report out/bench.png out/bench.json
+	$(RUN) python -m benchmarks.scale
+
+bench-peers: $(VENV)/.extra-peers ## Install PyTorch and mpi4py-fft (which needs FFTW) for bench
+	$(RUN) $(PIP) mpi4py-fft && python -m benchmarks.planners
+
+bench-gpu: $(VENV)/.base ## Time packing, reducing and resharding on a GPU
+	$(RUN) $(MPIEXEC) -n $(BENCH_RANKS) python -m benchmarks --json out/bench-gpu.json gpu
+
+lint: $(VENV)/.extra-lint ## ruff on all code, and mypy on the package
+	$(RUN) ruff check . && ruff format --check . && mypy
+
+docs: $(VENV)/.extra-docs ## Build the manual into docs/_build
+	$(RUN) python -m sphinx -q -W docs docs/_build
+
+clean: ## Remove the environment and all output
+	rm -rf "$(VENV)" out build docs/_build *.egg-info
+
+$(VENV)/.base: setup.cfg
+	$(PYTHON) -m venv "$(VENV)"
+	$(RUN) $(PIP) --editable ".$(if $(CUDA),[cuda$(if $(filter 12,$(CUDA)),12,13)])"
+	@$(RUN) if [ "$(MPI)" = auto ] && command -v $(firstword $(MPIEXEC)) >/dev/null && \
+		MPI4PY_RC_INITIALIZE=0 python -c "import mpi4py.MPI" 2>/dev/null; \
+	then echo "Using the MPI of $$(command -v $(firstword $(MPIEXEC)))"; \
+	else echo "Installing MPICH" && $(PIP) --editable ".[mpich]"; fi
+	@touch "$@"
+
+$(VENV)/.extra-%: $(VENV)/.base
+	$(RUN) $(PIP) --editable ".[$*]"
+	@touch "$@"
+
+$(VENV)/.parallel-h5py: $(VENV)/.base
+	$(RUN) $(PIP) "setuptools>=77" wheel Cython pkgconfig
+	$(RUN) CC=mpicc HDF5_MPI=ON $(if $(HDF5_PKGCONFIG_NAME),HDF5_PKGCONFIG_NAME=$(HDF5_PKGCONFIG_NAME)) $(PIP) \
+		--force-reinstall --no-deps --no-cache-dir --no-build-isolation --no-binary=h5py h5py
+	$(RUN) python -c "import h5py; assert h5py.get_config().mpi"
+	@touch "$@"
