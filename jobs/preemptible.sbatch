@@ -17,7 +17,9 @@ export HPCSHARD_TIMEOUT=300
 # Preemption sends SIGTERM to this shell too. It has to outlive the ranks, which are saving.
 trap : TERM USR1
 
-srun python jobs/simulation.py "$@"
+# SLURM_NTASKS keeps its first value, even if the job has been given another size since.
+tasks=$(squeue --noheader --jobs "$SLURM_JOB_ID" --Format NumTasks | tr -d ' ')
+srun --ntasks="$tasks" python jobs/simulation.py "$@"
 status=$?
 if [ "$status" -eq 75 ]; then  # stopped early, and saved
     exec scontrol requeue "$SLURM_JOB_ID"

@@ -54,7 +54,7 @@ class ReshardPlan:
         if largest // max(self._budget // 8 // self._dtype.itemsize, 1) > _MOST_PIECES:
             raise ValueError(
                 f"max_buffer_bytes={self._budget} would cut a shard of {largest} elements into "
-                f"more than {_MOST_PIECES} pieces; it counts bytes, and the default is {DEFAULT_BUDGET}"
+                f"over {_MOST_PIECES} pieces; it counts bytes, and the default is {DEFAULT_BUDGET}"
             )
         if ranks_per_node is not None:
             ranks_per_node = as_int(ranks_per_node, "ranks_per_node", least=1)
