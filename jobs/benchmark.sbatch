@@ -7,6 +7,7 @@
 #SBATCH --exclusive
 #SBATCH --time=01:00:00
 set -euo pipefail
+export SLURM_KILL_BAD_EXIT=1  # a killed task ends the step
 
 export SLURM_MPI_TYPE="${SLURM_MPI_TYPE:-pmi2}"  # pmi2 suits MPICH, pmix Open MPI
 export OMP_NUM_THREADS=1

@@ -5,6 +5,7 @@
 #SBATCH --ntasks=4
 #SBATCH --time=00:10:00
 set -euo pipefail
+export SLURM_KILL_BAD_EXIT=1  # a killed task ends the step
 
 export SLURM_MPI_TYPE="${SLURM_MPI_TYPE:-pmi2}"  # pmi2 suits MPICH, pmix Open MPI
 export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}"

@@ -7,6 +7,7 @@
 #SBATCH --gpus-per-node=4
 #SBATCH --time=00:30:00
 set -euo pipefail
+export SLURM_KILL_BAD_EXIT=1  # a killed task ends the step
 
 export SLURM_MPI_TYPE="${SLURM_MPI_TYPE:-pmix}"  # pmix suits Open MPI, pmi2 MPICH
 export HPCSHARD_DEVICE=cuda                      # an error, rather than the CPU, if a task has no GPU

@@ -1,6 +1,7 @@
 """The route of a halo exchange: a wanted box that overlaps its neighbours.
 
-Only the halos along split axes are fetched. The rest is then made of what the rank has.
+A rank first pads its part along the axes that it holds whole. The halos along the split axes are
+then cut from the neighbours' padded arrays, so that those of slabs need no packing.
 """
 
 import functools
@@ -29,23 +30,28 @@ def halo_route(
     nodes: Ints | None = None,
 ) -> Route:
     """Plan the filling of padded local arrays."""
-    held = table_of(layout, INPUT)
+    split = np.array([edges.shape[1] > 2 for _, edges in grid_of(layout)], bool)
+    across, within = np.array(widths, np.int64) * split, np.array(widths, np.int64) * ~split
+    table = table_of(layout, OUTPUT)
+    held = replace(table, hi=table.hi + 2 * within, shift=table.shift + across)
     shards = held.per_replica()
-    split = [edges.shape[1] > 2 for _, edges in grid_of(layout)]
     # Along each axis a padded shard is a few runs of the array: (lo, hi, shift), for every rank.
     runs = [
-        list(_runs(shards.lo[:, k], shards.hi[:, k], layout.shape[k], widths[k], boundaries[k]))
-        for k in range(len(widths))
+        list(_runs(shards.lo[:, k], shards.hi[:, k], layout.shape[k], int(width), boundaries[k]))
+        for k, width in enumerate(across)
     ]
-    fetched = [axis if is_split else axis[:1] for axis, is_split in zip(runs, split, strict=True)]
-    boxes = list(itertools.product(*fetched))[1:]  # the first is the interior
+    boxes = list(itertools.product(*runs))[1:]  # the first is the rank's own
     corners = np.array(boxes, np.int64).reshape(len(boxes), len(runs), 3, len(shards))
     lo, hi, shift = corners.transpose(2, 0, 3, 1).reshape(3, len(boxes) * len(shards), len(runs))
-    rows = np.tile(np.arange(len(shards)), len(boxes))
-    wanted = replace(shards.take(rows, lo=lo, hi=hi, shift=shift), array=OUTPUT)
+    wanted = shards.take(np.tile(np.arange(len(shards)), len(boxes)), lo=lo, hi=hi, shift=shift)
     move = Move(held.filled(), wanted.filled(), dtype, copies=None, nodes=nodes)
-    sides = list(zip(widths, boundaries, split, strict=True))
-    return Route([move], finish=functools.partial(_local_work, layout, sides, fill, dtype))
+    beyond = functools.partial(_beyond, layout, boundaries, fill, dtype)
+
+    def begin(rank: int) -> list[Copy | Fill]:
+        interior = region(OUTPUT, tuple(widths), layout.local_shape(rank) or ())
+        return [Copy(interior, Region(INPUT, (...,))), *beyond(within.tolist(), True, rank)]
+
+    return Route([move], begin=begin, finish=functools.partial(beyond, across.tolist(), False))
 
 
 def _runs(lo: Ints, hi: Ints, length: int, width: int, boundary: str) -> Iterator[tuple[Ints, ...]]:
@@ -59,14 +65,21 @@ def _runs(lo: Ints, hi: Ints, length: int, width: int, boundary: str) -> Iterato
             yield *inside, width - lo + offset
 
 
-def _local_work(
-    layout: Layout, sides: Sequence[tuple[int, str, bool]], fill: Any, dtype: DType, rank: int
+def _beyond(
+    layout: Layout,
+    boundaries: Sequence[str],
+    fill: Any,
+    dtype: DType,
+    widths: Sequence[int],
+    wrap: bool,
+    rank: int,
 ) -> list[Copy | Fill]:
-    """Copy the interior, then fill beyond the array's ends, axis by axis as `numpy.pad` does."""
-    interior = region(OUTPUT, tuple(side[0] for side in sides), layout.local_shape(rank) or ())
-    ops: list[Copy | Fill] = [Copy(interior, Region(INPUT, (...,)))]
+    """Fill what lies beyond the array's ends, axis by axis; periodic axes only if ``wrap``."""
+    ops: list[Copy | Fill] = []
     for axis, own in enumerate(layout.box(rank) or ()):
-        (width, boundary, split), length = sides[axis], layout.shape[axis]
+        width, boundary, length = widths[axis], boundaries[axis], layout.shape[axis]
+        if not width:
+            continue
 
         def layers(start: int, stop: int, axis: int = axis) -> Region:
             return Region(OUTPUT, (*[slice(None)] * axis, slice(start, stop)))
@@ -74,7 +87,7 @@ def _local_work(
         first = width - own.start  # where the array begins and ends in the padded one
         stop, end = first + length, own.stop - own.start + 2 * width
         if boundary == "periodic":
-            for done in range(0, width, length) if width and not split else ():
+            for done in range(0, width, length) if wrap else ():
                 count = min(length, width - done)
                 ops.append(
                     Copy(layers(first - done - count, first - done), layers(stop - count, stop))

@@ -47,7 +47,7 @@ def route_between(
     way.reduce_up_a_tree()
     way.gather_up_a_tree(src.shape)
     way.deliver()
-    return Route(way.moves, way.scratch, finish)
+    return Route(way.moves, way.scratch, finish=finish)
 
 
 def destination(

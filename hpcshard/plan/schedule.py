@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import add, itemgetter
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from .boxes import Point, block_shape, blocks
 from .moves import LONG
 from .steps import (
     Copy,
+    Fill,
     Incoming,
     Message,
     Patch,
@@ -118,6 +119,9 @@ class _Builder:
         self.scratch_used = 0
         # A route's scratch arrays are -1, -2, ...: the end of its list, backwards.
         ids = [[*leg.arrays, *[self._keep(*a) for a in leg.route.scratch][::-1]] for leg in batch]
+        self._local(
+            [(leg.route.begin, a) for leg, a in zip(batch, ids, strict=True) if leg.route.begin]
+        )
         for depth in range(max(len(leg.route.stages) for leg in batch)):
             stages = [
                 (leg.route.stages[depth], arrays)
@@ -129,16 +133,20 @@ class _Builder:
             else:
                 self._stream(*stages[0])
             self.at_start = False
-        last = Round(barrier=True)
-        for leg, arrays in zip(batch, ids, strict=True):
-            for op in leg.route.finish(self.rank):
-                op = op._replace(target=op.target._replace(array=arrays[op.target.array]))
+        self._local([(leg.route.finish, arrays) for leg, arrays in zip(batch, ids, strict=True)])
+
+    def _local(self, work: list[tuple[Callable[[int], list[Copy | Fill]], list[int]]]) -> None:
+        """Add a round without messages."""
+        now = Round(barrier=True)
+        for ops, ids in work:
+            for op in ops(self.rank):
+                op = op._replace(target=op.target._replace(array=ids[op.target.array]))
                 if isinstance(op, Copy):
-                    op = op._replace(source=op.source._replace(array=arrays[op.source.array]))
-                last.meanwhile.append(op)
-        if last.meanwhile:
-            self.rounds.append(last)
-        self.at_start = False
+                    op = op._replace(source=op.source._replace(array=ids[op.source.array]))
+                now.meanwhile.append(op)
+        if now.meanwhile:
+            self.rounds.append(now)
+        self.at_start = self.at_start and not work
 
     def _keep(self, shape: Shape, dtype: DType) -> int:
         """Add a scratch array that lasts as long as the batch."""
@@ -193,6 +201,12 @@ class _Builder:
         itemsize = (accumulator(dtype) if reduction else dtype).itemsize
         most = min(self.piece_bytes, self.room // together) // itemsize
         outgoing, incoming = stage.transfers(self.rank)
+        own = []
+        if self.piece_bytes == HOST_PIECE and reduction is None and stage.contiguous:
+            # Nothing is read twice, so the cache is no help; and one large copy bypasses it.
+            most = self.room // together // itemsize
+            own = [box for box in incoming if isinstance(box.terms[0], Patch)]
+            incoming = [box for box in incoming if not isinstance(box.terms[0], Patch)]
 
         def key(name: Any, number: int, sender: int, receiver: int) -> Any:
             if short:  # all terms of a piece are next to each other at the receiver
@@ -208,6 +222,9 @@ class _Builder:
             for number, sender, piece in self._cut(transfer, ids, most, reduction):
                 pieces.append((key(transfer.name, number, sender, self.rank), piece))
         pieces.sort(key=itemgetter(0))
+        for box in own:
+            ((_, _, piece),) = self._cut(box, ids, math.prod(box.shape), None)
+            pieces.append(((), piece))
 
         wave = None
         for order, piece in pieces:

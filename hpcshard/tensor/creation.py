@@ -35,8 +35,9 @@ from ..runtime.ranks import from_runs
 from ..runtime.survey import Answers, survey
 from ..runtime.tasks import Steps
 from ..runtime.world import world
-from . import reshard
 from .dist_tensor import DistTensor, handle
+from .launch import launch
+from .moving import ALONE, Ready, prepare
 
 Mesh = ProcessMesh | DistAttr
 
@@ -249,12 +250,12 @@ def _pool_shapes(
 def _scatter(data: Any, mesh: Mesh, placements: Any, src: int, device: str | None) -> DistTensor:
     whole = handle(ProcessMesh([src]), [Replicate()], device_named("cpu"))
 
-    def ready() -> reshard.Ready:
+    def ready() -> Ready:
         whole._device = device_named(device)
         if world().rank == src:
             whole._local, whole._dtype = as_data(data, "data on rank src")
             whole._layout = layout_of(whole._local.shape, whole.mesh, [])
-        return reshard.prepare("shard_tensor", whole, mesh, placements)
+        return prepare("shard_tensor", whole, mesh, placements)
 
-    x: DistTensor = reshard.launch("shard_tensor", {"": (whole, mesh, placements)}, ready)
+    x: DistTensor = launch("shard_tensor", {ALONE: (whole, mesh, placements)}, ready)
     return x

@@ -15,7 +15,7 @@ from ..layout.values import Shape
 from .creation import shard_tensor
 from .dist_tensor import DistTensor, as_tensor, handle, is_known
 from .elementwise import resolved
-from .reshard import move
+from .launch import move
 
 Labels = list[str | int | None]
 """A name for each axis: "rows", "inner", "columns", a batch axis's place, or None if broadcast."""

@@ -16,7 +16,7 @@ from ..layout.placements import Partial, Placement, Shard, on_axis
 from ..layout.values import as_axis
 from .dist_tensor import DistTensor, handle, is_known
 from .elementwise import resolved
-from .reshard import move
+from .launch import move
 
 
 def reduce_axes(x: DistTensor, name: str, axis: Any, keepdims: bool) -> DistTensor:

@@ -15,7 +15,7 @@ from ..layout.placements import Partial, Placement, Shard
 from ..runtime.world import world
 from .creation import dtensor_from_local, shard_tensor
 from .dist_tensor import DistTensor, is_known
-from .reshard import move
+from .launch import move
 
 Spec = Sequence[Placement] | None
 

@@ -136,7 +136,8 @@ def test_a_signalled_job_requeues_itself_and_resumes_on_fewer_tasks(slurm):
     )
     stopped = int(re.search(r"saved step (\d+)", slurm.output(job))[1])
     assert 50 <= stopped < 3000
-    slurm("scontrol", "update", f"JobId={job}", "NumTasks=3", "NumCPUs=3", "StartTime=now")
+    # Not at once: slurmd refuses a job within a second or two of having ended it.
+    slurm("scontrol", "update", f"JobId={job}", "NumTasks=3", "NumCPUs=3", "StartTime=now+4")
     assert f"starting at step {stopped} on (x=1, y=3)" in slurm.finish(job)
 
     succeed(2, ROOT / "jobs/simulation.py", slurm.work / "straight", *args, seconds=120)

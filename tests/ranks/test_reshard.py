@@ -174,6 +174,13 @@ def test_a_handle_that_knows_no_shape_learns_it_in_a_reshard():
         assert y.mesh == last
 
 
+@ranks(3)
+def test_a_bystander_with_only_handles_returns_from_reshard_many():
+    x = hs.dtensor_from_local(np.ones(2) if RANK == 0 else None, line(1), [R])
+    y = hs.reshard_many({1: x}, {1: (line(2), [S0])})[1]
+    check(y.local, np.ones(1) if RANK < 2 else None)
+
+
 def test_memory_stays_within_the_budget():
     shape, budget = (1200, 1000), 1 << 20
     for before, after, dtype in ((P, R, "float16"), (S0, S1, "float64"), (P, S1, "float32")):
