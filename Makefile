@@ -38,7 +38,7 @@ run: $(VENV)/.base ## Reshard and save on 4 ranks, restore on 3; INPUT=file take
 	@$(RUN) sh jobs/roundtrip.sh "$$INPUT"
 
 test: $(VENV)/.extra-test ## The serial tests, then real ranks on the host and on the stand-in for CuPy
-	$(RUN) python -m pytest -q --doctest-modules hpcshard tests --ignore tests/ranks --ignore tests/standin --ignore tests/job.py
+	$(RUN) python -m pytest -q --ignore tests/ranks
 	$(RUN) for n in $(TEST_RANKS); do echo "$$n ranks"; $(MPIEXEC) -n $$n $(ON_RANKS) || exit; done
 	$(RUN) for mode in 2:staged 3:aware 2:mixed; do echo "stand-in, $$mode"; \
 		$(MPIEXEC) -n $${mode%:*} $(ON_RANKS) --device standin-$${mode#*:} || exit; done
