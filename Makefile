@@ -50,8 +50,8 @@ test-nodes: $(VENV)/.extra-test ## 4 ranks on two "nodes" of this machine (MPICH
 test-peers: $(VENV)/.extra-test $(VENV)/.extra-peers ## Compare results with torch.distributed and DTensor
 	$(RUN) for n in 3 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m peer || exit; done
 
-test-cupy: $(VENV)/.extra-test $(VENV)/.extra-cuda12 ## Check names and arguments against the real CuPy; needs no GPU
-	$(RUN) python -m pytest -q -m cupy tests/tools
+test-cupy: $(VENV)/.extra-test $(VENV)/.extra-cuda12 ## Without a GPU: names against the real CuPy, the examples, every fence
+	$(RUN) python -m pytest -q -m cupy tests/tools tests/launched
 
 test-mpio: $(VENV)/.extra-test parallel-h5py ## The checkpoint tests with both drivers; needs h5dump and h5repack
 	$(RUN) python -m pytest -q -m mpio tests/tools

@@ -10,16 +10,14 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from ..runtime.world import running
+from ..runtime.world import running, start_only_on_request
 from . import convert, doctor, files, plan
 from .output import complain, say_json
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    if "mpi4py.MPI" not in sys.modules:  # parallel h5py imports it, and a login node may forbid MPI
-        os.environ.setdefault("MPI4PY_RC_INITIALIZE", "0")
-        os.environ.setdefault("MPI4PY_RC_FINALIZE", "1")
+    start_only_on_request()
     parser = argparse.ArgumentParser(
         prog="hpcshard", description="Distributed tensors for MPI jobs."
     )

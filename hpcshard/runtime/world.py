@@ -115,6 +115,13 @@ def running() -> World | None:
     return _world
 
 
+def start_only_on_request() -> None:
+    """Keep parallel h5py from starting MPI when it is imported; a login node may forbid that."""
+    import mpi4py
+
+    mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+
+
 def load_mpi() -> Any:
     """Import ``mpi4py.MPI`` and make sure that MPI is initialised."""
     try:

@@ -65,17 +65,22 @@ def as_group(group: GroupLike) -> Group:
 
 def get_rank(group: GroupLike = None) -> int:
     """Return this process's rank in the job, or its place in a group (-1 outside it)."""
-    return world().rank if group is None else as_group(group).position
+    return _without_communicating(group).position
 
 
 def get_world_size(group: GroupLike = None) -> int:
     """Return the number of ranks in the job, or in a group."""
-    return world().size if group is None else as_group(group).size
+    return _without_communicating(group).size
 
 
 def get_local_rank() -> int:
     """Return this process's place among the job's ranks on its node."""
     return world().local_rank
+
+
+def _without_communicating(group: Any) -> Group:
+    """Resolve a group only to look at it; the first `as_group` of a communicator is collective."""
+    return as_group(ProcessMesh(world().ranks_of(group)) if is_communicator(group) else group)
 
 
 @functools.cache

@@ -10,7 +10,9 @@ import safetensors.numpy
 from launching import ROOT, STANDIN, code, launch, succeed
 
 JOBS = ROOT / "jobs"
-DEVICES = pytest.mark.parametrize("env", [{}, STANDIN], ids=["cpu", "standin"])
+DEVICES = pytest.mark.parametrize(
+    "env", [{}, pytest.param(STANDIN, marks=pytest.mark.cupy)], ids=["cpu", "standin"]
+)
 
 
 def number(label, output):

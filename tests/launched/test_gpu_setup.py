@@ -96,6 +96,7 @@ def fences():
     ]
 
 
+@pytest.mark.cupy
 @pytest.mark.parametrize(("path", "span"), fences())
 def test_removing_any_fence_fails_a_test(tmp_path, path, span):
     for name in ("hpcshard", "tests"):

@@ -34,6 +34,9 @@ def test_ranks_and_sizes():
     assert hs.get_rank(line(1)) == (0 if RANK == 0 else -1)
     node = WORLD.Split_type(MPI.COMM_TYPE_SHARED, key=RANK)
     assert hs.get_local_rank() == node.rank
+    if node.rank == 0:  # alone, so these must not be collective
+        assert (hs.get_rank(node), hs.get_world_size(node)) == (0, node.size)
+    node.Barrier()
     node.Free()
 
 
