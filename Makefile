@@ -27,7 +27,7 @@ export PRTE_MCA_rmaps_default_mapping_policy = :oversubscribe
 export OMP_NUM_THREADS ?= 1
 
 .PHONY: help run test test-nodes test-peers test-cupy test-mpio test-slow test-slurm test-gpu \
-	parallel-h5py bench bench-peers bench-gpu lint docs clean
+	parallel-h5py bench bench-gpu lint docs clean
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -69,13 +69,11 @@ test-gpu: $(VENV)/.extra-test ## The tests on real CuPy; fails without a GPU
 
 parallel-h5py: $(VENV)/.parallel-h5py ## Build h5py against the site's MPI and parallel HDF5
 
-bench: $(VENV)/.extra-plot ## Time hpcshard beside the peers that are installed; writes to out/
+bench: $(VENV)/.extra-plot $(VENV)/.extra-peers ## Time hpcshard beside its peers, into out/; SUITES="large small" chooses
+	@$(RUN) $(PIP) mpi4py-fft 2>/dev/null || echo "mpi4py-fft is left out: building it needs FFTW"
 	$(RUN) $(MPIEXEC) -n $(BENCH_RANKS) python -m benchmarks --json out/bench.json $(SUITES)
 	$(RUN) python -m benchmarks.report out/bench.png out/bench.json
-	$(RUN) python -m benchmarks.scale
-
-bench-peers: $(VENV)/.extra-peers ## Install PyTorch and mpi4py-fft (which needs FFTW) for bench
-	$(RUN) $(PIP) mpi4py-fft && python -m benchmarks.planners
+	$(RUN) python -m benchmarks.scale && python -m benchmarks.planners
 
 bench-gpu: $(VENV)/.base ## Time packing, reducing and resharding on a GPU
 	$(RUN) $(MPIEXEC) -n $(BENCH_RANKS) python -m benchmarks --json out/bench-gpu.json gpu

@@ -60,7 +60,8 @@ def draw(path: str, runs: list[Result]) -> None:
         panel.set_yticks(ratios, [f"{ratio:g}" for ratio in ratios])
         panel.grid(alpha=0.3)
     panels[0].set_ylabel("hpcshard's speed / the mpi4py call's")
-    panels[-1].legend(fontsize="small", loc="lower right")
+    if curves:
+        panels[-1].legend(fontsize="small", loc="lower right")
     figure.savefig(path, dpi=110)
 
 

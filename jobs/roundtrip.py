@@ -104,11 +104,10 @@ def timed(what: str, nbytes: int) -> Iterator[None]:
     started = time.perf_counter()
     yield
     hs.barrier()
-    seconds, size = time.perf_counter() - started, nbytes / 2**20
-    say(
-        f"{hs.get_world_size()} ranks {what} {size:.4g} MiB",
-        f"in {seconds * 1e3:.0f} ms ({size / seconds:.0f} MiB/s)",
-    )
+    seconds = time.perf_counter() - started
+    size = f"{nbytes / 2**20:.1f} MiB" if nbytes >= 2**20 else f"{nbytes} bytes"
+    speed = f"{nbytes / 2**20 / seconds:.1f} MiB/s"
+    say(f"{hs.get_world_size()} ranks {what} {size} in {seconds * 1e3:.0f} ms ({speed})")
 
 
 def say(*words: object) -> None:
