@@ -15,7 +15,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := python -m pip install --quiet --disable-pip-version-check
 RUN := export PATH="$(BIN):$$PATH" &&
 # One rank's failure aborts the others.
-ON_RANKS := python -m mpi4py -m pytest -x -q -p no:cacheprovider tests/ranks
+ON_RANKS := python -m mpi4py -m pytest -x -q --color=no -p no:cacheprovider tests/ranks
 
 export MPIEXEC INPUT
 # Open MPI refuses root, and more ranks than cores, unless it is told otherwise.

@@ -14,7 +14,7 @@ from . import native, safetensors
 from .blocks import Block, block_count
 from .contents import Contents, Entry
 from .drivers import Driver, as_bytes, checksum, parallel_driver
-from .errors import Crew
+from .errors import CheckpointError, Crew
 from .files import Draft
 from .progress import Progress
 
@@ -74,6 +74,7 @@ def write_file(
         safetensors.check(contents)
         lay_out = safetensors.lay_out
     with contextlib.ExitStack() as cleanup:
+        cleanup.push(lambda kind, *_: _wait_for_clean_up(crew, kind))
         news = ""
         if crew.leads:
             with crew.attempt():
@@ -107,3 +108,9 @@ def write_file(
                 draft.commit()
                 hooks.after_commit()
     crew.check()
+
+
+def _wait_for_clean_up(crew: Crew, raised: type[BaseException] | None) -> None:
+    """Hold back a failure until the leader has removed the draft, as it may well abort the job."""
+    if raised is CheckpointError:
+        crew.alike("")
