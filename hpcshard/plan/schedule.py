@@ -201,12 +201,6 @@ class _Builder:
         itemsize = (accumulator(dtype) if reduction else dtype).itemsize
         most = min(self.piece_bytes, self.room // together) // itemsize
         outgoing, incoming = stage.transfers(self.rank)
-        own = []
-        if self.piece_bytes == HOST_PIECE and reduction is None and stage.contiguous:
-            # Nothing is read twice, so the cache is no help; and one large copy bypasses it.
-            most = self.room // together // itemsize
-            own = [box for box in incoming if isinstance(box.terms[0], Patch)]
-            incoming = [box for box in incoming if not isinstance(box.terms[0], Patch)]
 
         def key(name: Any, number: int, sender: int, receiver: int) -> Any:
             if short:  # all terms of a piece are next to each other at the receiver
@@ -222,9 +216,6 @@ class _Builder:
             for number, sender, piece in self._cut(transfer, ids, most, reduction):
                 pieces.append((key(transfer.name, number, sender, self.rank), piece))
         pieces.sort(key=itemgetter(0))
-        for box in own:
-            ((_, _, piece),) = self._cut(box, ids, math.prod(box.shape), None)
-            pieces.append(((), piece))
 
         wave = None
         for order, piece in pieces:
