@@ -14,6 +14,9 @@ from .seam import Array, Buffers
 
 _FEW_ELEMENTS = 2048
 _SHORT_ROW = 128  # bytes
+# glibc copies runs that fit the L2 cache with a string instruction, which does not read the target
+# first. Above that, and below a threshold that may be hundreds of MiB, it is up to a fifth slower.
+_LONGEST_RUN = 256 << 10
 
 _UFUNCS = {op: getattr(np, name) for op, name in UFUNCS.items()}
 
@@ -66,15 +69,17 @@ class Host:
         return array if array.flags.c_contiguous and array.dtype.isnative else None
 
     def copy(self, target: Array, source: Array) -> None:
-        if target.size > _FEW_ELEMENTS and (target.shape, target.dtype) == (
-            source.shape,
-            source.dtype,
-        ):
+        if target.size > _FEW_ELEMENTS and target.shape == source.shape:
+            if target.flags.c_contiguous and source.flags.c_contiguous:
+                target, source = target.reshape(-1), source.reshape(-1)
+                step = _LONGEST_RUN // target.itemsize
+                for at in range(0, target.size, step):
+                    target[at : at + step] = source[at : at + step]
+                return
             rows = _short_rows(target.shape, target.strides, source.strides, target.itemsize)
-            if rows is not None:
+            if rows is not None and target.dtype == source.dtype:
                 target, source = (
-                    target.reshape(rows[0]).view(rows[1]),
-                    source.reshape(rows[0]).view(rows[1]),
+                    array.reshape(rows[0]).view(rows[1]) for array in (target, source)
                 )
         target[...] = source  # NumPy does nothing if they are the same memory
 

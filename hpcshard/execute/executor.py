@@ -71,15 +71,15 @@ class Executor:
         if (own := self._exposed(message)) is not None:
             return own
         shared = self._outboxes
-        slot = shared and shared.may_carry(message.peer, message.nbytes) and shared.take()
-        buffer, start = (slot[0], -message.offset) if slot else (self._wire, base)
+        room = shared and shared.take(message.peer, message.nbytes)
+        buffer, start = (room[0], room[1] - message.offset) if room else (self._wire, base)
         for where, span in message.pieces:
             assert where is not None
             packed = self._worker.view(buffer, start, span)
             self._worker.copy(packed, self._arrays[where.array][where.index])
-        if shared and slot:
+        if shared and room:
             shared.sync()
-            return slot[1]
+            return room[2]
         return self._bytes(message, base)
 
     def _post(self, now: Round, base: int, outgoing: list[Any]) -> _Flight:
@@ -106,8 +106,9 @@ class Executor:
             buffer, start = self._wire, base
             length = statuses[len(now.sends) + k].count if shared else message.nbytes
             if shared and length < message.nbytes:
-                buffer, start = shared.open(message.peer, length), -message.offset
-                borrowed.append((message.peer, length))
+                buffer, start = shared.open(message.peer, length)
+                start -= message.offset
+                borrowed.append((message.peer, length, message.nbytes))
             elif in_place[k]:
                 continue
             for where, span in message.pieces:
@@ -123,9 +124,9 @@ class Executor:
                 for place in places
             ]
             worker.reduce(arrays[target.array][target.index], operands, reduction)
-        for peer, slot in borrowed:
+        for slots in borrowed:
             assert shared is not None
-            shared.give_back(peer, slot)
+            shared.give_back(*slots)
 
     def _exposed(self, message: Message) -> Array | None:
         """Return the array of a message of one piece, if MPI can use it as it is."""

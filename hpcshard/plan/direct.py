@@ -21,6 +21,7 @@ class Direct:
     receives: list[tuple[int, Shape, list[int | Patch]]]
     """The array, its shape, and its terms."""
     reduction: Reduction | None = None
+    contiguous = True
 
     def transfers(self, rank: int) -> tuple[list[Outgoing], list[Incoming]]:
         """List what this rank sends and obtains. Two ranks exchange at most one array each way."""

@@ -45,6 +45,12 @@ class Move:
             sent = min(sent, self.held.heaviest * self.copies)
         return sent, self.wanted.heaviest
 
+    @property
+    def contiguous(self) -> bool:
+        """Whether boxes are likely to need no packing: all have the same, whole rows."""
+        rows = [(table.hi - table.lo)[:, 1:] for table in (self.held, self.wanted)]
+        return self.copies is not None and all((extents == rows[0][:1]).all() for extents in rows)
+
     def transfers(self, rank: int) -> tuple[list[Outgoing], list[Incoming]]:
         """List what a rank sends and obtains."""
         if not len(self.wanted):

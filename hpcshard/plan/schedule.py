@@ -199,7 +199,10 @@ class _Builder:
         short = reduction is not None and reduction.terms <= LONG
         together = 2 * reduction.terms if reduction and short else 2 + 2 * bool(reduction)
         itemsize = (accumulator(dtype) if reduction else dtype).itemsize
-        most = min(self.piece_bytes, self.room // together) // itemsize
+        # What is neither packed nor reduced gains nothing from the cache, and MPI likes it large.
+        as_it_is = reduction is None and self.piece_bytes == HOST_PIECE and stage.contiguous
+        piece_bytes = self.room if as_it_is else self.piece_bytes
+        most = min(piece_bytes, self.room // together) // itemsize
         outgoing, incoming = stage.transfers(self.rank)
 
         def key(name: Any, number: int, sender: int, receiver: int) -> Any:
@@ -216,15 +219,21 @@ class _Builder:
             for number, sender, piece in self._cut(transfer, ids, most, reduction):
                 pieces.append((key(transfer.name, number, sender, self.rank), piece))
         pieces.sort(key=itemgetter(0))
+        self._add_rounds(pieces, dtype, self.room if reduction else 2 * piece_bytes)
 
-        wave = None
+    def _add_rounds(self, pieces: list[tuple[Any, _Piece]], dtype: DType, enough: int) -> None:
+        """Give each piece number a round. One with ``enough`` bytes takes no further peers."""
+        last: tuple[Any, ...] = ()
         for order, piece in pieces:
             messages = sum(isinstance(term, int) for term in piece.terms) + (piece.to is not None)
-            needed = messages * _nbytes(piece.shape, dtype)
-            if order[:2] != wave or self.rounds[-1].nbytes + needed > self.room:
-                self.rounds.append(Round(barrier=wave is None))
-                wave = order[:2]
+            if (
+                order[:2] != last[:2]
+                or self.rounds[-1].nbytes + messages * _nbytes(piece.shape, dtype) > self.room
+                or (order[2] != last[2] and self.rounds[-1].nbytes >= enough)
+            ):
+                self.rounds.append(Round(barrier=not last))
             _place(self.rounds[-1], piece, dtype)
+            last = order
 
     def _cut(
         self, transfer: Incoming, ids: list[int], most: int, reduction: Reduction | None

@@ -67,6 +67,10 @@ class Stage(Protocol):
     def traffic(self) -> tuple[int, int]:
         """Upper bounds on the elements that a rank sends in all, and that it gets from one peer."""
 
+    @property
+    def contiguous(self) -> bool:
+        """Whether boxes are likely to need no packing at either end."""
+
     def transfers(self, rank: int) -> tuple[list[Outgoing], list[Incoming]]:
         """List what a rank sends and obtains."""
 

@@ -1,7 +1,7 @@
 """Shared memory through which the ranks of one node hand each other packed pieces.
 
 A packed piece that goes through MPI is copied three times; through here, twice. The sender packs
-into a free slot of its own outbox, and sends a notice in place of the data. If no slot is free it
+into free slots of its own outbox, and sends a notice in place of the data. If too few are free it
 sends the data as usual, so nobody ever waits for a slot.
 """
 
@@ -16,11 +16,11 @@ import numpy as np
 from . import environment
 from .world import World, after_start
 
-SLOTS = 4
-SLOT_BYTES = 1 << 20
-LEAST_BYTES = 64 << 10
-"""Smaller messages gain nothing. A notice, whose length is its slot's number, is smaller still."""
+SLOTS = 64
+SLOT_BYTES = 64 << 10
+"""Smaller messages gain nothing. A notice, whose length is its first slot's number, is smaller."""
 
+_MOST_BYTES = 1 << 20
 _HEADER = 4096  # one flag for each slot, set by its owner and cleared by its reader
 _NOTICES = [bytes(slot) for slot in range(SLOTS)]
 
@@ -36,39 +36,39 @@ class Outboxes:
         self._window.Lock_all(job.mpi.MODE_NOCHECK)
         self._lock = threading.Lock()
         self._flags: dict[int, memoryview] = {}
-        self._slots: dict[int, list[Any]] = {}
+        self._slots: dict[int, Any] = {}
         for place, rank in enumerate(job.ranks_of(job.node)):
             memory = np.frombuffer(self._window.Shared_query(place)[0], np.uint8, size)
             self._flags[rank] = memory.data[:SLOTS]
-            self._slots[rank] = list(memory[_HEADER:].reshape(SLOTS, SLOT_BYTES))
+            self._slots[rank] = memory[_HEADER:]
         self._own_flags, self._own_slots = self._flags[job.rank], self._slots[job.rank]
         self._own_flags[:] = bytes(SLOTS)
         self.sync = self._window.Sync
         """Orders this rank's reads and writes of the slots against its notices and flags."""
 
-    def may_carry(self, peer: int, nbytes: int) -> bool:
-        """Tell, in the same way at both ends, whether a message might come as a notice."""
-        return LEAST_BYTES <= nbytes <= SLOT_BYTES and peer in self._slots
-
-    def take(self) -> tuple[Any, bytes] | None:
-        """Claim a slot; return its memory and its notice, or None if all are in use."""
+    def take(self, peer: int, nbytes: int) -> tuple[Any, int, bytes] | None:
+        """Claim room for a message; return the outbox, the place in it and the notice, or None."""
+        if not SLOT_BYTES <= nbytes <= _MOST_BYTES or peer not in self._slots:
+            return None
+        count = -(-nbytes // SLOT_BYTES)
         with self._lock:
-            slot = self._own_flags.tobytes().find(0)
-            if slot < 0:
+            first = self._own_flags.tobytes().find(bytes(count))
+            if first < 0:
                 return None
-            self._own_flags[slot] = 1
+            self._own_flags[first : first + count] = b"\1" * count
         self.sync()
-        return self._own_slots[slot], _NOTICES[slot]
+        return self._own_slots, first * SLOT_BYTES, _NOTICES[first]
 
-    def open(self, peer: int, slot: int) -> Any:
-        """Return the memory that a peer's notice points to."""
+    def open(self, peer: int, first: int) -> tuple[Any, int]:
+        """Return the outbox, and the place in it, that a peer's notice points to."""
         self.sync()
-        return self._slots[peer][slot]
+        return self._slots[peer], first * SLOT_BYTES
 
-    def give_back(self, peer: int, slot: int) -> None:
-        """Let a peer use its slot again."""
+    def give_back(self, peer: int, first: int, nbytes: int) -> None:
+        """Let a peer use a message's slots again."""
         self.sync()
-        self._flags[peer][slot] = 0
+        count = -(-nbytes // SLOT_BYTES)
+        self._flags[peer][first : first + count] = bytes(count)
 
 
 def close() -> None:

@@ -116,6 +116,15 @@ def test_no_message_nears_2_gib_whatever_the_budget():
     assert schedule_for(plan, 0).round_bytes < 1 << 29
 
 
+def test_packed_pieces_go_to_few_peers_at_once_and_contiguous_ones_are_large():
+    src, mesh = Layout((8192, 8192), grid(8), [S0]), grid(8)
+    for placement, largest in ((S1, 1 << 20), (R, 8 << 20)):
+        plan = plan_reshard(src, Layout(src.shape, mesh, [placement]), "float32")
+        rounds = schedule_for(plan, 3).rounds
+        assert {m.nbytes for now in rounds for m in now.sends + now.receives} == {largest}
+        assert max(len(now.sends) for now in rounds) == 1
+
+
 def test_a_pencil_transpose_involves_one_row_of_a_huge_mesh():
     mesh, shape = grid(250, 400), (1000, 1200, 800)
     plan = plan_reshard(

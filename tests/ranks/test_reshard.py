@@ -58,6 +58,27 @@ def test_arrays_that_stream(seed):
         check(out.local, scenario.after(RANK))
 
 
+def test_packed_pieces_of_many_sizes_under_way_at_once():
+    meshes = [line(count) for count in {SIZE, max(SIZE - 1, 1), min(SIZE, 2)}]
+    wholes = [oracle.numbered((rows, 1003), "int32") for rows in (130, 777, 3001)]
+    moves = [(whole, mesh) for whole in wholes for mesh in meshes]
+    tasks = [
+        hs.reshard(hs.shard_tensor(whole, mesh, [S1]), mesh, [S0], async_op=True)
+        for whole, mesh in moves
+    ]
+    for (whole, _), task in zip(moves, tasks, strict=True):
+        check_tensor(task.wait(), whole)
+
+
+def test_large_contiguous_boxes_of_arrays_that_are_not_contiguous():
+    whole = oracle.numbered((SIZE * 700 + 1, 1001), "int32")
+    x = hs.shard_tensor(whole, line(), [S0], device="cpu")
+    local = np.asfortranarray(x.local) if RANK % 2 else x.local.astype(">i4")
+    out = np.zeros(whole.shape, "int32", order="C" if RANK % 3 else "F")
+    hs.reshard(hs.dtensor_from_local(local, line(), [S0], shape=whole.shape), line(), [R], out=out)
+    check(out, whole)
+
+
 @pytest.mark.parametrize("dtype", oracle.DTYPES)
 def test_every_reduction_of_every_dtype(dtype):
     for op in oracle.ops_for(dtype):
