@@ -1,15 +1,19 @@
 """Saving and loading, beside raw writes, parallel h5py and torch.distributed.checkpoint."""
 
 import contextlib
+import gc
+import mmap
 import os
+import random
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import h5py
+from mpi4py import MPI
 
 import hpcshard as hs
 from hpcshard.plan.schedule import DEFAULT_BUDGET
@@ -17,12 +21,8 @@ from hpcshard.plan.schedule import DEFAULT_BUDGET
 from . import peers
 from .harness import MESH, OURS, PLACEMENTS, RANK, SIZE, WORLD, Row, pattern, race, rows, verify
 
-RAW, DCP, MPIO, COPY = (
-    "raw write with fsync",
-    "torch.distributed.checkpoint",
-    "h5py mpio",
-    "a copy of the state",
-)
+RAW, UNCACHED = "raw write with fsync", "raw write with O_DIRECT"
+DCP, MPIO, COPY = "torch.distributed.checkpoint", "h5py mpio", "a copy of the state"
 SHAPE = (-(-8192 // SIZE) * SIZE, -(-16384 // SIZE) * SIZE)  # 512 MiB
 
 
@@ -39,7 +39,8 @@ def scratch() -> Iterator[Path]:
 
 
 def clear(folder: Path) -> None:
-    """Remove the files of the last turn, so that no contender pays for that."""
+    """Remove the files and the garbage of the last turn, so that no contender pays for that."""
+    gc.collect()
     hs.barrier()
     if RANK == 0:
         shutil.rmtree(folder)
@@ -56,6 +57,27 @@ def dcp(action: str, state: dict[str, Any], folder: Path) -> None:
         getattr(checkpoint, action)(state, checkpoint_id=folder / "dcp")
 
 
+def uncached_write(folder: Path, nbytes: int) -> dict[str, Callable[[], None]]:
+    """Give the disk's own floor, a write past the page cache, if the file system has that."""
+    pages = mmap.mmap(-1, nbytes - nbytes % mmap.PAGESIZE, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)  # as NumPy does
+    pages.write(random.randbytes(mmap.PAGESIZE) * (nbytes // mmap.PAGESIZE))
+
+    def write() -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_DIRECT
+        with open(os.open(folder / f"raw{RANK}", flags), "wb", buffering=0) as file:
+            file.write(pages)
+            os.fsync(file.fileno())
+
+    try:
+        write()
+        works = True
+    except OSError:
+        works = False
+    return {UNCACHED: write} if WORLD.allreduce(works, MPI.LAND) else {}
+
+
 def large() -> Iterator[Row]:
     """One tensor of 512 MiB."""
     with scratch() as folder:
@@ -68,12 +90,11 @@ def large() -> Iterator[Row]:
                     file.write(x.local)
                     os.fsync(file.fileno())
 
-            seconds = race(
-                {OURS: lambda x=x: hs.save(path, {"x": x}), RAW: raw},
-                7,
-                prepare=lambda: clear(folder),
-            )
-            yield from rows(f"save 512 MiB, split by {name}", seconds, {RAW: 1 / 1.2})
+            contenders = {OURS: lambda x=x: hs.save(path, {"x": x}), RAW: raw}
+            contenders |= uncached_write(folder, x.local.nbytes)
+            seconds = race(contenders, 11, prepare=lambda: clear(folder))
+            targets = {RAW: 1 / 1.2, UNCACHED: None}
+            yield from rows(f"save 512 MiB, split by {name}", seconds, targets)
 
         hs.save(path, {"x": x})
         target = pattern(SHAPE, "S1")
@@ -147,7 +168,9 @@ def many() -> Iterator[Row]:
             loads[name]()
             for key, x in state.items():
                 verify(name, target[key].local, x.local)
-        yield from rows("load 2,000 small tensors", race(loads, 7), {MPIO: 1, DCP: 1})
+        yield from rows(
+            "load 2,000 small tensors", race(loads, 11, prepare=gc.collect), {MPIO: 1, DCP: 1}
+        )
 
 
 def memory() -> Iterator[Row]:

@@ -66,6 +66,14 @@ def block_count(entry: Entry) -> int:
     return math.prod(-(-extent // step) for extent, step in pairs)
 
 
+def offset_of(entry: Entry, block: Block) -> int:
+    """Return where a block of a contiguous array starts in its file."""
+    index = 0
+    for at, extent in zip(block.start, stored_shape(entry), strict=True):
+        index = index * extent + at
+    return int(entry.node["offset"] + index * entry.dtype.itemsize)
+
+
 def waves_out(entry: Entry, layout: Layout, turn: int) -> Iterable[Wave]:
     """Plan the way from a tensor to its blocks. ``turn`` spreads small arrays over the ranks."""
     plan = _few_waves_out if entry.nbytes <= BLOCK_BYTES else _waves_out

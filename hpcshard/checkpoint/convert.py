@@ -106,14 +106,18 @@ def _copy(source: str, pairs: list[tuple[Entry, Entry]], writer: Writer) -> None
     with contextlib.closing(Driver(source)) as reader:
         for turn, (old, new, box) in enumerate(stretches):
             if turn % (_CHECK_EVERY * crew.channel.size) == 0:
-                crew.check()
+                writer.check()
             if turn % crew.channel.size == crew.channel.position and not crew.failure:
                 with crew.attempt():
-                    data = _read(reader, source, old, box)
-                    for block, start in blocks_meeting(new, box):
-                        part = data[slices(start, block.shape)]
-                        writer.write(new, block, part.astype(new.raw_dtype, copy=False))
+                    _write(writer, new, box, _read(reader, source, old, box))
             writer.progress.update(math.prod(map(len, box)) * new.dtype.itemsize)
+
+
+def _write(writer: Writer, new: Entry, box: tuple[range, ...], data: np.ndarray) -> None:
+    for block, start in blocks_meeting(new, box):
+        part = data[slices(start, block.shape)]
+        writer.write([(new, block, part.astype(new.raw_dtype, copy=False))])
+    writer.settle()
 
 
 def _stretches(old: Entry, new: Entry) -> Iterator[tuple[range, ...]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from typing import Any
 
@@ -11,10 +12,11 @@ import xxhash
 
 from ..plan.description import format_boxes
 from ..runtime.cartesian import cartesian_comm
-from .blocks import Block, stored_shape
+from .blocks import Block, offset_of
 from .contents import Entry
 from .errors import CheckpointError, Crew
-from .files import read_all, write_all
+from .files import open_shared, read_all
+from .outlet import Outlet
 
 DRIVERS = "auto", "direct", "mpio"
 
@@ -26,11 +28,12 @@ class Driver:
     """One rank's access to the blocks of a file. With ``hdf5`` given, all goes through that."""
 
     def __init__(self, path: str, hdf5: Any = None) -> None:
-        self._path, self._hdf5, self._parallel = path, hdf5, hdf5 is not None
+        self._path, self._hdf5, self.parallel = path, hdf5, hdf5 is not None
         self.small_directly = False
         """Whether to read small arrays at their offsets even so."""
         self._descriptors: dict[str, int] = {}
         self._dataset: tuple[Entry, Any] | None = None
+        self._cleanup = contextlib.ExitStack()
 
     def read(self, entry: Entry, block: Block, data: Any, *, verify: bool = True) -> None:
         """Fill a contiguous array with a block as it is stored."""
@@ -38,11 +41,11 @@ class Driver:
             raise CheckpointError(f"the dataset {entry.path!r} {entry.node['problem']}")
         try:
             small = self.small_directly and entry.nbytes < _WORTH_OPENING
-            if (self._parallel and not small) or entry.node.get("offset") is None:
+            if (self.parallel and not small) or entry.node.get("offset") is None:
                 self._open(entry).read(*self._spaces(entry, block), data)
             else:
-                descriptor = self._descriptor(entry.node.get("file", self._path), os.O_RDONLY)
-                read_all(descriptor, as_bytes(data), _offset(entry, block))
+                descriptor = self._descriptor(entry.node.get("file", self._path))
+                read_all(descriptor, as_bytes(data), offset_of(entry, block))
         except (OSError, RuntimeError) as error:
             raise CheckpointError(f"reading {_named(entry, block)} failed: {error}") from error
         checksums = entry.node.get("checksums")
@@ -51,24 +54,18 @@ class Driver:
 
     def write(self, entry: Entry, block: Block, data: Any) -> None:
         """Write a block from a contiguous array."""
-        if (
-            self._parallel
-        ):  # independently: a collective write that fails on one rank hangs the rest
+        if self.parallel:  # independently: a collective write that fails on one rank hangs the rest
             self._open(entry).write(*self._spaces(entry, block), data)
-            return
-        descriptor, offset = self._descriptor(self._path, os.O_WRONLY), _offset(entry, block)
-        write_all(descriptor, as_bytes(data), offset)
-        if data.nbytes >= 1 << 20 and hasattr(os, "posix_fadvise"):
-            # Linux starts writing to disk now, instead of all at once in fsync.
-            os.posix_fadvise(descriptor, offset, data.nbytes, os.POSIX_FADV_DONTNEED)
+        else:
+            self._outlet.write(as_bytes(data), offset_of(entry, block))
 
     def sync(self) -> None:
         """Make this rank's writes durable."""
-        os.fsync(self._descriptor(self._path, os.O_WRONLY))
+        self._outlet.sync()
 
     def finish(self, crew: Crew) -> None:
         """Close the files, on all ranks of a crew."""
-        if self._parallel:  # closing blocks, so first meet where a missing rank can be noticed
+        if self.parallel:  # closing blocks, so first meet where a missing rank can be noticed
             with contextlib.suppress(CheckpointError):
                 crew.check()
         with crew.attempt():
@@ -77,18 +74,22 @@ class Driver:
     def close(self) -> None:
         """Close the files."""
         self._dataset = None
-        with contextlib.ExitStack() as stack:
+        with self._cleanup as stack:
             while self._descriptors:
                 stack.callback(os.close, self._descriptors.popitem()[1])
             if self._hdf5 is not None:
-                hdf5, self._hdf5, self._parallel = self._hdf5, None, False
+                hdf5, self._hdf5, self.parallel = self._hdf5, None, False
                 hdf5.close()
 
-    def _descriptor(self, path: str, flags: int) -> int:
+    @functools.cached_property
+    def _outlet(self) -> Outlet:
+        return self._cleanup.enter_context(contextlib.closing(Outlet(self._path)))
+
+    def _descriptor(self, path: str) -> int:
         if path not in self._descriptors:
             if len(self._descriptors) > 32:  # an index may name thousands of files
                 os.close(self._descriptors.popitem()[1])
-            self._descriptors[path] = _open_shared(path, flags)
+            self._descriptors[path] = open_shared(path, os.O_RDONLY)
         return self._descriptors[path]
 
     def _open(self, entry: Entry) -> Any:
@@ -116,7 +117,7 @@ def parallel_driver(crew: Crew, path: str, mode: str) -> Driver:
     import h5py
 
     with crew.attempt():  # an open that fails on some ranks only would hang the others
-        os.close(_open_shared(path, os.O_RDONLY if mode == "r" else os.O_RDWR))
+        os.close(open_shared(path, os.O_RDONLY if mode == "r" else os.O_RDWR))
     crew.check()
     members = crew.channel.members.tolist()
     comm = cartesian_comm([len(members)], members, "of parallel HDF5")
@@ -175,22 +176,6 @@ def checksum(data: Any) -> int:
 def as_bytes(data: Any) -> Any:
     """See a contiguous array as a row of bytes."""
     return data.reshape(-1).view(np.uint8)
-
-
-def _open_shared(path: str, flags: int) -> int:
-    try:
-        return os.open(path, flags)
-    except FileNotFoundError:
-        raise CheckpointError(
-            f"this rank does not see {path!r}; all ranks need the same file system"
-        ) from None
-
-
-def _offset(entry: Entry, block: Block) -> int:
-    index = 0
-    for at, extent in zip(block.start, stored_shape(entry), strict=True):
-        index = index * extent + at
-    return int(entry.node["offset"] + index * entry.dtype.itemsize)
 
 
 def _named(entry: Entry, block: Block) -> str:

@@ -90,6 +90,16 @@ def as_path(path: Any) -> str:
     return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
 
 
+def open_shared(path: str, flags: int) -> int:
+    """Open a file that another rank has made or seen."""
+    try:
+        return os.open(path, flags)
+    except FileNotFoundError:
+        raise CheckpointError(
+            f"this rank does not see {path!r}; all ranks need the same file system"
+        ) from None
+
+
 def write_all(descriptor: int, data: Any, offset: int) -> None:
     """Write all the bytes of a buffer; one pwrite may stop short."""
     rest = memoryview(data)

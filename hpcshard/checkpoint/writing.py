@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from .contents import Contents, Entry
 from .drivers import Driver, as_bytes, checksum, parallel_driver
 from .errors import CheckpointError, Crew
 from .files import Draft
+from .outlet import LARGE
 from .progress import Progress
 
 
@@ -37,13 +39,51 @@ class Writer:
         }
         self._count = firsts[-1]
         self._checksums: list[tuple[int, int]] = []
+        # The caller goes on while a thread waits for the disk; but h5py would hold the GIL.
+        self._thread = None if driver.parallel else ThreadPoolExecutor(1, "hpcshard write")
+        self._pending: Future[None] | None = None
 
-    def write(self, entry: Entry, block: Block, data: np.ndarray) -> None:
-        """Write a block, unless this rank has failed; that is raised at the crew's next check."""
+    def write(self, blocks: Sequence[tuple[Entry, Block, np.ndarray]]) -> None:
+        """Start writing blocks, whose data must stay as they are until the next call returns.
+
+        A failure is raised at the crew's next check, and this rank writes nothing more.
+        """
+        for entry, block, data in blocks:
+            self._checksums.append((self._first[entry.keys] + block.number, checksum(data)))
+        earlier = self._pending
+        if self._thread and any(data.nbytes >= LARGE for *_, data in blocks):
+            try:
+                self._pending = self._thread.submit(self._write, blocks)
+            except RuntimeError:  # at a limit of threads, or as Python exits
+                self.close()
+            else:
+                if earlier:
+                    earlier.result()
+                return
+        self.settle()
+        self._write(blocks)
+
+    def settle(self) -> None:
+        """Wait for the writes that have been started."""
+        if self._pending:
+            self._pending.result()
+
+    def close(self) -> None:
+        """Wait for the writes that have been started, and end their thread."""
+        if self._thread:
+            self._thread.shutdown()
+            self._thread = None
+
+    def check(self) -> None:
+        """Raise on all ranks if a write has failed on any."""
+        self.settle()
+        self.crew.check()
+
+    def _write(self, blocks: Sequence[tuple[Entry, Block, np.ndarray]]) -> None:
         if not self.crew.failure:
             with self.crew.attempt():
-                self._checksums.append((self._first[entry.keys] + block.number, checksum(data)))
-                self._driver.write(entry, block, data)
+                for entry, block, data in blocks:
+                    self._driver.write(entry, block, data)
 
     def all_checksums(self) -> np.ndarray:
         """Collect every rank's checksums, in the order of the blocks."""
@@ -94,9 +134,11 @@ def write_file(
         )
         try:
             fill(writer)
+            writer.settle()
             with crew.attempt():
                 driver.sync()
         finally:
+            writer.close()
             driver.finish(crew)
             writer.progress.close()
 

@@ -1,0 +1,81 @@
+"""Getting one rank's blocks onto the disk.
+
+On a local disk, the whole pages of a large block bypass the page cache. That saves a copy, and
+keeps a checkpoint from filling the job's memory with dirty pages. Network file systems keep their
+cache, which is how they overlap requests.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import mmap
+import os
+from typing import Any
+
+from .files import open_shared, write_all
+
+PAGE = mmap.PAGESIZE
+LARGE = 1 << 20
+"""Bytes from which a block is worth a request to the disk of its own."""
+
+_MOST_ENDS = (2 << 20) // PAGE
+
+
+class Outlet:
+    """A file that is open for writing blocks. No two blocks may overlap."""
+
+    def __init__(self, path: str) -> None:
+        self._cached = open_shared(path, os.O_WRONLY)
+        self._uncached = _open_uncached(path, os.fstat(self._cached).st_dev)
+        self._ends: list[tuple[bytes, int]] = []
+
+    def write(self, data: Any, offset: int) -> None:
+        """Write an array of bytes; fastest if it lies in its pages as it will in the file's."""
+        if len(data) < LARGE:
+            write_all(self._cached, data, offset)
+        elif not self._write_uncached(data, offset):
+            write_all(self._cached, data, offset)
+            if hasattr(os, "posix_fadvise"):  # Linux starts writing now, not all at once in fsync
+                os.posix_fadvise(self._cached, offset, len(data), os.POSIX_FADV_DONTNEED)
+
+    def sync(self) -> None:
+        """Make all that was written durable."""
+        self._write_ends()
+        os.fsync(self._cached)
+
+    def close(self) -> None:
+        """Close the file. What has not been synced may be lost."""
+        try:
+            if self._uncached is not None:
+                os.close(self._uncached)
+        finally:
+            os.close(self._cached)
+
+    def _write_uncached(self, data: Any, offset: int) -> bool:
+        if self._uncached is None or (data.ctypes.data - offset) % PAGE:
+            return False
+        start, stop = -offset % PAGE, len(data) - (offset + len(data)) % PAGE
+        try:
+            write_all(self._uncached, data[start:stop], offset + start)
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # the disk's sectors are larger than a page
+                return False
+            raise
+        # A write through the cache locks out all other ranks' writes, so the ends wait for company.
+        ends = (data[:start].tobytes(), offset), (data[stop:].tobytes(), offset + stop)
+        self._ends += [end for end in ends if end[0]]
+        if len(self._ends) >= _MOST_ENDS:
+            self._write_ends()
+        return True
+
+    def _write_ends(self) -> None:
+        while self._ends:
+            write_all(self._cached, *self._ends.pop())
+
+
+def _open_uncached(path: str, device: int) -> int | None:
+    if os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}"):
+        with contextlib.suppress(OSError):
+            return os.open(path, os.O_WRONLY | os.O_DIRECT)
+    return None
