@@ -37,7 +37,6 @@ def lay_out(contents: Contents) -> Skeleton:
         libver=("v108", "v108"),  # from then on HDF5's metadata have checksums, and may be large
         alignment_threshold=1 << 16,
         alignment_interval=_PAGE,
-        meta_block_size=2048 + 512 * len(contents.entries),  # all in one place
     ) as file:
         writer = _Writer(file)
         for entry in contents.arrays:
@@ -59,7 +58,9 @@ def lay_out(contents: Contents) -> Skeleton:
                 dataset = own.create_dataset(f"plans/{entry.path}", data=table)
                 dataset.attrs["columns"] = np.bytes_("stage, sender, receiver, start..., shape...")
     offsets = [entry.node["offset"] for entry in contents.arrays]
-    pieces = [*image.pieces(), (size, image.size.to_bytes(8, "little"))]
+    image.seek(size)
+    image.write(image.size.to_bytes(8, "little"))
+    pieces = image.around([(entry.node["offset"], entry.nbytes) for entry in contents.arrays])
     return Skeleton(image.size, pieces, offsets, checksums if count else None)
 
 
@@ -171,13 +172,17 @@ class _SparseImage(io.RawIOBase):
         self.size = self._at = 0
         self._pages: dict[int, bytearray] = {}
 
-    def pieces(self) -> list[tuple[int, bytes]]:
-        starts = sorted(number * _PAGE for number in self._pages)
-        return [
-            (at, bytes(self._pages[at // _PAGE][: self.size - at]))
-            for at in starts
-            if at < self.size
-        ]
+    def around(self, holes: list[tuple[int, int]]) -> list[tuple[int, bytes]]:
+        """Return the bytes between some ranges, each given as offset and length.
+
+        On NFS, zeros that one node has cached would later replace what another has written there.
+        """
+        pieces, self._at = [], 0
+        for start, length in [*sorted(hole for hole in holes if hole[1]), (self.size, 0)]:
+            if start > self._at:
+                pieces.append((self._at, self.read(start - self._at)))
+            self._at = start + length
+        return pieces
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._at = offset + (0, self._at, self.size)[whence]

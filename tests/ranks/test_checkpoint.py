@@ -1,6 +1,7 @@
 import collections
 import json
 import math
+import os
 import random
 import struct
 import time
@@ -77,6 +78,39 @@ def test_arrays_of_many_blocks(shared, driver, placements, monkeypatch):
         x = hs.load(shared / "a.h5", grid(), {"*": after}, driver=driver)["x"]
         assert WORLD.allreduce(sum(read)) == whole.nbytes and max(read, default=0) <= 4 << 20
         check(hs.unshard_dtensor(x), whole)
+
+
+def test_each_byte_of_an_array_is_written_once(shared, monkeypatch):
+    """Nodes cache their writes, and NFS may apply those of two nodes in either order."""
+    ranges, pwrite = [], os.pwrite
+
+    def noting(descriptor, data, offset):
+        ranges.append((offset, pwrite(descriptor, data, offset)))
+        return ranges[-1][1]
+
+    monkeypatch.setattr(os, "pwrite", noting)
+    shapes = [(3,), (0, 2), (1100, 1001), (70, 33), (5, 30_001)]
+    hs.save(
+        shared / "a.h5", {f"t{k}": hs.zeros(shape, line(), [S0]) for k, shape in enumerate(shapes)}
+    )
+    writes = np.zeros((shared / "a.h5").stat().st_size, np.uint8)
+    for offset, length in WORLD.allreduce(ranges):
+        writes[offset : offset + length] += 1
+    assert writes.min() == 1
+    with h5py.File(shared / "a.h5") as file:
+        for name in ("t0", "t2", "t3", "t4"):
+            assert (writes[file[name].id.get_offset() :][: file[name].nbytes] == 1).all()
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.safetensors"])
+def test_large_blocks_that_start_and_end_anywhere_in_a_page(shared, name):
+    shapes = [(1,), (3, 1_100_003), (1_048_577,), (1_048_576,), (2051, 4099), (8192, 1024)]
+    rng = np.random.default_rng(0)
+    wholes = {f"t{k}": rng.integers(1, 256, shape, "uint8") for k, shape in enumerate(shapes)}
+    state = {key: hs.shard_tensor(whole, line(), [hs.Shard(-1)]) for key, whole in wholes.items()}
+    hs.save(shared / name, state)
+    for key, x in hs.load(shared / name, line(), [S0]).items():
+        check_tensor(x, wholes[key])
 
 
 def test_it_is_an_ordinary_hdf5_file(shared, driver):
