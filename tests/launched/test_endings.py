@@ -3,6 +3,8 @@
 import json
 import re
 
+import h5py
+import numpy as np
 import pytest
 from launching import code, launch, succeed
 
@@ -136,10 +138,9 @@ def test_the_wrong_launcher():
     succeed(None, *code("hs.init()"), env={"SLURM_NTASKS": "4"})
 
 
-def test_ranks_may_finish_at_different_times_and_leave_tasks_unwaited(tmp_path):
+def test_ranks_may_finish_at_different_times_and_leave_tasks_unwaited():
     text = """
         rank, array = hs.get_rank(), np.ones(500_000)
-        hs.save("a.h5", {"x": hs.zeros(9, hs.ProcessMesh(range(3)), [hs.Shard(0)])}, async_op=True)
         try:
             sys.exit(1)
         except SystemExit:
@@ -151,8 +152,20 @@ def test_ranks_may_finish_at_different_times_and_leave_tasks_unwaited(tmp_path):
             hs.recv(array, 0)
             print("received", array.min())
     """
-    assert succeed(3, *code(text), cwd=tmp_path) == "received 2.0\n"
-    assert (tmp_path / "a.h5").exists()
+    assert succeed(3, *code(text)) == "received 2.0\n"
+
+
+@pytest.mark.parametrize("pause", [0, 0.05])
+def test_an_async_save_commits_while_python_exits(tmp_path, pause):
+    text = f"""
+        mesh = hs.create_mesh({{"x": -1}})
+        x = hs.fromfunction(lambda i, j: i + j, mesh, [hs.Shard(1)], (4000, 4001))
+        hs.save("a.h5", {{"x": x}}, async_op=True)
+        time.sleep({pause})
+    """
+    succeed(3, *code(text), cwd=tmp_path)
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert (file["x"][()] == np.add.outer(range(4000), range(4001))).all()
 
 
 def test_without_the_check():
