@@ -65,7 +65,7 @@ def _read(path: str, thorough: bool) -> Contents:
             )
     if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{") and b"\0\0\0" not in head:
         return safetensors.read_index(path)
-    if head[8:9] == b"{":
+    if head[8:9] == b"{" and b"\0" in head[:8]:  # a damaged length; text has no NUL
         return safetensors.read(path)
     known = (text for magic, text in _OTHERS.items() if head.startswith(magic))
     unknown = "it is not HDF5, netCDF-4, safetensors or .npy, or its first bytes are damaged"

@@ -46,6 +46,7 @@ ABSURD = {
     "classic netCDF": b"CDF\x01" + bytes(40),
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
     "not HDF5, netCDF-4, safetensors or .npy": b"a,b\n1,2\n",
+    "it is not HDF5": b'```json\n{"weight_map": {}}',
 }
 
 
