@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ..device.host import HOST
 from ..device.seam import Array
-from ..device.selection import device_of, selected, worker_for
+from ..device.selection import device_of, worker_for
 from ..execute.call import Call
 from ..plan.routes import SMALL
 from ..plan.schedule import Leg
@@ -68,14 +68,14 @@ class Batch:
             first += count
         self.call = Call(facts, calls[0].channel, legs, calls[0].budget)
 
-    def gather(self, values: Sequence[Array]) -> list[Array]:
-        """Return the arrays of the merged call."""
+    def gather(self, values: Sequence[Array], *, plain: bool) -> list[Array]:
+        """Return the arrays of the merged call. ``plain`` says that inputs are rows of bytes."""
         arrays = []
         for entry in self._alone:
             operands = entry.arrays(values)
             arrays += entry.guard(operands) if entry.guard else operands
         for bucket in self._buckets:
-            arrays += [bucket.pack(values)] * 2
+            arrays += [bucket.pack(values, plain)] * 2
         return arrays
 
     def scatter(self, values: Sequence[Array]) -> None:
@@ -94,42 +94,33 @@ class _Bucket:
         self._symbols = [entry.operands[0] for entry in entries]
         self._dtype = self._symbols[0].dtype
         self._size = sum(math.prod(symbol.shape) for symbol in self._symbols)
-        self._is_flat = all(len(symbol.shape) == 1 for symbol in self._symbols)
         # With a spare item, because itemgetter of one item gives no tuple.
         self._pick = itemgetter(*(symbol.number for symbol in self._symbols), 0)
         group, op, _ = _kind(entries[0])
         self.call = all_reduce_call(group, (self._size,), self._dtype, op)
-        self._flat: Array | None = None
-        self._views: list[Array] = []
+        self._packed: io.BytesIO | list[Array] = []
 
-    def pack(self, values: Sequence[Array]) -> Array:
+    def pack(self, values: Sequence[Array], plain: bool) -> Array:
         arrays = self._pick(values)[:-1]
-        if self._flat is None or device_of(self._flat) is not device_of(arrays[0]):
-            self._flat = device_of(arrays[0]).empty((self._size,), self._dtype)
-            ends = np.cumsum([math.prod(symbol.shape) for symbol in self._symbols]).tolist()
-            self._views = [
-                self._flat[end - math.prod(symbol.shape) : end].reshape(symbol.shape)
-                for symbol, end in zip(self._symbols, ends, strict=True)
-            ]
-        if (worker := self._worker(arrays)) is HOST:
-            np.concatenate(arrays, axis=0 if self._is_flat else None, out=self._flat)
-        else:
-            for view, array in zip(self._views, arrays, strict=True):
-                worker.copy(view, array)
-        return self._flat
+        if plain:  # as bytes, a small array is copied in half the time that NumPy takes
+            self._packed = io.BytesIO(b"".join(arrays))
+            return np.frombuffer(self._packed.getbuffer(), self._dtype)
+        flat = device_of(arrays[0]).empty((self._size,), self._dtype)
+        worker, start, self._packed = worker_for(arrays), 0, []
+        for array in arrays:
+            self._packed.append(flat[start : start + array.size].reshape(array.shape))
+            worker.copy(self._packed[-1], array)
+            start += array.size
+        return flat
 
     def unpack(self, values: Sequence[Array]) -> None:
-        arrays = self._pick(values)[:-1]
-        if (worker := self._worker(arrays)) is HOST:
-            for array, view in zip(arrays, self._views, strict=True):
-                array[...] = view
-        else:
-            for array, view in zip(arrays, self._views, strict=True):
-                worker.copy(array, view)
-            self._flat = None  # the next run may be on another stream
-
-    def _worker(self, arrays: Sequence[Array]) -> Any:
-        return HOST if selected.gpu is None else worker_for(arrays)
+        arrays, packed, self._packed = self._pick(values)[:-1], self._packed, []
+        if isinstance(packed, io.BytesIO):
+            list(map(packed.readinto, arrays))
+            return
+        worker = worker_for(arrays)
+        for array, view in zip(arrays, packed, strict=True):
+            worker.copy(array, view)
 
 
 def _fill_buckets(entries: Sequence[Recorded]) -> list[_Bucket]:

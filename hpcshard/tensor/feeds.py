@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +22,12 @@ class Feeds:
         self._inputs, self._written = inputs, written
         self._names = [symbol.name for symbol in inputs]
         self._tensors = [symbol for symbol in inputs if symbol.layout is not None]
-        self._passed: list[Callable[[], Any]] | None = None
-        self._absent = 0
+        self._passed: list[int] = []
+        self._watched: list[weakref.ref[Array]] = []
         self.aliases: list[tuple[int, int]] = []
         """The pairs of inputs that share memory, as of the last call of `arrays`."""
+        self.plain = False
+        """Whether all local inputs were then contiguous host arrays in native byte order."""
 
     def arrays(self, feeds: Mapping[str, Any]) -> list[Array | None]:
         """Return the local array of each input."""
@@ -44,14 +44,12 @@ class Feeds:
             raise ValueError(f"inputs {sorted(missing)} are missing, and {list(extra)} are unknown")
         for symbol in self._tensors:
             values[symbol.number] = _local_of(values[symbol.number], symbol)
-        same = self._passed and all(map(operator.is_, values, map(operator.call, self._passed)))
-        # The reference to an array that is gone also gives None.
-        if not same or sum(map(operator.is_, values, itertools.repeat(None))) != self._absent:
+        if list(map(id, values)) != self._passed:
             self._check(values)
         return values
 
     def _check(self, values: list[Any]) -> None:
-        self._passed = None
+        self._passed = []
         for symbol, value in zip(self._inputs, values, strict=True):
             if symbol.layout is not None and value is None:
                 continue
@@ -62,8 +60,14 @@ class Feeds:
             values[symbol.number] = array
         owners = {id(v) for v in values if type(v) is np.ndarray and v.base is None}
         self.aliases = [] if len(owners) == len(values) else overlapping_pairs(values)
-        self._absent = sum(value is None for value in values)
-        self._passed = [weakref.ref(v) if v is not None else type(None) for v in values]
+        self.plain = all(
+            isinstance(v, np.ndarray) and v.flags.c_contiguous and v.dtype.isnative
+            for symbol, v in zip(self._inputs, values, strict=True)
+            if symbol.layout is None
+        )
+        # Another array may get the id of one that is gone.
+        passed = self._passed = list(map(id, values))
+        self._watched = [weakref.ref(v, lambda _: passed.clear()) for v in values if v is not None]
 
 
 def _local_of(value: Any, symbol: Symbol) -> Array | None:

@@ -72,7 +72,7 @@ class Program:
         run = _Run()
         try:
             run.values = self._feeds.arrays(feeds) + [None] * len(self._created)
-            run.aliases = self._feeds.aliases
+            run.aliases, run.plain = self._feeds.aliases, self._feeds.plain
         except (TypeError, ValueError) as error:
             run.fail(error)
         for step in self._steps:
@@ -120,6 +120,7 @@ class _Run:
     def __init__(self) -> None:
         self.values: list[Array | None] = []
         self.aliases: list[tuple[int, int]] = []
+        self.plain = False
         self._pending: list[tuple[Recorded, Task[Any]]] = []
         self._cause: Exception | None = None
         self._verdict: Exception | None = None
@@ -171,7 +172,7 @@ class _Run:
             if (shape := made.layout.local_shape(world().rank)) is not None:
                 device = device_named(None) if source is None else device_of(source)
                 self.values[made.number] = device.empty(shape, made.dtype)
-        return step.gather(self.values)
+        return step.gather(self.values, plain=self.plain)
 
     def _object(self, step: Batch | Recorded, error: Exception) -> None:
         if isinstance(step, Batch):

@@ -169,3 +169,28 @@ def test_mistakes_in_recording_raise_at_once():
     ):
         with pytest.raises(TypeError):
             mistake()
+
+
+def test_an_array_in_the_place_of_one_that_is_gone_is_checked():
+    program = hs.Program()
+    hs.all_reduce(program.input("g", 4, "float32"))
+    for _ in range(5):  # each new array is likely to get the address of the last
+        program.run({"g": np.ones(4, "float32")})
+        with pytest.raises(ValueError, match="declared"):
+            program.run({"g": np.ones(4, "int32")})
+
+
+@pytest.mark.parametrize("dtype", oracle.DTYPES)
+def test_small_all_reduces_of_any_dtype_shape_and_memory_order(dtype):
+    shapes, program = {"a": (3, 2), "b": (), "c": (0, 2), "d": (5,)}, hs.Program()
+    op = "sum" if "sum" in oracle.ops_for(dtype) else "max"
+    for name, shape in shapes.items():
+        hs.all_reduce(program.input(name, shape, dtype), op)
+    ways = [np.copy, lambda a: a.copy("F"), lambda a: a.astype(a.dtype.newbyteorder()), np.copy]
+    for way in ways[: 2 if oracle.is_narrow(np.dtype(dtype)) else 4]:
+        terms = {n: np.asarray(oracle.numbered(s) % 3 + 1).astype(dtype) for n, s in shapes.items()}
+        feeds = {name: way(term) if RANK == LAST else term.copy() for name, term in terms.items()}
+        program.run(feeds)
+        for name, term in terms.items():
+            hs.all_reduce(term, op)
+            check(feeds[name].astype(dtype), term)
