@@ -23,7 +23,7 @@ FEW = 8
 """Up to so many ranks check each other directly, in one step."""
 
 DIGEST_BYTES = 16
-ROOM = 1 << 15
+ROOM = 1 << 17
 """Bytes of data that may ride behind the digest, so that a small call is one exchange in all."""
 
 _OBJECTION = bytes(DIGEST_BYTES)
