@@ -138,9 +138,10 @@ def test_the_wrong_launcher():
     succeed(None, *code("hs.init()"), env={"SLURM_NTASKS": "4"})
 
 
-def test_ranks_may_finish_at_different_times_and_leave_tasks_unwaited():
+def test_ranks_may_finish_at_different_times_and_leave_tasks_unwaited(tmp_path):
     text = """
         rank, array = hs.get_rank(), np.ones(500_000)
+        hs.save("a.h5", {"x": hs.zeros(9, hs.ProcessMesh(range(3)), [hs.Shard(0)])}, async_op=True)
         try:
             sys.exit(1)
         except SystemExit:
@@ -152,7 +153,8 @@ def test_ranks_may_finish_at_different_times_and_leave_tasks_unwaited():
             hs.recv(array, 0)
             print("received", array.min())
     """
-    assert succeed(3, *code(text)) == "received 2.0\n"
+    assert succeed(3, *code(text), cwd=tmp_path) == "received 2.0\n"
+    assert (tmp_path / "a.h5").exists()
 
 
 @pytest.mark.parametrize("pause", [0, 0.05])
