@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import hpcshard as hs
-from hpcshard.device.selection import device_named, selected, worker_for
+from hpcshard.device.selection import device_named, worker_for
 from hpcshard.plan.steps import Reduction
+from hpcshard.runtime.job import current_job
 
 from .harness import OURS, RANK, Row, race, rows, verify
 from .resharding import CALLS, SIZE, Case
@@ -18,7 +19,7 @@ def gpu(side: int = 4096, rounds: int = 21) -> Iterator[Row]:
     """Square float32 arrays. Every turn ends with a synchronisation, inside its time."""
     cupy = device_named("cuda").xp
     if RANK == 0:
-        print(f"CUDA-aware MPI: {selected.gpu.aware}", flush=True)
+        print(f"CUDA-aware MPI: {current_job().devices.aware}", flush=True)
 
     def timed(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
         stream = cupy.cuda.get_current_stream()

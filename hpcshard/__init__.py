@@ -9,7 +9,6 @@ from .checkpoint.load_into import load_into
 from .checkpoint.manager import CheckpointManager
 from .checkpoint.save import save
 from .checkpoint.state import PerRank
-from .device.selection import init
 from .layout.dist_attr import DistAttr
 from .layout.layout import Layout
 from .layout.mesh import ProcessMesh, create_mesh, get_mesh, set_mesh
@@ -18,6 +17,7 @@ from .plan.reshard_plan import ReshardPlan, plan_reshard
 from .runtime import shutdown as _shutdown
 from .runtime.agreement import RankError
 from .runtime.tasks import Task
+from .startup import init
 from .tensor.collectives import (
     all_gather_into_tensor,
     all_reduce,

@@ -27,7 +27,7 @@ def pytest_configure(config):
         os.environ["HPCSHARD_DEVICE"] = "cpu"
         return
     import hpcshard as hs
-    from hpcshard.device.selection import selected
+    from hpcshard.runtime.job import current_job
 
     if device.startswith("gpu"):  # an error without a GPU, so that nothing passes in its absence
         hs.init(device="cuda", cuda_aware=False if device == "gpu-staged" else None)
@@ -40,8 +40,8 @@ def pytest_configure(config):
     if device == "standin-aware":
         os.environ["STANDIN_BFLOAT16"] = "0"
     hs.init()
-    if selected.gpu is not None:  # any MPI can use the stand-in's pointers, though none says so
-        selected.gpu.aware = device == "standin-aware"
+    # Any MPI can use the stand-in's pointers, though none says so.
+    current_job().devices.aware = device == "standin-aware"
 
 
 def pytest_runtest_logreport(report):

@@ -6,11 +6,8 @@ import threading
 from collections.abc import Callable
 
 from ..runtime.channel import Channel, channel_among
-from ..runtime.shutdown import background, uncollected
-from ..runtime.tasks import Engine, Task, foreground
-from ..runtime.watch import Line
-
-_latest: dict[Line, BackgroundTask] = {}
+from ..runtime.job import Job, current_job
+from ..runtime.tasks import Engine, Task
 
 
 class BackgroundTask(Task[None]):
@@ -18,27 +15,28 @@ class BackgroundTask(Task[None]):
 
     def __init__(self, channel: Channel, work: Callable[[Channel], None]) -> None:
         super().__init__()
-        self._earlier = _latest.get(channel.line[:3])
-        self._engine = Engine(background=True)
+        job = self._job = current_job()
+        self._earlier = job.last_saves.get(channel.line[:3])
+        self._engine = Engine(job.watch, background=True)
         own = channel_among(channel.members, self._engine)
         self._thread = threading.Thread(target=self._run, args=(work, own), name="hpcshard save")
-        _latest[channel.line[:3]] = self
-        background[self] = own.line
+        job.last_saves[channel.line[:3]] = self
+        job.saves[self] = own.line
         self._thread.start()
 
     def wait(self) -> None:
         self.join()
-        uncollected.pop(self, None)
+        self._job.failed_saves.pop(self, None)
         super().wait()
 
     def is_completed(self) -> bool:
-        foreground.advance()
+        self._job.engine.advance()
         return not self._thread.is_alive()
 
     def join(self) -> None:
         """Wait without raising."""
         while not self.is_completed():
-            self._thread.join(1e-4 if foreground.queues else 0.1)
+            self._thread.join(1e-4 if self._job.engine.queues else 0.1)
 
     def _run(self, work: Callable[[Channel], None], channel: Channel) -> None:
         try:
@@ -48,12 +46,14 @@ class BackgroundTask(Task[None]):
             work(channel)
         except Exception as error:
             self._error = error
-            uncollected[self] = f"an asynchronous save failed, and was never waited for: {error}"
+            self._job.failed_saves[self] = (
+                f"an asynchronous save failed, and was never waited for: {error}"
+            )
         finally:
-            del background[self]
+            del self._job.saves[self]
 
 
 def finish_background_work() -> None:
     """Wait for this rank's asynchronous saves, so that files are seen in the order of the calls."""
-    for task in list(_latest.values()):
+    for task in list(Job.current.last_saves.values()) if Job.current else ():
         task.join()

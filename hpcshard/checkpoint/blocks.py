@@ -22,7 +22,7 @@ from ..plan.moves import Move
 from ..plan.routes import Spread, destination, reduction_of
 from ..plan.steps import Route
 from ..plan.tables import INPUT, OUTPUT, Table, table_of, table_of_boxes
-from ..runtime.world import world
+from ..runtime.job import current_job
 from .contents import BLOCK_BYTES, Entry
 
 Selection = tuple[range | int, ...]
@@ -90,7 +90,7 @@ def blocks_meeting(entry: Entry, box: tuple[range, ...]) -> Iterator[tuple[Block
     """Yield the blocks that hold some of a box, each with the place of that part in the box."""
     grid = _grid_of(entry, box)
     for index in range(math.prod(map(len, grid.touched()))):
-        table, block = grid.table(INPUT, np.array([index]), np.array([world().rank]))
+        table, block = grid.table(INPUT, np.array([index]), np.array([current_job().rank]))
         assert block is not None
         yield block, tuple(table.lo[0].tolist())
 
@@ -143,7 +143,7 @@ class _Grid(NamedTuple):
         stop = np.minimum(start + self.block, self.shape).astype(np.int64)
         lo, hi = ((-((first - edge) // step)).clip(0, count) for edge in (start, stop))
         mine = None
-        for row in np.flatnonzero((ranks == world().rank) & (lo < hi).all(axis=1)):
+        for row in np.flatnonzero((ranks == current_job().rank) & (lo < hi).all(axis=1)):
             begins = (first + lo[row] * step - start[row]).tolist()
             mine = self._block(
                 place[row].tolist(), start[row], stop[row], begins, hi[row] - lo[row]
@@ -200,7 +200,7 @@ def _waves_out(layout: Layout, dtype: DType, block: Shape, turn: int) -> Iterato
         reduction = reduction_of(layout, held, dtype)
         for table, wave in _deal(grid, OUTPUT, held, dtype, turn):
             yield wave._replace(
-                route=Route([Move(held, table, dtype, reduction, 1, world().nodes)])
+                route=Route([Move(held, table, dtype, reduction, 1, current_job().nodes)])
             )
 
 
@@ -212,7 +212,7 @@ def _waves_in(layout: Layout, dtype: DType, grid: _Grid, turn: int) -> Iterator[
     onward: Sequence[Move] = ()
     if cells.replicas > 1:
         readers = min(math.prod(map(len, grid.touched())), cells.ranks.size)
-        spread = Spread(cells, dtype, world().nodes, 1, np.empty(0, np.int64))
+        spread = Spread(cells, dtype, current_job().nodes, 1, np.empty(0, np.int64))
         first = spread.start(readers)
         wanted, copies = spread.table(spread.levels[first]), spread.levels[first].count
         onward = spread.moves(first, [])

@@ -19,8 +19,8 @@ from ..plan.boxes import block_shape, blocks
 from ..plan.steps import slices
 from ..runtime.agreement import agree, object_to
 from ..runtime.channel import Channel
+from ..runtime.job import current_job
 from ..runtime.tasks import Task
-from ..runtime.world import world
 from ..tensor.dist_tensor import DistTensor
 from ..tensor.elementwise import resolved
 from ..tensor.groups import Group, GroupLike, as_group
@@ -78,7 +78,7 @@ def save_with_hooks(
     members = as_group(group)
     if members.position < 0:
         return Task()
-    in_background = async_op and world().threads
+    in_background = async_op and current_job().threads
     work: Callable[[Channel], None]
     try:
         saving = _Saving(as_path(path), driver, progress, hooks)

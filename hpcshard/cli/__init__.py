@@ -10,7 +10,8 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from ..runtime.world import running, start_only_on_request
+from ..runtime.job import Job
+from ..runtime.library import start_only_on_request
 from . import convert, doctor, files, plan
 from .output import complain, say_json
 
@@ -52,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _once(message: str, for_scripts: object = None) -> None:
     """In a job every rank gets the same error, so one says it."""
-    job = running()
+    job = Job.current
     if job is None or job.rank == 0:
         complain(f"hpcshard: {message}")
         if for_scripts:

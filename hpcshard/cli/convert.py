@@ -8,7 +8,7 @@ from ..checkpoint.convert import convert_file
 from ..execute.call import together
 from ..layout.placements import Placement, parse_placements
 from ..plan.description import format_bytes
-from ..runtime.world import world
+from ..runtime.job import current_job
 from .arguments import parse_mesh
 from .output import counted, say, say_json
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def convert(args: argparse.Namespace) -> int:
     """Rewrite a file in bounded memory; under mpiexec or srun, the ranks share the work."""
-    job = world()
+    job = current_job()
     with together("convert", range(job.size)):
         mesh = parse_mesh(args.mesh, job.size) if args.mesh else None
         rules: dict[str, list[Placement]] = {}

@@ -15,9 +15,9 @@ import hpcshard as hs
 
 from ..checkpoint.drivers import has_parallel_hdf5, hdf5_version
 from ..device.arrays import on_host
-from ..device.selection import selected
 from ..runtime import environment
-from ..runtime.world import library_name, running, world
+from ..runtime.job import Job, current_job
+from ..runtime.library import library_name
 from .output import counted, say, say_json
 
 
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def doctor(args: argparse.Namespace) -> int:
     """Check MPI, the launcher, GPUs and HDF5; in a job, try an exchange and a write."""
     findings = {"MPI": _guarded(_mpi, "")}
-    if (job := running()) is not None:
+    if (job := Job.current) is not None:
         findings |= {"launcher": _launcher(), "GPU": _gpu(), "CUDA-aware MPI": _awareness()}
         findings["HDF5"] = _guarded(_hdf5, "reinstall h5py against the MPI that mpi4py uses")
         if environment.launcher() or job.size > 1:
@@ -64,7 +64,7 @@ def _guarded(check: Callable[[], Finding], remedy: str) -> Finding:
 
 
 def _mpi() -> Finding:
-    job = world()
+    job = current_job()
     nodes = 1 if job.nodes is None else len(np.unique(job.nodes))
     text = f"{library_name()}, {counted(job.size, 'rank')} on {counted(nodes, 'node')}"
     if job.threads:
@@ -90,17 +90,19 @@ def _launcher() -> Finding:
 
 
 def _gpu() -> Finding:
-    if selected.gpu is None:
-        return Finding("note", "none, so tensors are NumPy arrays", selected.missing)
-    cupy = selected.gpu.xp
+    devices = current_job().devices
+    if devices.gpu is None:
+        return Finding("note", "none, so tensors are NumPy arrays", devices.missing)
+    cupy = devices.gpu.xp
     count = cupy.cuda.runtime.getDeviceCount()
-    return Finding("ok", f"rank 0 uses GPU {selected.gpu.index} of the {count} that it sees")
+    return Finding("ok", f"rank 0 uses GPU {devices.gpu.index} of the {count} that it sees")
 
 
 def _awareness() -> Finding:
-    if selected.gpu is None:
+    devices = current_job().devices
+    if devices.gpu is None:
         return Finding("ok", "not needed without a GPU")
-    if selected.gpu.aware:
+    if current_job().devices.aware:
         return Finding("ok", "GPU buffers go straight to MPI")
     remedy = (
         "load an MPI built with CUDA; "

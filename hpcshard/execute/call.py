@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from numpy.typing import ArrayLike
 
 from ..device.seam import Array, Worker
-from ..device.selection import selected, worker_for
+from ..device.selection import worker_for
 from ..plan.schedule import DEFAULT_BUDGET, DEVICE_PIECE, HOST_PIECE, Leg, schedule_of
 from ..plan.steps import Schedule
 from ..runtime.abort import abort_if_others_wait
@@ -25,8 +25,8 @@ from ..runtime.agreement import (
     object_to,
 )
 from ..runtime.channel import Channel, channel_among
+from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
-from ..runtime.world import world
 from .executor import Executor, settle
 from .ride import Ride
 
@@ -55,7 +55,7 @@ class Call:
         self.name = facts["operation"]
         self.facts, self.channel, self.legs, self.budget = facts, channel, legs, budget
         self._offer = offer
-        self._checked = world().checks if checked is None else checked
+        self._checked = current_job().checks if checked is None else checked
         self._digest = digest_of(facts)
 
     def run(self, arrays: Sequence[Array], result: T, async_op: bool = False) -> T | Task[T]:
@@ -96,7 +96,7 @@ class Call:
     @functools.cached_property
     def schedule(self) -> Schedule:
         """This rank's rounds."""
-        piece = DEVICE_PIECE if selected.any_gpu else HOST_PIECE
+        piece = DEVICE_PIECE if current_job().devices.any_gpu else HOST_PIECE
         return schedule_of(self.legs, self.channel.rank, self.channel.size, self.budget, piece)
 
     @functools.cached_property
@@ -104,7 +104,7 @@ class Call:
         opening = self.schedule.opening_bytes
         if opening is None or opening > ROOM or self.channel.size > FEW:
             return None
-        if selected.any_gpu or not self._checked:
+        if current_job().devices.any_gpu or not self._checked:
             return None
         return Ride(self.schedule.rounds[0], mailbox_of(self.channel))
 
@@ -117,7 +117,7 @@ def refuse(
         channel = ranks if isinstance(ranks, Channel) else channel_among(ranks)
     except (ValueError, IndexError):  # no ranks, or some that the job lacks: all can see that
         raise error from None
-    if not channel.included or not world().checks:
+    if not channel.included or not current_job().checks:
         raise error
     return channel.call(operation, object_to(channel, operation, error), async_op)
 

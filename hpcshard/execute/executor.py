@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..device.seam import Array, Worker
-from ..device.selection import selected
 from ..plan.steps import Copy, Fill, Message, Region, Round, Schedule
-from ..runtime import outboxes
 from ..runtime.channel import Channel
+from ..runtime.job import current_job
 from ..runtime.tasks import Steps
 from ..runtime.watch import Waiting
 
@@ -33,7 +32,9 @@ class Executor:
         self, schedule: Schedule, arrays: Sequence[Array], channel: Channel, worker: Worker
     ) -> None:
         self._schedule, self._channel, self._worker = schedule, channel, worker
-        self._outboxes = None if selected.any_gpu else outboxes.current
+        self._outboxes = (
+            None if current_job().devices.any_gpu else current_job().transports.outboxes
+        )
         wire_bytes = schedule.round_bytes * min(len(schedule.rounds), 2)
         self._buffers = worker.reserve(wire_bytes, schedule.scratch_bytes)
         self._wire = self._buffers.wire

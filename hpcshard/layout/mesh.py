@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..runtime.agreement import agree, object_to
 from ..runtime.cartesian import cartesian_comm
 from ..runtime.channel import channel_among
-from ..runtime.world import world
+from ..runtime.job import current_job
 from .values import as_int
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class ProcessMesh:
 
     def coordinate(self, rank: int | None = None) -> tuple[int, ...] | None:
         """Return where a rank (by default this one) is on the mesh, or None if it is not."""
-        rank = world().rank if rank is None else as_int(rank, "rank")
+        rank = current_job().rank if rank is None else as_int(rank, "rank")
         found = np.argwhere(self._ids == rank)
         return tuple(found[0].tolist()) if len(found) else None
 
@@ -117,7 +117,7 @@ class ProcessMesh:
         parts = key if isinstance(key, tuple) else (key,)
         if parts and all(isinstance(part, str) for part in parts):
             if parts not in self._through_me:
-                self._through_me[parts] = self._through(parts, world().rank)
+                self._through_me[parts] = self._through(parts, current_job().rank)
             return self._through_me[parts]
         if len(parts) > self.ndim:
             raise IndexError(f"{len(parts)} indices are too many for a mesh of shape {self.shape}")
@@ -190,7 +190,7 @@ def create_mesh(dims: Mapping[str, int] | Iterable[tuple[str, int]]) -> ProcessM
 
     Collective over all ranks. One size may be -1, which takes the ranks that the others leave.
     """
-    job = world()
+    job = current_job()
     everyone = channel_among(np.arange(job.size))
     try:
         mesh = row_major_mesh(dims, job.size)

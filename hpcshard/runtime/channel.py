@@ -6,42 +6,41 @@ from its members, on one private communicator. Calls on a tag run one after anot
 
 from __future__ import annotations
 
-import itertools
 import os
-import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
-from .tasks import Engine, Steps, Task, foreground
+from .job import current_job
+from .tasks import Engine, Steps, Task
 from .watch import Line, Waiting
-from .world import world
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 T = TypeVar("T")
 
-_channels: weakref.WeakValueDictionary[bytes, Channel] = weakref.WeakValueDictionary()
-_duplicates = itertools.count()
-
 
 class Channel:
     """One rank's end of a channel."""
 
     def __init__(
-        self, members: NDArray[np.int64], comm: Intracomm, line: Line, engine: Engine
+        self, members: NDArray[np.int64], comm: Intracomm, line: Line, engine: Engine, key: Hashable
     ) -> None:
-        job = world()
+        job = current_job()
         self.members = members
         self.size = len(members)
         self.rank = job.rank
         self.position = int(np.searchsorted(members, job.rank))
         self.included = self.position < self.size and members[self.position] == job.rank
-        self.comm, self.line, self.tag, self.engine = comm, line, line[2], engine
+        self.line, self.tag, self.engine = line, line[2], engine
+        self.key = key
+        """Tells the channel from all others, also after this object has been dropped."""
+        self.comm = self.incoming = comm
+        """Where messages leave and arrive. These differ only between send and recv."""
         self.places: dict[int, int] = {}
         """The ranks of the job in ``comm``, where they differ."""
         self.byte = job.mpi.BYTE
@@ -66,7 +65,7 @@ class Channel:
 
     def receive(self, buffer: Any, peer: int) -> Any:
         """Start receiving at most as many bytes as a contiguous buffer holds."""
-        return self.comm.Irecv((buffer, self.byte), self.places.get(peer, peer), self.tag)
+        return self.incoming.Irecv((buffer, self.byte), self.places.get(peer, peer), self.tag)
 
     def wait(self, waiting: Waiting) -> Steps[None]:
         """Yield until the requests are done."""
@@ -74,18 +73,21 @@ class Channel:
             yield waiting
 
 
-def channel_among(ranks: ArrayLike, engine: Engine = foreground) -> Channel:
-    """Return the channel of a set of ranks, which need not include this one."""
-    job = world()
+def channel_among(ranks: ArrayLike, background: Engine | None = None) -> Channel:
+    """Return the channel of a set of ranks, which need not include this one.
+
+    With the engine of a background save, it is a second channel among the same ranks.
+    """
+    job = current_job()
     members = np.unique(np.asarray(ranks, np.int64))
     check_in_job(int(members[-1]))
     key = xxhash.xxh3_128_digest(members.tobytes())
-    channel = None if engine.background else _channels.get(key)
+    tag = int.from_bytes(key) % (job.max_tag // 2) * 2
+    if background:
+        return Channel(members, job.groups, (-1, -1, tag + 1), background, (key, "background"))
+    channel = job.channels.get(key)
     if channel is None:
-        tag = int.from_bytes(key) % (job.max_tag // 2) * 2 + engine.background
-        channel = Channel(members, job.groups, (-1, -1, tag), engine)
-        if not engine.background:
-            _channels[key] = channel
+        channel = job.channels[key] = Channel(members, job.groups, (-1, -1, tag), job.engine, key)
     return channel
 
 
@@ -94,26 +96,30 @@ def channel_like(comm: Intracomm, ranks: Sequence[int]) -> Channel:
 
     As in MPI, calls on two communicators need no common order, even among the same ranks.
     """
-    among, (duplicate, request) = channel_among(ranks), comm.Idup()
-    channel = Channel(among.members, duplicate, (*among.line, next(_duplicates)), foreground)
+    job, among, (duplicate, request) = current_job(), channel_among(ranks), comm.Idup()
+    line = *among.line, next(job.serial_numbers)
+    channel = Channel(among.members, duplicate, line, job.engine, line)
     channel.places = {rank: place for place, rank in enumerate(ranks)}
     channel.start("the first call on a communicator", channel.wait(([request], [ranks[0]])))
     return channel
 
 
 def channel_with(peer: int, tag: int, *, sending: bool) -> Channel:
-    """Return the one-way channel of ``send`` or ``recv``. Its only member is the peer."""
-    job = world()
+    """Return the channel of ``send`` or ``recv``, on which arrays go one way and replies back."""
+    job = current_job()
     if tag > job.max_tag:
         raise ValueError(f"this MPI has tags up to {job.max_tag}, but tag is {tag}")
     # A rank's receive from itself must not queue behind the send that waits for it.
     line = (job.rank, peer, tag) if sending else (-2 if peer == job.rank else peer, job.rank, tag)
-    return Channel(np.array([peer], np.int64), job.pairs, line, foreground)
+    outgoing, incoming = (job.pairs, job.replies) if sending else (job.replies, job.pairs)
+    channel = Channel(np.unique([job.rank, peer]), outgoing, line, job.engine, line)
+    channel.incoming = incoming
+    return channel
 
 
 def check_in_job(rank: int) -> None:
     """Refuse a mesh whose highest rank this job does not have."""
-    size = world().size
+    size = current_job().size
     if rank >= size:
         launch = "srun" if "SLURM_JOB_ID" in os.environ else "mpiexec"
         raise ValueError(

@@ -1,7 +1,8 @@
 """Tasks, and the loop that advances them.
 
-A communicating call is a generator that yields whenever MPI is not done yet. No call blocks
-inside MPI, so one wait can advance every task, run signal handlers and notice a dead peer.
+A communicating call is a generator that yields whenever MPI is not done yet. No call waits
+inside MPI for a rank that may not come, so one wait can advance every task, run signal handlers
+and notice a dead peer.
 """
 
 from __future__ import annotations
@@ -13,8 +14,7 @@ from collections import deque
 from collections.abc import Generator
 from typing import Any, Generic, TypeVar, cast
 
-from . import watch
-from .watch import Line, Waiting
+from .watch import NOTHING, Line, Waiting, Watch
 
 T = TypeVar("T")
 Steps = Generator[Waiting, None, T]
@@ -76,13 +76,16 @@ class Task(Generic[T]):
 class Engine:
     """Runs tasks: those on one line in the order of their start, and the lines side by side.
 
-    The foreground engine serves the user's calls. Each background save has one of its own, which
+    The job's engine serves the user's calls. Each background save has one of its own, which
     sleeps between polls and leaves the core to the user's work.
     """
 
-    def __init__(self, *, background: bool = False) -> None:
+    def __init__(self, watch: Watch, *, background: bool = False) -> None:
+        self._watch = watch
         self.background = background
         self.queues: dict[Line, deque[Task[Any]]] = {}
+        self.awaited: list[Line] = []
+        """The lines on which a thread is waiting, and so cannot leave before their first task."""
         self._lock = threading.RLock()
         self._next_look = 0.0
         self._moves = 0  # how often any task has got further
@@ -91,7 +94,7 @@ class Engine:
         """Queue a call and take its first steps, without blocking."""
         task: Task[T] = Task()
         task._engine, task._name, task._line, task._steps = self, name, line, steps
-        task._waiting, task._since = ((), ()), None
+        task._waiting, task._since = NOTHING, None
         with self._lock:
             queue = self.queues.setdefault(line, deque())
             queue.append(task)
@@ -127,10 +130,19 @@ class Engine:
                     head = queue[0]
                     head._since = head._since or now
                     stuck = now - head._since
-                    watch.look_into(head._name, head._line[:3], head._waiting, stuck, timed=timed)
+                    self._watch.look_into(
+                        head._name, head._line[:3], head._waiting, stuck, timed=timed
+                    )
 
     def finish(self, task: Task[Any]) -> None:
         """Poll until ``task`` is done."""
+        self.awaited.append(task._line)
+        try:
+            self._poll_until_done(task)
+        finally:
+            self.awaited.remove(task._line)
+
+    def _poll_until_done(self, task: Task[Any]) -> None:
         moves, since = -1, 0.0
         while True:
             self.poll(task, timed=True)
@@ -149,6 +161,3 @@ class Engine:
             queue.popleft()
         if not queue:
             del self.queues[line]
-
-
-foreground = Engine()

@@ -4,15 +4,19 @@ A rank that has waited a while asks its peers, once, to tell it when they exit. 
 questions only on its way out, so a healthy job pays nothing for them.
 """
 
+from __future__ import annotations
+
 import time
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .abort import abort
 from .ranks import name_ranks, to_runs
-from .world import world
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
 
 Line = tuple[int, ...]
 """Names a stream of messages. It starts with what both ends know: sender, receiver and tag."""
@@ -20,58 +24,82 @@ Line = tuple[int, ...]
 Waiting = tuple[Sequence[Any], Sequence[int]]
 """MPI requests that are under way, and the peer of each."""
 
-_ASK, _GONE = 1, 2  # tags on the control communicator
+NOTHING: Waiting = (), ()
+"""What a call yields while it waits for no other rank."""
+
+_ASK, _GONE = 1, 2  # tags
 _PATIENCE = 1.0  # seconds before asking, and for the last messages of an exited peer to arrive
 
-_asked: set[tuple[int, Line]] = set()
-_gone: dict[tuple[int, Line], float] = {}
-_questions: list[tuple[int, Line]] = []
-_notices: list[Any] = []  # requests, which keep their buffers alive
+
+class InCollective(NamedTuple):
+    """A wait for one of MPI's collectives, which all peers are known to have begun.
+
+    A rank exits only after its tasks, so a peer that has exited has done its part.
+    """
+
+    requests: Sequence[Any]
+    peers: Sequence[int]
 
 
-def look_into(name: str, line: Line, waiting: Waiting, seconds: float, *, timed: bool) -> None:
-    """Abort if a call, stuck for so many seconds, waits for an exited rank or has timed out."""
-    limit = world().timeout if timed else None
-    if seconds < min(_PATIENCE, limit or _PATIENCE):
-        return
-    now = time.monotonic()
-    peers = {peer for request, peer in zip(*waiting, strict=True) if not request.Get_status()}
-    for notice in _read(_GONE):
-        _gone[notice] = now
-    for peer in peers:
-        if now - _gone.get((peer, line), now) > _PATIENCE:
-            abort(f"{name} waits for rank {peer}, which has exited")
-        if (peer, line) not in _asked:
-            _asked.add((peer, line))
-            _post(_ASK, peer, line)
-    if peers and limit and seconds > limit:
-        abort(
-            f"{name} has waited HPCSHARD_TIMEOUT={limit:g} s for {name_ranks(to_runs(peers))}; "
-            "a rank skipped the call, or disagrees on who takes part"
-        )
+class Watch:
+    """This rank's questions about exits, and its answers, on a communicator of their own."""
 
+    def __init__(self, comm: Intracomm, timeout: float | None) -> None:
+        self.comm, self._timeout = comm, timeout
+        self._asked: set[tuple[int, Line]] = set()
+        self._gone: dict[tuple[int, Line], float] = {}
+        self._questions: list[tuple[int, Line]] = []
+        self._notices: list[Any] = []  # requests, which keep their buffers alive
 
-def answer_on_exit(busy: Container[Line]) -> None:
-    """Tell those who asked that this rank has exited, except on lines that it still serves."""
-    _read(_GONE)
-    _questions.extend(_read(_ASK))
-    for peer, line in _questions:
-        if line not in busy:
-            _post(_GONE, peer, line)
-    _questions[:] = [(peer, line) for peer, line in _questions if line in busy]
-    _notices[:] = [request for request in _notices if not request.Test()]
+    def look_into(
+        self, name: str, line: Line, waiting: Waiting, seconds: float, *, timed: bool
+    ) -> None:
+        """Abort if a call, stuck for so many seconds, waits for an exited rank or has timed out."""
+        limit = self._timeout if timed else None
+        if seconds < min(_PATIENCE, limit or _PATIENCE):
+            return
+        if isinstance(waiting, InCollective):
+            peers = set(waiting.peers)
+        else:
+            pairs = zip(*waiting, strict=True)
+            peers = {peer for request, peer in pairs if not request.Get_status()}
+            self._abort_if_gone(name, line, peers)
+        if peers and limit and seconds > limit:
+            abort(
+                f"{name} has waited HPCSHARD_TIMEOUT={limit:g} s for {name_ranks(to_runs(peers))}; "
+                "a rank skipped the call, or disagrees on who takes part"
+            )
 
+    def answer_on_exit(self, busy: Container[Line]) -> None:
+        """Tell those who asked that this rank has exited, except on lines that it still serves."""
+        self._read(_GONE)
+        questions = self._questions + self._read(_ASK)
+        for peer, line in questions:
+            if line not in busy:
+                self._post(_GONE, peer, line)
+        self._questions = [(peer, line) for peer, line in questions if line in busy]
+        self._notices = [request for request in self._notices if not request.Test()]
 
-def _post(tag: int, peer: int, line: Line) -> None:
-    job = world()
-    _notices.append(job.control.Isend(np.array([job.rank, *line], np.int64), peer, tag))
+    def _abort_if_gone(self, name: str, line: Line, peers: set[int]) -> None:
+        now = time.monotonic()
+        for notice in self._read(_GONE):
+            self._gone[notice] = now
+        for peer in peers:
+            if now - self._gone.get((peer, line), now) > _PATIENCE:
+                abort(f"{name} waits for rank {peer}, which has exited")
+            if (peer, line) not in self._asked:
+                self._asked.add((peer, line))
+                self._post(_ASK, peer, line)
 
+    def _post(self, tag: int, peer: int, line: Line) -> None:
+        notice = np.array([self.comm.rank, *line], np.int64)
+        self._notices.append(self.comm.Isend(notice, peer, tag))
 
-def _read(tag: int) -> list[tuple[int, Line]]:
-    found: list[tuple[int, Line]] = []
-    notice = np.empty(4, np.int64)
-    while (message := world().control.Improbe(tag=tag)) is not None:
-        message.Recv(notice)
-        peer, sender, receiver, line_tag = notice.tolist()
-        found.append((peer, (sender, receiver, line_tag)))
-    return found
+    def _read(self, tag: int) -> list[tuple[int, Line]]:
+        found: list[tuple[int, Line]] = []
+        notice = np.empty(4, np.int64)
+        while (message := self.comm.Improbe(tag=tag)) is not None:
+            message.Recv(notice)
+            peer, sender, receiver, line_tag = notice.tolist()
+            found.append((peer, (sender, receiver, line_tag)))
+        return found

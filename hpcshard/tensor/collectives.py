@@ -22,8 +22,8 @@ from ..layout.placements import Partial, Placement, Replicate, Shard, as_op
 from ..layout.values import Shape
 from ..plan.reshard_plan import ReshardPlan, route_of
 from ..plan.schedule import Leg
+from ..runtime.job import current_job
 from ..runtime.tasks import Task
-from ..runtime.world import world
 from .groups import Group, GroupLike, as_group
 from .symbols import Recorded, Symbol, record
 
@@ -231,7 +231,7 @@ def _call(
             layouts.append(Layout(shape, group.mesh, [end]))
     if isinstance(src, Partial):
         facts["op"] = src.op
-    route = route_of(ReshardPlan(layouts[0], layouts[1], dtype), world().nodes)
+    route = route_of(ReshardPlan(layouts[0], layouts[1], dtype), current_job().nodes)
     return Call(facts, group.channel, [Leg(route, (0, 1))])
 
 

@@ -31,10 +31,10 @@ from ..layout.placements import Partial, Replicate, format_placements
 from ..layout.values import Shape, ShapeLike, as_int, as_shape
 from ..runtime.agreement import agree
 from ..runtime.channel import Channel, channel_among, check_in_job
+from ..runtime.job import current_job
 from ..runtime.ranks import from_runs
 from ..runtime.survey import Answers, survey
 from ..runtime.tasks import Steps
-from ..runtime.world import world
 from .dist_tensor import DistTensor, handle
 from .launch import launch
 from .moving import ALONE, Ready, prepare
@@ -66,7 +66,7 @@ def shard_tensor(
     data, dtype = (data, as_dtype(data.dtype)) if lazy else as_data(data, "data")
     x = allocate(tuple(data.shape), mesh, placements, dtype, device_named(device))
     if x.local is not None and not fill_if_idle(x):
-        for box, place in placed_boxes(x.layout, world().rank):
+        for box, place in placed_boxes(x.layout, current_job().rank):
             copy_into(x.local[(*place, ...)], as_data(data[(*box, ...)], "data")[0])
     return x
 
@@ -117,7 +117,7 @@ def dtensor_from_fn(
     Outside the mesh it is called for an empty array, which shows the dtype.
     """
     layout = checked_layout(mesh, placements, shape)
-    local_shape = layout.local_shape(world().rank)
+    local_shape = layout.local_shape(current_job().rank)
     asked = (0,) * len(layout.shape) if local_shape is None else local_shape
     array, dtype = as_data(fn(asked, **kwargs), "the result of fn")
     check_dtype(layout, dtype)
@@ -185,7 +185,7 @@ def allocate(shape: Shape, mesh: Any, placements: Any, dtype: DType, device: Dev
     """Make a tensor with fresh memory."""
     layout = checked_layout(mesh, placements, shape)
     check_dtype(layout, dtype)
-    local_shape = layout.local_shape(world().rank)
+    local_shape = layout.local_shape(current_job().rank)
     local = None if local_shape is None else device.empty(local_shape, dtype)
     return DistTensor(local, layout, dtype, device)
 
@@ -204,7 +204,7 @@ def checked_layout(mesh: Any, placements: Any, shape: Any) -> Layout:
 def global_indices(layout: Layout, device: Device) -> list[Array]:
     """Return the global index of this rank's elements along each axis, shaped to broadcast."""
     grids = []
-    for axis, ranges in enumerate(ranges_of(layout, world().rank)):
+    for axis, ranges in enumerate(ranges_of(layout, current_job().rank)):
         parts = [device.xp.arange(s.start, s.stop, dtype=np.int64) for s in ranges]
         index = parts[0] if len(parts) == 1 else device.xp.concatenate(parts)
         grids.append(
@@ -252,7 +252,7 @@ def _scatter(data: Any, mesh: Mesh, placements: Any, src: int, device: str | Non
 
     def ready() -> Ready:
         whole._device = device_named(device)
-        if world().rank == src:
+        if current_job().rank == src:
             whole._local, whole._dtype = as_data(data, "data on rank src")
             whole._layout = layout_of(whole._local.shape, whole.mesh, [])
         return prepare("shard_tensor", whole, mesh, placements)

@@ -18,7 +18,7 @@ from ..layout.layout import Box, Layout
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Placement, format_placements
 from ..layout.values import Shape
-from ..runtime.world import world
+from ..runtime.job import current_job
 
 Axes = int | Sequence[int] | None
 
@@ -90,7 +90,7 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
     @property
     def box(self) -> Box | None:
         """The slices of the whole array that `local` holds; None outside the mesh."""
-        return None if self._local is None else self.layout.box(world().rank)
+        return None if self._local is None else self.layout.box(current_job().rank)
 
     @property
     def device(self) -> str:

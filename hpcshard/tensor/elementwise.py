@@ -15,7 +15,7 @@ from ..layout.dtypes import DType, accumulator, as_dtype
 from ..layout.layout import Layout, check_dtype, layout_of, pending_op, ranges_of, same_split
 from ..layout.placements import Partial, Placement, Replicate, Shard, format_placements, on_axis
 from ..layout.values import as_axis
-from ..runtime.world import world
+from ..runtime.job import current_job
 from .dist_tensor import DistTensor, as_tensor, handle, is_known
 
 # The ufuncs that commute with a pending reduction, when all their operands are terms of it.
@@ -253,7 +253,7 @@ def _part(thing: Any, dtype: DType, layout: Layout, device: Device) -> Array:
     extra = len(layout.shape) - array.ndim
     for axis in {p.dim - extra for p in layout.placements if isinstance(p, Shard)} - split:
         if axis >= 0 and array.shape[axis] == layout.shape[axis + extra]:
-            ranges = ranges_of(layout, world().rank)
+            ranges = ranges_of(layout, current_job().rank)
             pieces = [array[(slice(None),) * axis + (part,)] for part in ranges[axis + extra]]
             array = pieces[0] if len(pieces) == 1 else device_of(array).xp.concatenate(pieces, axis)
     if device_of(array) is not device:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..device.arrays import as_array, overlapping_pairs
 from ..device.seam import Array
-from ..runtime.world import world
+from ..runtime.job import current_job
 from .dist_tensor import as_tensor, is_known
 from .symbols import Symbol
 
@@ -73,7 +73,7 @@ class Feeds:
 def _local_of(value: Any, symbol: Symbol) -> Array | None:
     assert symbol.layout is not None
     absent = value is None or not is_known(as_tensor(value, f"input {symbol.name!r}"))
-    if absent and world().rank not in symbol.layout.mesh:
+    if absent and current_job().rank not in symbol.layout.mesh:
         return None
     if value is None or value.layout != symbol.layout or value.dtype != symbol.dtype:
         raise ValueError(f"input {symbol.name!r} is {value!r}, but was declared as {symbol!r}")

@@ -10,7 +10,8 @@ import numpy as np
 from ..layout.mesh import ProcessMesh, label_ids
 from ..layout.values import as_int
 from ..runtime.channel import Channel, channel_among, channel_like
-from ..runtime.world import is_communicator, world
+from ..runtime.job import current_job
+from ..runtime.library import is_communicator
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -45,7 +46,7 @@ def as_group(group: GroupLike) -> Group:
         return _everyone()
     if isinstance(group, ProcessMesh):
         return _of_mesh(group)
-    job = world()
+    job = current_job()
     if isinstance(group, job.mpi.Comm) and not group:
         raise ValueError("group is COMM_NULL; only the members of a communicator can call on it")
     if isinstance(group, job.mpi.Comm) and group == job.user_comm:
@@ -75,17 +76,17 @@ def get_world_size(group: GroupLike = None) -> int:
 
 def get_local_rank() -> int:
     """Return this process's place among the job's ranks on its node."""
-    return world().local_rank
+    return current_job().local_rank
 
 
 def _without_communicating(group: Any) -> Group:
     """Resolve a group only to look at it; the first `as_group` of a communicator is collective."""
-    return as_group(ProcessMesh(world().ranks_of(group)) if is_communicator(group) else group)
+    return as_group(ProcessMesh(current_job().ranks_of(group)) if is_communicator(group) else group)
 
 
 @functools.cache
 def _everyone() -> Group:
-    return _of_mesh(ProcessMesh(np.arange(world().size)))
+    return _of_mesh(ProcessMesh(np.arange(current_job().size)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -99,6 +100,7 @@ def _attribute() -> int:
 
     def free(comm: Any, key: int, group: Group) -> None:
         group.channel.run("freeing a communicator", group.channel.wait(((), ())))  # after its tasks
+        current_job().communicators.drop(group.channel.key)
         group.channel.comm.Free()
 
-    return int(world().mpi.Comm.Create_keyval(delete_fn=free))
+    return int(current_job().mpi.Comm.Create_keyval(delete_fn=free))

@@ -18,8 +18,8 @@ from ..layout.values import Shape, as_int
 from ..plan.halo import BOUNDARIES, halo_route
 from ..plan.schedule import Leg
 from ..runtime.channel import channel_among
+from ..runtime.job import current_job
 from ..runtime.tasks import Task
-from ..runtime.world import world
 from .dist_tensor import DistTensor, as_tensor
 from .elementwise import resolved
 
@@ -96,9 +96,9 @@ def _prepare(
         "boundary": str(boundaries),
         "fill": str(fill),
     }
-    route = halo_route(layout, dtype, widths, boundaries, fill, world().nodes)
+    route = halo_route(layout, dtype, widths, boundaries, fill, current_job().nodes)
     call = Call(facts, channel_among(layout.mesh.mesh), [Leg(route, (0, 1))])
-    extents = list(zip(layout.local_shape(world().rank) or (), widths, strict=True))
+    extents = list(zip(layout.local_shape(current_job().rank) or (), widths, strict=True))
     return call, tuple(n + 2 * w for n, w in extents), (*(slice(w, w + n) for n, w in extents), ...)
 
 

@@ -25,8 +25,8 @@ from ..plan.direct import UNBOUNDED, Direct, whole
 from ..plan.schedule import Leg
 from ..plan.steps import Patch, Reduction, Route
 from ..runtime.agreement import object_to
+from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
-from ..runtime.world import world
 from .collectives import Collective, detached, has_symbols, operand, perform
 from .groups import Group, GroupLike, as_group
 from .symbols import Recorded, record
@@ -133,7 +133,7 @@ def _all_to_all(
 ) -> Steps[None]:
     """No rank knows all shapes, so the peers first compare those that they exchange."""
     shapes = tuple(array.shape for array in arrays)
-    if world().checks:
+    if current_job().checks:
         told = np.full((2 * group.size, MOST_AXES), -1, np.int64)
         for row, shape in zip(told, shapes[: group.size], strict=False):
             row[: len(shape)] = shape

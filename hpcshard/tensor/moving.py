@@ -21,7 +21,7 @@ from ..layout.placements import format_placements
 from ..plan.reshard_plan import ReshardPlan, as_budget, ranks_of, route_of
 from ..plan.schedule import Leg
 from ..runtime.channel import Channel, channel_among
-from ..runtime.world import world
+from ..runtime.job import current_job
 from .dist_tensor import DistTensor, as_tensor, is_known
 from .symbols import Symbol
 
@@ -164,7 +164,7 @@ def _call(operation: str, channel: Channel, plans: Sequence[tuple[str, ReshardPl
             f"max_buffer_bytes{of}": str(plan.max_buffer_bytes),
             f"ranks_per_node{of}": str(plan.ranks_per_node),
         }
-    routes = {plan: route_of(plan, world().nodes) for plan in {plan for _, plan in plans}}
+    routes = {plan: route_of(plan, current_job().nodes) for plan in {plan for _, plan in plans}}
     legs = [Leg(routes[plan], (2 * k, 2 * k + 1)) for k, (_, plan) in enumerate(plans)]
     return Call(
         facts,
@@ -173,7 +173,7 @@ def _call(operation: str, channel: Channel, plans: Sequence[tuple[str, ReshardPl
         min(plan.max_buffer_bytes for _, plan in plans),
         offer=lambda: offer_of({name: (plan.src, plan.dtype) for name, plan in plans}),
         # Ranks outside a source may have to learn its shape, which they do in the check.
-        checked=world().checks or any(plan.src.mesh.size < channel.size for _, plan in plans),
+        checked=current_job().checks or any(plan.src.mesh.size < channel.size for _, plan in plans),
     )
 
 

@@ -19,8 +19,8 @@ from ..plan.schedule import Leg
 from ..plan.steps import Route
 from ..runtime.agreement import RankError
 from ..runtime.channel import channel_with
+from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
-from ..runtime.world import world
 from .collectives import operand
 from .symbols import Recorded, Symbol, record
 
@@ -33,7 +33,7 @@ def send(array: Array, dst: int, *, tag: int = 0, async_op: bool = False) -> Tas
 
     A blocking send may wait for its receive. Messages with one tag arrive in order.
     """
-    if dst == world().rank and not async_op and type(array) is not Symbol:
+    if dst == current_job().rank and not async_op and type(array) is not Symbol:
         raise ValueError("a blocking send to this same rank would never end; use async_op=True")
     return _end(_peer(dst, "dst"), as_int(tag, "tag", least=0), True).launch(array, async_op)
 
@@ -58,7 +58,7 @@ class _End:
         try:
             array, dtype = operand(thing, "array", writable=not self.sending)
         except (TypeError, ValueError) as error:
-            if type(thing) is Symbol or not world().checks:
+            if type(thing) is Symbol or not current_job().checks:
                 raise
             task = self.fail(error)
         else:
@@ -84,16 +84,17 @@ class _End:
         return self.channel.start(self.name, self._fail(error))
 
     def _send(self, array: Array, dtype: DType, worker: Worker, settled: bool) -> Steps[None]:
-        if world().checks:
+        if current_job().checks:
             yield from self._announce({"array": _describe(array.shape, dtype)})
         yield from _transfer(self, array.shape, dtype).steps([array], None, worker)
 
     def _recv(self, array: Array, dtype: DType, worker: Worker, settled: bool) -> Steps[None]:
         expected = _describe(array.shape, dtype)
-        if world().checks and (sent := (yield from self._announced())) != expected:
+        if current_job().checks and (sent := (yield from self._announced())) != expected:
             yield from self._discard(sent)
             raise RankError(
-                f"recv: rank {self.peer} sent {sent}, but rank {world().rank} expects {expected}"
+                f"recv: rank {self.peer} sent {sent}, "
+                f"but rank {self.channel.rank} expects {expected}"
             )
         yield from _transfer(self, array.shape, dtype).steps([array], None, worker, settled)
 
@@ -143,7 +144,7 @@ def _describe(shape: Shape, dtype: DType) -> str:
 
 
 def _peer(rank: Any, what: str) -> int:
-    peer, size = as_int(rank, what), world().size
+    peer, size = as_int(rank, what), current_job().size
     if not 0 <= peer < size:
         raise ValueError(f"{what} must be one of the job's {size} ranks, but it is {peer}")
     return peer

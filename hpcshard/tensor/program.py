@@ -15,9 +15,9 @@ from ..layout.layout import Layout, check_dtype
 from ..layout.values import ShapeLike, as_shape
 from ..runtime.agreement import RankError, agree
 from ..runtime.channel import Channel
+from ..runtime.job import current_job
 from ..runtime.survey import survey
 from ..runtime.tasks import Steps, Task
-from ..runtime.world import world
 from .batches import Batch, independent_prefix
 from .dist_tensor import DistTensor
 from .feeds import Feeds
@@ -126,7 +126,7 @@ class _Run:
         self._verdict: Exception | None = None
 
     def fail(self, error: Exception) -> None:
-        if not world().checks:
+        if not current_job().checks:
             raise error
         self._cause = self._cause or error
 
@@ -169,7 +169,7 @@ class _Run:
         for entry in step.creating:
             source, made = self.values[entry.operands[0].number], entry.operands[1]
             assert made.layout is not None
-            if (shape := made.layout.local_shape(world().rank)) is not None:
+            if (shape := made.layout.local_shape(current_job().rank)) is not None:
                 device = device_named(None) if source is None else device_of(source)
                 self.values[made.number] = device.empty(shape, made.dtype)
         return step.gather(self.values, plain=self.plain)

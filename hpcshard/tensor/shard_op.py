@@ -12,7 +12,7 @@ from ..layout.dist_attr import DistAttr
 from ..layout.layout import as_target, layout_of
 from ..layout.mesh import ProcessMesh, as_mesh
 from ..layout.placements import Partial, Placement, Shard
-from ..runtime.world import world
+from ..runtime.job import current_job
 from .creation import dtensor_from_local, shard_tensor
 from .dist_tensor import DistTensor, is_known
 from .launch import move
@@ -63,7 +63,7 @@ def shard_op(
                 "fn would get only the terms of a Partial tensor; give in_placements that resolve "
                 "it, or out_placements if fn is linear"
             )
-        if world().rank not in mesh:
+        if current_job().rank not in mesh:
             return _handles(mesh, outs or [default] * len(out_shapes or [None]), out_shapes)
 
         # The exchange of shapes that follows can tell the other ranks of an error.

@@ -7,9 +7,9 @@ import pytest
 from launching import ROOT, STANDIN, code, launch, succeed
 
 SHOW = """
-    from hpcshard.device.selection import selected
+    from hpcshard.runtime.job import current_job
     x = hs.zeros(4, hs.create_mesh({"x": -1}), [hs.Shard(0)])
-    gpu = selected.gpu and (x.local.device.id, selected.gpu.aware)
+    gpu = current_job().devices.gpu and (x.local.device.id, current_job().devices.aware)
     os.write(1, f"{hs.get_rank()} {x.device} {gpu}\\n".encode())
 """
 AUTOMATIC = STANDIN | {"HPCSHARD_DEVICE": None}
@@ -30,10 +30,11 @@ def test_the_gpu_follows_the_node_local_rank():
 def test_the_gpu_is_chosen_before_mpi_starts_if_the_launcher_tells(variable):
     text = """
         import cupy
-        from hpcshard.runtime import world
-        def started():
+        from hpcshard import startup
+        def noting(load=startup.load_mpi):
             print("mpi4py.MPI" in sys.modules, cupy.cuda.runtime.getDevice())
-        world.before_start.append(started)
+            return load()
+        startup.load_mpi = noting
         hs.init()
     """
     assert (

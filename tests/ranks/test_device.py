@@ -6,7 +6,7 @@ import pytest
 from job import RANK, S0, S1, SIZE, P, R, check, check_tensor, line, put
 
 import hpcshard as hs
-from hpcshard.device.selection import selected
+from hpcshard.runtime.job import current_job
 
 SIZES = pytest.mark.parametrize("length", [5, 1_500_000])
 
@@ -15,8 +15,8 @@ SIZES = pytest.mark.parametrize("length", [5, 1_500_000])
 def cupy(request):
     if request.config.getoption("device") in ("cpu", "standin-mixed"):
         pytest.skip("it needs a GPU on every rank; make test runs it on the stand-in")
-    yield selected.gpu.xp
-    selected.gpu.xp.cuda.get_current_stream().synchronize()
+    yield current_job().devices.gpu.xp
+    current_job().devices.gpu.xp.cuda.get_current_stream().synchronize()
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_the_users_choice_of_stream_survives(cupy):
 
 @pytest.mark.parametrize("second", ["equal", "larger", "on the host"])
 def test_buffers_are_not_reused_while_another_stream_reads_them(cupy, second):
-    for spare in selected.gpu.spare.values():
+    for spare in current_job().devices.gpu.spare.values():
         spare.clear()
     shapes = [(40, 40), (400, 400) if second == "larger" else (40, 40)]
     wholes = [oracle.numbered(shape) + k for k, shape in enumerate(shapes)]
@@ -90,7 +90,7 @@ def test_a_pinned_array_of_the_users_may_change_once_it_is_uploaded(cupy):
 
 
 def test_conversion_tables_made_on_one_stream_serve_another(cupy):
-    selected.gpu._tables.clear()
+    current_job().devices.gpu._tables.clear()
     whole = np.arange(4.0, dtype="float32")
     x = hs.shard_tensor(whole, line(), [R])
     for stream in [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]:
@@ -109,7 +109,7 @@ def test_payload_crosses_to_the_host_only_if_mpi_needs_that(counts, dtype):
     for x in tensors:
         hs.reshard(x, line(), [R])
         hs.reshard(x, line(), [S1])
-    if selected.gpu.aware:
+    if current_job().devices.aware:
         assert counts["to_host"] == counts["to_device"] == 0
         assert counts["to_mpi"] > 0 or SIZE == 1
     else:
@@ -122,7 +122,7 @@ def test_staging_goes_in_pieces_with_one_fence_each(counts):
     plan = hs.plan_reshard(x.layout, hs.Layout(x.shape, line(), [R]), "float32")
     counts.clear()
     hs.reshard(x, plan)
-    assert counts["to_host"] == (0 if selected.gpu.aware else plan.bytes_sent(RANK))
+    assert counts["to_host"] == (0 if current_job().devices.aware else plan.bytes_sent(RANK))
     assert SIZE != 2 or counts["fences"] == 4  # 16 MiB in pieces of 4
 
 

@@ -6,7 +6,17 @@ from launching import ROOT, code, succeed
 
 import hpcshard
 
-LAYERS = ["runtime", "layout", "plan", "device", "execute", "tensor", "checkpoint", "cli"]
+LAYERS = [
+    "runtime",
+    "layout",
+    "plan",
+    "device",
+    "transport",
+    "execute",
+    "tensor",
+    "checkpoint",
+    "cli",
+]
 OWNERS = {"mpi4py": "runtime", "cupy": "device", "cupyx": "device", "h5py": "checkpoint"}
 
 

@@ -7,14 +7,15 @@ sends the data as usual, so nobody ever waits for a slot.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from typing import Any
 
 import numpy as np
 
-from . import environment
-from .world import World, after_start
+from ..runtime import environment
+from ..runtime.job import Job
 
 SLOTS = 64
 SLOT_BYTES = 64 << 10
@@ -24,13 +25,11 @@ _MOST_BYTES = 1 << 20
 _HEADER = 4096  # one flag for each slot, set by its owner and cleared by its reader
 _NOTICES = [bytes(slot) for slot in range(SLOTS)]
 
-current: Outboxes | None = None
-
 
 class Outboxes:
     """The outboxes of all ranks of this node."""
 
-    def __init__(self, job: World) -> None:
+    def __init__(self, job: Job) -> None:
         size = _HEADER + SLOTS * SLOT_BYTES
         self._window = job.mpi.Win.Allocate_shared(size, 1, comm=job.node)
         self._window.Lock_all(job.mpi.MODE_NOCHECK)
@@ -70,18 +69,14 @@ class Outboxes:
         count = -(-nbytes // SLOT_BYTES)
         self._flags[peer][first : first + count] = bytes(count)
 
-
-def close() -> None:
-    """Free the shared memory. Collective over all ranks."""
-    global current
-    if current is not None:
-        window, current = current._window, None
-        window.Unlock_all()
-        window.Free()
+    def close(self) -> None:
+        """Free the shared memory. Collective over the node."""
+        self._window.Unlock_all()
+        self._window.Free()
 
 
-def _open(job: World) -> None:
-    global current
+def open_outboxes(job: Job) -> Outboxes | None:
+    """Make the node's outboxes, if all its ranks can. Collective over the node."""
     try:  # touching shared memory that a small /dev/shm cannot back would kill the process
         room = os.statvfs("/dev/shm")
         fits = room.f_bavail * room.f_frsize > 4 * job.node.size * SLOTS * SLOT_BYTES
@@ -89,10 +84,6 @@ def _open(job: World) -> None:
         fits = False
     wanted = fits and environment.flag("HPCSHARD_SHARED_MEMORY") is not False
     if job.node.size > 1 and job.node.allreduce(wanted, job.mpi.LAND):
-        try:
-            current = Outboxes(job)
-        except job.mpi.Exception:  # an MPI that is set up without shared windows
-            current = None
-
-
-after_start.append(_open)
+        with contextlib.suppress(job.mpi.Exception):  # an MPI set up without shared windows
+            return Outboxes(job)
+    return None

@@ -1,0 +1,83 @@
+"""Cartesian communicators: making them, and keeping a bounded number.
+
+Making one blocks, and for ever if the ranks list it in different orders. So the caller first has
+its members agree.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Hashable, Mapping
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Cartcomm, Intracomm
+
+Grid = NDArray[np.int64]
+"""Ranks of the job, in the shape and order of a communicator."""
+
+_Kept: TypeAlias = "dict[Hashable, Cartcomm | None]"
+
+MOST_IN_ALL = 256
+"""MPICH has about 2,000 for the whole process."""
+
+MOST_PER_CHANNEL = 32
+
+
+class Communicators:
+    """This rank's cartesian communicators.
+
+    Those for collectives belong to one channel, whose calls come in one order on all members.
+    So all members find, make and drop them alike, with no word about it.
+    """
+
+    def __init__(self, parent: Intracomm) -> None:
+        self.parent = parent
+        self.lent: dict[Hashable, Cartcomm] = {}
+        """Those that users hold. Ranks drop their meshes at different times, so they stay."""
+        self.right_to_block = threading.Lock()
+        """Held by the one call that may block in MPI. Two threads could block in either order."""
+        self._by_channel: dict[Hashable, _Kept] = {}
+
+    def create(self, grid: Grid, tag: int) -> Cartcomm:
+        """Make the communicator of a grid that includes this rank. It blocks."""
+        everyone = self.parent.Get_group()
+        group = everyone.Incl(grid.ravel().tolist())
+        flat = self.parent.Create_group(group, tag)
+        comm = flat.Create_cart(grid.shape, reorder=False)
+        for used in (flat, group, everyone):
+            used.Free()
+        return comm
+
+    def find(self, channel: Hashable, names: Collection[Hashable]) -> _Kept | None:
+        """Return a channel's communicators if it has all of these, which count as just used."""
+        kept = self._by_channel.get(channel, {})
+        for name in names:
+            if name in kept:
+                kept[name] = kept.pop(name)
+        return kept if all(name in kept for name in names) else None
+
+    def have_room_for(self, count: int) -> bool:
+        """Tell whether this rank may make so many more."""
+        total = sum(map(len, list(self._by_channel.values())))
+        return count <= MOST_PER_CHANNEL and total + count <= MOST_IN_ALL
+
+    def add(self, channel: Hashable, tag: int, grids: Mapping[Hashable, Grid | None]) -> _Kept:
+        """Make those that a channel lacks, and drop its oldest. A rank outside one has no grid."""
+        kept = self._by_channel.setdefault(channel, {})
+        for name, grid in grids.items():
+            if name not in kept:
+                kept[name] = None if grid is None else self.create(grid, tag)
+        while len(kept) > MOST_PER_CHANNEL:
+            if oldest := kept.pop(next(iter(kept))):
+                oldest.Free()
+        return kept
+
+    def drop(self, channel: Hashable) -> None:
+        """Free those of a channel that all its members are closing."""
+        for comm in self._by_channel.pop(channel, {}).values():
+            if comm:
+                comm.Free()

@@ -1,0 +1,70 @@
+"""Starting the job: the one place that knows what each layer needs, and in which order."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .device.selection import Devices, device_named
+from .runtime import environment
+from .runtime.job import Job
+from .runtime.library import is_communicator, library_name, load_mpi
+from .runtime.shutdown import arrange_leaving
+from .transport.resources import Transports
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+
+def init(
+    comm: Intracomm | None = None, *, device: str | None = None, cuda_aware: bool | None = None
+) -> None:
+    """Start hpcshard. Collective over ``comm``; the first call that needs MPI implies it.
+
+    A start that fails leaves nothing behind, so it can be tried again with other settings.
+
+    Args:
+        comm: The ranks of the job, by default COMM_WORLD. All rank numbers refer to it.
+        device: "cuda" or "cpu", the default for new tensors. By default HPCSHARD_DEVICE, or else
+            "cuda" if a GPU is usable.
+        cuda_aware: True hands GPU buffers to MPI as they are, False passes them through pinned host
+            memory. By default HPCSHARD_CUDA_AWARE, or else whatever the MPI library supports.
+    """
+    if comm is not None and not is_communicator(comm):
+        raise TypeError(f"comm must be an mpi4py intracommunicator, not {comm!r}")
+    job = Job.current
+    if job is None:
+        _start(comm, device, cuda_aware)
+        return
+    if comm is not None and job.ranks_of(comm) != list(range(job.size)):
+        raise RuntimeError(
+            "hpcshard is already running on another communicator; "
+            "call init(comm) before any other hpcshard function"
+        )
+    if job.devices.gpu is not None and cuda_aware not in (None, job.devices.aware):
+        raise RuntimeError(
+            f"hpcshard is already running with cuda_aware={job.devices.aware}; "
+            "call init before any other hpcshard function"
+        )
+    job.devices.default = device_named(device)
+
+
+def _start(
+    comm: Intracomm | None = None, device: str | None = None, cuda_aware: bool | None = None
+) -> Job:
+    devices = Devices(device, cuda_aware)  # some MPIs need the GPU chosen before MPI_Init
+    mpi = load_mpi()
+    environment.check_launcher(mpi.COMM_WORLD.size, library_name())
+    job = Job(mpi, mpi.COMM_WORLD if comm is None else comm)
+    try:
+        devices.agree(job)
+        job.devices = devices
+        job.transports = Transports(job)
+    except (RuntimeError, ValueError):  # these steps raise on all ranks or on none
+        job.stop(for_good=True)
+        raise
+    arrange_leaving(job)
+    Job.current = job
+    return job
+
+
+Job.start = _start
