@@ -9,6 +9,7 @@ from .checkpoint.load_into import load_into
 from .checkpoint.manager import CheckpointManager
 from .checkpoint.save import save
 from .checkpoint.state import PerRank
+from .execute.tracing import trace
 from .layout.dist_attr import DistAttr
 from .layout.layout import Layout
 from .layout.mesh import ProcessMesh, create_mesh, get_mesh, set_mesh
@@ -97,6 +98,7 @@ __all__ = [
     "set_mesh",
     "shard_op",
     "shard_tensor",
+    "trace",
     "unshard_dtensor",
     "zeros",
 ]

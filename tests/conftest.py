@@ -11,7 +11,8 @@ import pytest
 
 TESTS = Path(__file__).parent
 RANK = int(os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or 0)
-DEVICES = "cpu", "standin-staged", "standin-aware", "standin-mixed", "gpu", "gpu-staged"
+STANDINS = "standin-staged", "standin-aware", "standin-aware-blocking", "standin-mixed"
+DEVICES = "cpu", *STANDINS, "gpu", "gpu-staged"
 
 
 def pytest_addoption(parser):
@@ -39,9 +40,13 @@ def pytest_configure(config):
         os.environ["STANDIN_GPUS"] = "0"
     if device == "standin-aware":
         os.environ["STANDIN_BFLOAT16"] = "0"
+    if device == "standin-aware-blocking":
+        os.environ["STANDIN_BFLOAT16"] = "stored"
+    os.environ.setdefault("HPCSHARD_GPU_OUTBOX_MIB", "2")  # so that calls take several rounds
     hs.init()
     # Any MPI can use the stand-in's pointers, though none says so.
-    current_job().devices.aware = device == "standin-aware"
+    current_job().devices.aware = device in ("standin-aware", "standin-aware-blocking")
+    current_job().devices.aware_without_blocking = device == "standin-aware"
 
 
 def pytest_runtest_logreport(report):

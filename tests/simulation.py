@@ -9,37 +9,70 @@ from collections import Counter, defaultdict, deque
 import numpy as np
 from oracle import combine, is_narrow
 
-from hpcshard.plan.schedule import HOST_PIECE, Leg, schedule_of
-from hpcshard.plan.steps import Copy, Region
+from hpcshard.device.host import HOST
+from hpcshard.plan.schedule import ON_HOST, Leg, schedule_of
+from hpcshard.plan.steps import ALL_GATHER, BROADCAST, Copy, Reduce, Region
+from hpcshard.transport.choice import Choice
+from hpcshard.transport.seam import Transport
 
 
 class Rank:
-    def __init__(self, schedule, arrays):
-        self.schedule, self.rounds = schedule, deque(schedule.rounds)
+    def __init__(self, number, schedule, arrays, on_gpu):
+        self.number, self.schedule, self.rounds = number, schedule, deque(schedule.rounds)
         scratch = np.full(schedule.scratch_bytes, 0x55, np.uint8)
         self.arrays = [*arrays, *(view(scratch, span) for span in schedule.scratch)]
-        self.now, self.open = None, 0
+        self.now, self.open, self.on_gpu = None, 0, on_gpu
 
     def at(self, where):
         if isinstance(where, Region):
             return self.arrays[where.array][where.index]
-        return view(self.buffer, where)
+        message = self.now.receives[where.message]
+        return view(
+            self.arrived[where.message], where._replace(offset=where.offset - message.offset)
+        )
 
     def begin(self):
-        self.now = self.rounds.popleft()
-        self.buffer = np.full(self.now.nbytes, 0x55, np.uint8)
-        self.open = len(self.now.sends) + len(self.now.receives)
-        for op in self.now.meanwhile:
-            self.at(op.target)[...] = self.at(op.source) if isinstance(op, Copy) else op.value
+        self.now = now = self.rounds.popleft()
+        self.arrived = [None] * len(now.receives)
+        self.open = len(now.sends) + len(now.receives)
+        self.do([op for op in now.before if isinstance(op.target, Region)] + now.meanwhile)
+        if now.way.in_step and now.way.whole:
+            transport = Transport(None, HOST, self.arrays)
+            assert all(map(transport.run_in_array, now.sends + now.receives))
+        if now.way.pattern:
+            self.check_collective(now.way.pattern)
 
     def end(self):
-        for target, terms, how in self.now.afterwards:
-            wide = np.float32 if is_narrow(how.dtype) else how.dtype
-            op = "sum" if how.op == "avg" else how.op
-            total = combine([self.at(term).astype(wide) for term in terms], op)
-            with np.errstate(all="ignore"):
-                self.at(target)[...] = total / how.divisor if how.divisor > 1 else total
+        self.do(self.now.afterwards)
         self.now = None
+
+    def do(self, ops):
+        for op in ops[::-1] if self.on_gpu else ops:  # there, no box may count on an earlier one
+            if isinstance(op, Reduce):
+                how = op.reduction
+                wide = np.float32 if is_narrow(how.dtype) else how.dtype
+                terms = [self.at(term).astype(wide) for term in op.terms]
+                total = combine(terms, "sum" if how.op == "avg" else how.op)
+                with np.errstate(all="ignore"):
+                    self.at(op.target)[...] = total / how.divisor if how.divisor > 1 else total
+            else:
+                self.at(op.target)[...] = self.at(op.source) if isinstance(op, Copy) else op.value
+
+    def check_collective(self, pattern):
+        now, grid = self.now, pattern.grid(self.number)
+        others = set() if grid is None else set(grid.ravel().tolist()) - {self.number}
+        receivers, senders = ([m.peer for m in part] for part in (now.sends, now.receives))
+        for peers in receivers, senders:
+            assert len(set(peers)) == len(peers) and set(peers) <= others
+        if pattern.kind in (ALL_GATHER, BROADCAST) and receivers:
+            assert set(receivers) == others and len({m[1:3] for m in now.sends}) == 1
+        if pattern.kind == BROADCAST:
+            assert set(senders) <= {pattern.root} and (not receivers or self.number == pattern.root)
+        if pattern.kind == ALL_GATHER and receivers:
+            assert self.packed(now.own) == self.packed(now.sends[0].regions)
+
+    def packed(self, regions):
+        return b"".join(self.at(where).tobytes() for where in regions)
 
 
 def view(buffer, span):
@@ -47,13 +80,20 @@ def view(buffer, span):
     return np.ndarray(span.shape, span.dtype, buffer, span.offset)
 
 
-def simulate(routes, arrays, budget, piece_bytes=HOST_PIECE):
+def simulate(routes, arrays, budget, terms=None, preference="auto", nodes=None):
     """Run routes on ``arrays[rank]``; return the schedules, and the bytes by (sender, receiver)."""
-    legs = [Leg(route, (2 * k, 2 * k + 1)) for k, route in enumerate(routes)]
-    ranks = {
-        rank: Rank(schedule_of(legs, rank, len(arrays), budget, piece_bytes), own)
-        for rank, own in arrays.items()
+    ranks = {}
+    for rank, own in arrays.items():
+        legs, policy = [Leg(route, (2 * k, 2 * k + 1)) for k, route in enumerate(routes)], ON_HOST
+        if terms:
+            choice = Choice(legs, terms, preference, nodes, np.array(sorted(arrays)), rank)
+            legs, policy = choice.legs, choice.policy
+        schedule = schedule_of(legs, rank, len(arrays), budget, policy)
+        ranks[rank] = Rank(rank, schedule, own, terms and terms.any_on_gpu)
+    patterns = {
+        tuple(r.way.pattern for r in rank.rounds if r.way.pattern) for rank in ranks.values()
     }
+    assert len(patterns) == 1, "all ranks have the same collectives, in the same order"
     sends, receives, traffic = defaultdict(deque), defaultdict(deque), Counter()
     ready = deque(ranks)
     while ready:
@@ -86,12 +126,10 @@ def simulate(routes, arrays, budget, piece_bytes=HOST_PIECE):
 
 
 def deliver(sender, sent, receiver, received):
-    data = b"".join(sender.at(where).tobytes() for where, _ in sent.pieces)
+    data = sender.packed(sent.regions)
     assert len(data) == sent.nbytes == received.nbytes > 0
-    receiver.buffer[received.offset : received.offset + len(data)] = np.frombuffer(data, np.uint8)
-    for where, span in received.pieces:
-        if where is not None:
-            receiver.at(where)[...] = receiver.at(span)
+    number = next(k for k, message in enumerate(receiver.now.receives) if message is received)
+    receiver.arrived[number] = np.frombuffer(data, np.uint8)
     sender.open -= 1
     receiver.open -= 1
 

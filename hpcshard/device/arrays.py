@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from ..layout.dtypes import DTYPES, EXTENDED, NAMES, DType, as_dtype
+from ..plan.steps import Copy, Fill, Region, Work, aligned
 from .host import HOST
 from .seam import Array, Device
 from .selection import device_named, device_of, worker_for
 
 _DLPACK_HOST = 1, 3  # kDLCPU, kDLCUDAHost
 _OVERLAP_EFFORT = 10_000
+_FIRST, _SECOND = Region(0, (...,)), Region(1, (...,))
 
 
 def as_array(thing: Any, what: str, *, writable: bool = False) -> tuple[Array, DType]:
@@ -49,7 +51,7 @@ def as_data(thing: Any, what: str) -> tuple[Array, DType]:
 def copy_into(target: Array, source: Array) -> None:
     """Copy between arrays of one dtype on any devices, with broadcasting."""
     if target.size:
-        worker_for((target, source)).copy(target, source)
+        worker_for((target, source)).do(Work([Copy(_FIRST, _SECOND)]), (target, source))
 
 
 def copy_to(device: Device, array: Array, dtype: DType) -> Array:
@@ -64,9 +66,28 @@ def on_host(array: Array, dtype: DType) -> Array:
     return array if isinstance(array, np.ndarray) else copy_to(HOST, array, dtype)
 
 
+def snapshot(arrays: Sequence[tuple[Array, DType]]) -> list[Array]:
+    """Copy arrays to the host. GPU arrays share pinned memory, which serves the next time too."""
+    on_gpu = [array for array, _ in arrays if not isinstance(array, np.ndarray)]
+    nbytes = sum(aligned(array.nbytes) for array in on_gpu)
+    if not nbytes:
+        return [copy_to(HOST, array, dtype) for array, dtype in arrays]
+    gpu: Any = device_named("cuda")
+    pinned, used, copies, targets = gpu.borrow_pinned(nbytes), 0, [], []
+    for array, dtype in arrays:
+        if isinstance(array, np.ndarray):
+            copies.append(copy_to(HOST, array, dtype))
+        else:
+            copies.append(np.ndarray(array.shape, dtype, pinned, used))
+            targets.append(copies[-1])
+            used += aligned(array.nbytes)
+    gpu.download_all(on_gpu, targets)
+    return copies
+
+
 def fill(target: Array, value: Any, dtype: DType) -> None:
     """Set all elements of an array on any device."""
-    worker_for((target,)).fill(target, value, dtype)
+    worker_for((target,)).do(Work([Fill(_FIRST, value, dtype)]), (target,))
 
 
 def same_view(one: Array, other: Array) -> bool:

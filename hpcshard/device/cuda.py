@@ -1,29 +1,23 @@
-"""Arrays in GPU memory, through CuPy. Importing this module imports CuPy.
-
-Everything is queued on the stream that was current when the call was made. MPI knows nothing of
-streams, so the executor waits for a `CudaWorker.fence` before it hands MPI a buffer.
-"""
+"""Arrays in GPU memory, through CuPy. Importing this module imports CuPy."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
-import cupyx
 import numpy as np
 
-from ..layout.dtypes import DTYPES, EXTENDED, FLOAT32, UFUNCS, DType, accumulator, as_bits
+from ..layout.dtypes import DTYPES, EXTENDED, FLOAT32, DType, accumulator, as_bits
 from ..layout.values import Shape
-from ..plan.boxes import block_shape, blocks
-from ..plan.steps import Reduction, Span, slices
+from . import kernels
 from .seam import Array, Buffers
 
+_BFLOAT16 = DTYPES["bfloat16"]
 _LOST_BITS = 14  # of a float32, they matter to bfloat16 and float8 only as "some are set"
-_TABLE_SPLIT = 8  # look-ups need index arrays, so they take a piece in so many parts
 
 
 class Cuda:
@@ -34,26 +28,21 @@ class Cuda:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self.aware = False
-        """Whether MPI takes device pointers."""
         self.spare: dict[bool, list[Buffers]] = {False: [], True: []}
         """Idle buffers, by whether their wire is on the GPU."""
+        self._spare_pinned: list[Any] = []
         self._tables: dict[DType, tuple[Array, Array]] = {}
         cupy.cuda.Device(index).use()
         cupy.cuda.runtime.free(0)  # creates the context, which some transports look for in MPI_Init
 
     def storage(self, dtype: DType) -> DType:
-        return self._bfloat16 if dtype == DTYPES["bfloat16"] else as_bits(dtype)
+        return self._bfloat16 if dtype == _BFLOAT16 else as_bits(dtype)
 
-    @functools.cached_property
-    def _bfloat16(self) -> DType:
-        """CuPy has bfloat16 since version 14, and no float8."""
-        try:
-            return DTYPES[cupy.empty(0, DTYPES["bfloat16"]).dtype.name]
-        except (TypeError, ValueError):
-            return DTYPES["uint16"]
-
-    def computable(self, dtype: DType) -> DType:
+    def computable(self, dtype: DType, ufunc: str | None = None) -> DType:
+        if ufunc and dtype == _BFLOAT16 and self._computes_bfloat16:
+            loops = getattr(getattr(cupy, ufunc, None), "types", ())
+            if any(set(loop) == {dtype.char, "-", ">"} for loop in loops):
+                return dtype
         return FLOAT32 if dtype in EXTENDED else dtype
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
@@ -63,14 +52,93 @@ class Cuda:
     def cast(self, array: Array, dtype: DType, to: DType) -> Array:
         if dtype == to:
             return array
-        if dtype in EXTENDED:
-            array = cupy.take(self._table(dtype)[0], _bits(array))
+        if dtype == _BFLOAT16 and self._computes_bfloat16:
+            array = array.astype(FLOAT32)
+        elif dtype in EXTENDED:
+            array = cupy.take(self._table(dtype)[0], as_integers(array))
         if to not in EXTENDED:
             return array.astype(to, copy=False)
+        array = array.astype(FLOAT32, copy=False)
+        if to == _BFLOAT16 and self._computes_bfloat16:
+            return array.astype(to)
         # Rounding to odd first leaves the final rounding as NumPy's, whatever the format.
-        bits = array.astype(FLOAT32, copy=False).view(np.uint32)
+        bits = array.view(np.uint32)
         index = (bits >> _LOST_BITS) | ((bits & ((1 << _LOST_BITS) - 1)) != 0)
         return cupy.take(self._table(to)[1], index).view(self.storage(to))
+
+    def matmul(self, left: Array, right: Array, dtypes: tuple[DType, DType], to: DType) -> Array:
+        # CuPy 14 does only products of two matrices in bfloat16; batched ones may crash.
+        if {*dtypes, to} == {_BFLOAT16} and right.ndim == 2 and self._computes_bfloat16:
+            rows = left.reshape(math.prod(left.shape[:-1]), left.shape[-1])
+            return cupy.matmul(rows, right).reshape(*left.shape[:-1], right.shape[1])
+        wide = accumulator(to)
+        product = cupy.matmul(self.cast(left, dtypes[0], wide), self.cast(right, dtypes[1], wide))
+        return self.cast(cupy.asarray(product), wide, to)
+
+    def random(
+        self,
+        target: Array,
+        dtype: DType,
+        indices: tuple[int, Sequence[int]],
+        keys: Sequence[int],
+        bits: int,
+    ) -> None:
+        """Fill a box with the values of `hpcshard.random`; ``bits`` is 0 for normal ones."""
+        with cupy.cuda.Device(self.index):
+            kernels.launch_random(target, dtype, indices, keys, bits, self.float8_tables(dtype))
+
+    def float8_tables(self, dtype: DType | None) -> tuple[int, int]:
+        """Return the addresses of the tables with which kernels convert a float8, else zeros."""
+        if dtype is None or dtype not in EXTENDED or dtype.itemsize > 1:
+            return 0, 0
+        decode, encode = self._table(dtype)
+        return decode.data.ptr, encode.data.ptr
+
+    def download_all(self, arrays: Sequence[Array], targets: Sequence[Array]) -> None:
+        """Copy arrays into contiguous host arrays, with one wait for all."""
+        with cupy.cuda.Device(self.index):
+            for array, target in zip(arrays, targets, strict=True):
+                as_integers(array).get(out=as_integers(target), blocking=False)
+            cupy.cuda.get_current_stream().synchronize()
+
+    def borrow_pinned(self, nbytes: int) -> Array:
+        """Return pinned bytes. Once no array refers to them, they are kept for the next time.
+
+        CuPy's own pool would round the size up to a power of two.
+        """
+        memory = self._spare_pinned.pop() if self._spare_pinned else None
+        if memory is None or memory.size < nbytes:
+            memory = None  # freed first, so that there never are both
+            try:
+                with cupy.cuda.Device(self.index):
+                    memory = cupy.cuda.PinnedMemory(nbytes)
+            except cupy.cuda.runtime.CUDARuntimeError:  # a system may limit what is pinned
+                return np.empty(nbytes, np.uint8)
+        array = np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes)
+        weakref.finalize(array, self._keep_pinned, memory)
+        return array
+
+    def _keep_pinned(self, memory: Any) -> None:
+        self._spare_pinned = [max([memory, *self._spare_pinned], key=lambda kept: kept.size)]
+
+    @functools.cached_property
+    def _bfloat16(self) -> DType:
+        """CuPy has bfloat16 since version 14, and no float8."""
+        try:
+            return DTYPES[cupy.empty(0, _BFLOAT16).dtype.name]
+        except (TypeError, ValueError):
+            return DTYPES["uint16"]
+
+    @functools.cached_property
+    def _computes_bfloat16(self) -> bool:
+        """Its kernels for bfloat16 compile only with the headers of CUDA 12.2 or later."""
+        if self._bfloat16 != _BFLOAT16:
+            return False
+        try:
+            cupy.zeros(1, FLOAT32).astype(_BFLOAT16)
+        except cupy.cuda.compiler.CompileException:
+            return False
+        return True
 
     def _table(self, dtype: DType) -> tuple[Array, Array]:
         """Return the float32 of every bit pattern of ``dtype``, and the way back."""
@@ -78,162 +146,16 @@ class Cuda:
             patterns = np.arange(1 << 8 * dtype.itemsize).astype(as_bits(dtype))
             floats = (np.arange(1 << 32 - _LOST_BITS, dtype=np.uint32) << _LOST_BITS).view(FLOAT32)
             with np.errstate(all="ignore"):
-                tables = patterns.view(dtype).astype(FLOAT32), _bits(floats.astype(dtype))
-            self._tables[dtype] = cupy.asarray(tables[0]), cupy.asarray(tables[1])
+                tables = patterns.view(dtype).astype(FLOAT32), as_integers(floats.astype(dtype))
+            on_gpu = cupy.asarray(tables[0]), cupy.asarray(tables[1])
             cupy.cuda.get_current_stream().synchronize()  # once, as other streams will read them
+            self._tables.setdefault(dtype, on_gpu)
         return self._tables[dtype]
 
 
-def _on_stream(method: Any) -> Any:
-    @functools.wraps(method)
-    def queued(worker: CudaWorker, *args: Any) -> Any:
-        with worker.current():
-            return method(worker, *args)
-
-    return queued
-
-
-class CudaWorker:
-    """The `Worker` of one call that has arrays on the GPU, and perhaps some on the host."""
-
-    def __init__(self, gpu: Cuda, *, mixed: bool) -> None:
-        self._gpu = gpu
-        self._direct = gpu.aware and not mixed
-        self._stream = cupy.cuda.get_current_stream(gpu.index)
-        self._pinned: Array | None = None
-
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        """Make the call's GPU and stream current: any later wait may advance this call."""
-        with cupy.cuda.Device(self._gpu.index):
-            previous = cupy.cuda.get_current_stream()
-            self._stream.use()  # leaving "with stream" would undo the user's own use()
-            try:
-                yield
-            finally:
-                previous.use()
-
-    @_on_stream
-    def reserve(self, wire_bytes: int, scratch_bytes: int) -> Buffers:
-        spare = self._gpu.spare[self._direct]
-        buffers = spare.pop() if spare else None
-        if buffers and (buffers.wire.size < wire_bytes or buffers.scratch.size < scratch_bytes):
-            buffers.last_use.synchronize()  # before their memory returns to a pool
-            buffers = None
-        if buffers is None:
-            allocate = cupy.empty if self._direct else cupyx.empty_pinned
-            wire = allocate(max(wire_bytes, 1), np.uint8)
-            buffers = Buffers(wire, cupy.empty(scratch_bytes, np.uint8))
-        else:
-            self._stream.wait_event(buffers.last_use)
-        self._pinned = None if self._direct else buffers.wire
-        return buffers
-
-    def release(self, buffers: Buffers) -> None:
-        buffers.last_use = self.fence()
-        self._gpu.spare[self._direct].append(buffers)
-
-    def view(self, buffer: Array, base: int, span: Span) -> Array:
-        start = base + span.offset
-        stop = start + math.prod(span.shape) * span.dtype.itemsize
-        return buffer[start:stop].view(as_bits(span.dtype)).reshape(span.shape)
-
-    def exposed(self, array: Array) -> Array | None:
-        return _bits(array) if self._direct and array.flags.c_contiguous else None
-
-    @_on_stream
-    def copy(self, target: Array, source: Array) -> None:
-        target, source = _bits(target), _bits(source)
-        if not _on_host(source):
-            if _on_host(target):
-                self._download(target, source)
-            elif (target.data.ptr, target.strides) != (source.data.ptr, source.strides) or (
-                target.shape != source.shape
-            ):
-                cupy.copyto(target, source)
-        elif _on_host(target):
-            self._stream.synchronize()  # the GPU may still be reading the pinned buffer
-            target[...] = source
-        elif target.flags.c_contiguous and target.shape == source.shape:
-            self._set(target, source)
-        else:
-            cupy.copyto(target, self._upload(source))
-
-    @_on_stream
-    def fill(self, target: Array, value: Any, dtype: DType) -> None:
-        if _on_host(target):
-            target[...] = value
-        else:
-            cupy.copyto(_bits(target), _bits(np.array(value, dtype))[()])  # fill() turns -0 into 0
-
-    @_on_stream
-    def reduce(self, target: Array, terms: Sequence[Array], reduction: Reduction) -> None:
-        if reduction.dtype not in EXTENDED:
-            self._reduce(target, terms, reduction)
-            return
-        most = max(target.size // _TABLE_SPLIT, 1 << 16)
-        for at, shape in blocks(target.shape, block_shape(target.shape, most)):
-            index = slices(at, shape)
-            self._reduce(target[index], [term[index] for term in terms], reduction)
-
-    @_on_stream
-    def fence(self) -> Any:
-        return self._stream.record(cupy.cuda.Event(disable_timing=True))
-
-    def _reduce(self, target: Array, terms: Sequence[Array], reduction: Reduction) -> None:
-        ufunc, dtype = getattr(cupy, UFUNCS[reduction.op]), reduction.dtype
-        wide = accumulator(dtype)
-        widened = (self._widened(term, dtype, wide) for term in terms)
-        if len(terms) == 2 and reduction.divisor == 1 and wide == dtype and not _on_host(target):
-            ufunc(*widened, out=target)
-            return
-        total = next(widened).copy()
-        for term in widened:
-            ufunc(total, term, out=total)
-        if reduction.divisor != 1:
-            cupy.true_divide(total, wide.type(reduction.divisor), out=total)
-        self.copy(target, total if target.dtype == wide else self._gpu.cast(total, wide, dtype))
-
-    def _widened(self, term: Array, dtype: DType, wide: DType) -> Array:
-        """Bring a term, or a running total, to the GPU in the dtype of the accumulator."""
-        term = self._upload(_bits(term)) if _on_host(term) else term
-        return term if term.dtype == wide else self._gpu.cast(term, dtype, wide)
-
-    def _upload(self, source: Array) -> Array:
-        staged = cupy.empty(source.shape, source.dtype.newbyteorder("="))
-        self._set(staged, source)
-        return staged
-
-    def _set(self, target: Array, source: Array) -> None:
-        target.set(source.astype(target.dtype, copy=False))
-        if not self._is_ours(source):
-            self._stream.synchronize()  # the user's array may be pinned too, and soon change
-
-    def _is_ours(self, array: Array) -> bool:
-        return self._pinned is not None and np.may_share_memory(array, self._pinned)
-
-    def _download(self, target: Array, source: Array) -> None:
-        if self._is_ours(target):
-            source.get(out=target, blocking=False)
-        elif target.flags.c_contiguous and (target.shape, target.dtype) == (
-            source.shape,
-            source.dtype,
-        ):
-            source.get(out=target)
-        else:
-            target[...] = source.get()
-
-
-def _on_host(array: Array) -> bool:
-    return isinstance(array, np.ndarray)
-
-
-def _bits(array: Array) -> Array:
+def as_integers(array: Array) -> Array:
     """See bfloat16 and float8 as integers, for which CuPy has every kernel."""
-    if array.dtype in EXTENDED:
-        return array.view(as_bits(array.dtype))
-    if not array.dtype.isnative and array.dtype.newbyteorder("=") in EXTENDED:
-        return array.view(
-            f">u{array.dtype.itemsize}" if np.little_endian else f"<u{array.dtype.itemsize}"
-        )
-    return array
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    if native not in EXTENDED:
+        return array
+    return array.view(as_bits(native) if array.dtype.isnative else as_bits(native).newbyteorder())

@@ -1,5 +1,6 @@
 """Arrays in host memory, through NumPy."""
 
+import contextlib
 import contextvars
 import functools
 from collections.abc import Sequence
@@ -9,8 +10,8 @@ import numpy as np
 
 from ..layout.dtypes import UFUNCS, DType, accumulator
 from ..layout.values import Shape
-from ..plan.steps import Reduction, Span
-from .seam import Array, Buffers
+from ..plan.steps import Copy, Reduce, Reduction, Region, Span, Work
+from .seam import Array, Buffers, Place
 
 _FEW_ELEMENTS = 2048
 _SHORT_ROW = 128  # bytes
@@ -40,7 +41,7 @@ class Host:
     def storage(self, dtype: DType) -> DType:
         return dtype
 
-    def computable(self, dtype: DType) -> DType:
+    def computable(self, dtype: DType, ufunc: str | None = None) -> DType:
         return dtype
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
@@ -49,7 +50,12 @@ class Host:
     def cast(self, array: Array, dtype: DType, to: DType) -> Array:
         return array.astype(to, copy=False)
 
-    def reserve(self, wire_bytes: int, scratch_bytes: int) -> Buffers:
+    def matmul(self, left: Array, right: Array, dtypes: tuple[DType, DType], to: DType) -> Array:
+        wide = accumulator(to)
+        product = np.matmul(left.astype(wide, copy=False), right.astype(wide, copy=False))
+        return np.asarray(product).astype(to, copy=False)
+
+    def reserve(self, wire_bytes: int, scratch_bytes: int, mpi_sees_gpu: bool) -> Buffers:
         try:
             buffers = self._spare.pop()
             if buffers.wire.size >= wire_bytes and buffers.scratch.size >= scratch_bytes:
@@ -62,13 +68,42 @@ class Host:
     def release(self, buffers: Buffers) -> None:
         self._spare[:] = [buffers]
 
-    def view(self, buffer: Array, base: int, span: Span) -> Array:
-        return np.ndarray(span.shape, span.dtype, buffer, base + span.offset)
+    def view(self, buffer: Array, span: Span) -> Array:
+        return np.ndarray(span.shape, span.dtype, buffer, span.offset)
 
     def exposed(self, array: Array) -> Array | None:
         return array if array.flags.c_contiguous and array.dtype.isnative else None
 
+    def do(self, work: Work, arrays: Sequence[Array], places: Sequence[Place] = ()) -> None:
+        locate = self.locate
+        for op in work:
+            if isinstance(op, Copy):
+                packed = op.target if isinstance(op.target, Span) else op.source
+                if isinstance(packed, Region) or places[packed.message] is not None:
+                    self.copy(locate(op.target, arrays, places), locate(op.source, arrays, places))
+            elif isinstance(op, Reduce):
+                terms = [locate(term, arrays, places) for term in op.terms]
+                self.reduce(locate(op.target, arrays, places), terms, op.reduction)
+            else:
+                locate(op.target, arrays, places)[...] = op.value
+
+    def fence(self) -> None:
+        return None
+
+    def labelled(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def locate(
+        self, where: Region | Span, arrays: Sequence[Array], places: Sequence[Place]
+    ) -> Array:
+        """Return a region of an array, or a span of a message in host memory."""
+        if isinstance(where, Region):
+            return arrays[where.array][where.index]
+        place: Any = places[where.message]
+        return np.ndarray(where.shape, where.dtype, place[0], place[1] + where.offset)
+
     def copy(self, target: Array, source: Array) -> None:
+        """Copy values of one dtype, with broadcasting."""
         if target.size > _FEW_ELEMENTS and target.shape == source.shape:
             if target.flags.c_contiguous and source.flags.c_contiguous:
                 target, source = target.reshape(-1), source.reshape(-1)
@@ -83,18 +118,13 @@ class Host:
                 )
         target[...] = source  # NumPy does nothing if they are the same memory
 
-    def fill(self, target: Array, value: Any, dtype: DType) -> None:
-        target[...] = value
-
     def reduce(self, target: Array, terms: Sequence[Array], reduction: Reduction) -> None:
+        """Combine terms from first to last. The target may be one of them."""
         ufunc, wide = _UFUNCS[reduction.op], accumulator(reduction.dtype)
         if len(terms) == 2 and reduction.divisor == 1 and wide is reduction.dtype:
             _QUIET.copy().run(ufunc, terms[0], terms[1], out=target)
         else:
             _QUIET.copy().run(_accumulate, target, terms, ufunc, wide, reduction.divisor)
-
-    def fence(self) -> None:
-        return None
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from ..layout.dtypes import DType
 from ..layout.values import Shape
-from ..plan.steps import Reduction, Span
+from ..plan.steps import Span, Work
 
 Array = Any
 """A NumPy or a CuPy array."""
+
+Place = tuple[Array, int] | None
+"""Where a message is packed: an array of bytes, and what to add to the offsets of its spans.
+
+None if MPI reads or writes the call's array itself, so that there is nothing to copy.
+"""
 
 
 class Device(Protocol):
@@ -29,36 +36,36 @@ class Device(Protocol):
     def cast(self, array: Array, dtype: DType, to: DType) -> Array:
         """Convert an array that holds values of ``dtype``; it may come back as it is."""
 
-    def computable(self, dtype: DType) -> DType:
-        """Return the dtype to which values are cast for this device's arithmetic."""
+    def computable(self, dtype: DType, ufunc: str | None = None) -> DType:
+        """Return the dtype to which values are cast for arithmetic, or for one ufunc of them."""
+
+    def matmul(self, left: Array, right: Array, dtypes: tuple[DType, DType], to: DType) -> Array:
+        """Multiply arrays that hold values of ``dtypes``. Narrow floats are added in float32."""
 
 
 class Worker(Protocol):
     """Does the local work of one call, on arrays of any device that the call involves."""
 
-    def reserve(self, wire_bytes: int, scratch_bytes: int) -> Buffers:
+    def reserve(self, wire_bytes: int, scratch_bytes: int, mpi_sees_gpu: bool) -> Buffers:
         """Borrow memory: some that MPI may see, and some where the arrays are."""
 
     def release(self, buffers: Buffers) -> None:
         """Give memory back, for the next call."""
 
-    def view(self, buffer: Array, base: int, span: Span) -> Array:
+    def view(self, buffer: Array, span: Span) -> Array:
         """See part of a buffer as an array."""
 
     def exposed(self, array: Array) -> Array | None:
         """Return an array in a form that MPI can use as it is, or None if it has to be packed."""
 
-    def copy(self, target: Array, source: Array) -> None:
-        """Copy values of one dtype, with broadcasting."""
-
-    def fill(self, target: Array, value: Any, dtype: DType) -> None:
-        """Set all elements to one value."""
-
-    def reduce(self, target: Array, terms: Sequence[Array], reduction: Reduction) -> None:
-        """Combine terms from first to last. The target may be one of them."""
+    def do(self, work: Work, arrays: Sequence[Array], places: Sequence[Place] = ()) -> None:
+        """Do all the boxes of some work, given the place of each message that it refers to."""
 
     def fence(self) -> Any:
         """Return None if all work so far is done, else an object whose ``done`` tells when."""
+
+    def labelled(self, name: str) -> AbstractContextManager[None]:
+        """Show a call to the device's profiler."""
 
 
 class Buffers:
@@ -66,5 +73,7 @@ class Buffers:
 
     def __init__(self, wire: Array, scratch: Array) -> None:
         self.wire, self.scratch = wire, scratch
+        self.staging: Array = None
+        """Where a GPU packs and unpacks one round, if the wire is in host memory."""
         self.last_use: Any = None
         """The event after which a GPU no longer touches them."""

@@ -113,13 +113,11 @@ def worker_for(arrays: Sequence[Array | None]) -> Worker:
     gpu = Job.current.devices.gpu if Job.current else None
     if gpu is None:
         return HOST
-    on_host = {isinstance(array, np.ndarray) for array in arrays if array is not None}
-    if False not in on_host:
+    if all(array is None or isinstance(array, np.ndarray) for array in arrays):
         return HOST
-    from .cuda import CudaWorker
+    from .cuda_worker import CudaWorker
 
-    gpu.aware = current_job().devices.aware
-    return CudaWorker(gpu, mixed=True in on_host)
+    return CudaWorker(gpu)
 
 
 def count_gpus() -> tuple[int, str]:

@@ -1,6 +1,7 @@
 """Geometry of boxes. A box is its lowest corner and the corner just past its highest element."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -79,6 +80,29 @@ def blocks(shape: Shape, block: Shape) -> Iterator[tuple[Point, Shape]]:
     starts = [range(0, extent, step) for extent, step in zip(shape, block, strict=True)]
     sizes = [[min(r.step, r.stop - at) for at in r] for r in starts]
     return zip(itertools.product(*starts), itertools.product(*sizes), strict=True)
+
+
+def run_of(shape: Shape, start: int, stop: int) -> list[tuple[Point, Shape]]:
+    """List the corner and shape of the boxes that hold an array's elements ``start:stop``.
+
+    >>> run_of((4, 10), 7, 35)
+    [((0, 7), (1, 3)), ((1, 0), (2, 10)), ((3, 0), (1, 5))]
+    """
+    if start >= stop:
+        return []
+    if stop - start == math.prod(shape):
+        return [((0,) * len(shape), shape)]
+    length = math.prod(shape[1:])
+
+    def in_row(row: int) -> list[tuple[Point, Shape]]:
+        inner = run_of(shape[1:], max(start - row * length, 0), min(stop - row * length, length))
+        return [((row, *at), (1, *extents)) for at, extents in inner]
+
+    first, last = -(-start // length), stop // length  # the whole rows are first:last
+    if first > last:
+        return in_row(last)
+    whole = [((first, *[0] * len(shape[1:])), (last - first, *shape[1:]))] if first < last else []
+    return in_row(first - 1) + whole + in_row(last)
 
 
 def rank_among_equals(labels: Ints) -> tuple[Ints, Ints]:

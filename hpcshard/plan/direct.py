@@ -4,10 +4,7 @@ from dataclasses import dataclass
 
 from ..layout.dtypes import DType
 from ..layout.values import Shape
-from .steps import Incoming, Outgoing, Patch, Reduction
-
-UNBOUNDED = 1 << 62, 1 << 62
-"""The traffic of a stage in which no rank knows what the others exchange."""
+from .steps import ALL_GATHER, Incoming, Outgoing, Patch, Pattern, Reduction, Route
 
 
 @dataclass(frozen=True)
@@ -21,7 +18,26 @@ class Direct:
     receives: list[tuple[int, Shape, list[int | Patch]]]
     """The array, its shape, and its terms."""
     reduction: Reduction | None = None
+    pattern: Pattern | None = None
     contiguous = True
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """Upper bounds on the elements that a rank packs, and that it gets from all its peers."""
+        packed, received = self.traffic
+        if self.pattern and self.pattern.kind == ALL_GATHER:
+            packed //= self.pattern.mesh.size
+        return packed, received * (self.reduction.terms if self.reduction else 1)
+
+    @property
+    def surely_contiguous(self) -> bool:
+        """Whether messages need no packing. A collective wants them all in one array."""
+        return self.pattern is None
+
+    def route(self) -> Route:
+        """Return the route of this one stage."""
+        plain = Route([self])
+        return Route([self], with_patterns=lambda: plain) if self.pattern else plain
 
     def transfers(self, rank: int) -> tuple[list[Outgoing], list[Incoming]]:
         """List what this rank sends and obtains. Two ranks exchange at most one array each way."""

@@ -6,9 +6,10 @@ then cut from the neighbours' padded arrays, so that those of slabs need no pack
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from .steps import Copy, Fill, Region, Route, region
 from .tables import INPUT, OUTPUT, table_of
 
 BOUNDARIES = "periodic", "edge", "constant"
+
+_MOST_BOXES_IN_A_STEP = 128
+_Steps = list[list[Copy | Fill]]
 
 
 def halo_route(
@@ -45,13 +49,11 @@ def halo_route(
     lo, hi, shift = corners.transpose(2, 0, 3, 1).reshape(3, len(boxes) * len(shards), len(runs))
     wanted = shards.take(np.tile(np.arange(len(shards)), len(boxes)), lo=lo, hi=hi, shift=shift)
     move = Move(held.filled(), wanted.filled(), dtype, copies=None, nodes=nodes)
-    beyond = functools.partial(_beyond, layout, boundaries, fill, dtype)
-
-    def begin(rank: int) -> list[Copy | Fill]:
-        interior = region(OUTPUT, tuple(widths), layout.local_shape(rank) or ())
-        return [Copy(interior, Region(INPUT, (...,))), *beyond(within.tolist(), True, rank)]
-
-    return Route([move], begin=begin, finish=functools.partial(beyond, across.tolist(), False))
+    walls = _Walls(layout, widths, boundaries, Fill(Region(OUTPUT, (...,)), fill, dtype))
+    padded = np.array(widths, np.int64) > 0
+    begin = functools.partial(walls.before_the_exchange, np.flatnonzero(padded & ~split).tolist())
+    finish = functools.partial(walls.after_the_exchange, np.flatnonzero(padded & split).tolist())
+    return Route([move], begin=begin, finish=finish)
 
 
 def _runs(lo: Ints, hi: Ints, length: int, width: int, boundary: str) -> Iterator[tuple[Ints, ...]]:
@@ -65,40 +67,88 @@ def _runs(lo: Ints, hi: Ints, length: int, width: int, boundary: str) -> Iterato
             yield *inside, width - lo + offset
 
 
-def _beyond(
-    layout: Layout,
-    boundaries: Sequence[str],
-    fill: Any,
-    dtype: DType,
-    widths: Sequence[int],
-    wrap: bool,
-    rank: int,
-) -> list[Copy | Fill]:
-    """Fill what lies beyond the array's ends, axis by axis; periodic axes only if ``wrap``."""
-    ops: list[Copy | Fill] = []
-    for axis, own in enumerate(layout.box(rank) or ()):
-        width, boundary, length = widths[axis], boundaries[axis], layout.shape[axis]
-        if not width:
-            continue
+class _Layers(NamedTuple):
+    """Layers along one axis of a padded array, and those that they repeat; None for a constant."""
 
-        def layers(start: int, stop: int, axis: int = axis) -> Region:
-            return Region(OUTPUT, (*[slice(None)] * axis, slice(start, stop)))
+    target: slice
+    source: slice | None
 
+
+@dataclass(frozen=True)
+class _Walls:
+    """Fills what lies beyond the array's ends, as if axis by axis.
+
+    A step of several axes fills their edges and corners as boxes of their own, straight from the
+    values that they repeat. That makes more boxes, but no box of a step has to wait for another.
+    """
+
+    layout: Layout
+    widths: Sequence[int]
+    boundaries: Sequence[str]
+    fill: Fill
+
+    def before_the_exchange(self, axes: list[int], rank: int, on_gpu: bool) -> _Steps:
+        """Copy the interior, and pad the axes that a rank holds whole."""
+        interior = region(OUTPUT, tuple(self.widths), self.layout.local_shape(rank) or ())
+        copy = Copy(interior, Region(INPUT, (...,)))
+        layers = {axis: self._layers(axis, rank, wrap=True) for axis in axes}
+        steps = self._steps(layers, on_gpu, interior.index)
+        if not (on_gpu and steps):
+            return [[copy], *steps]
+        return [[copy, *map(self._from_the_input, steps[0])], *steps[1:]]
+
+    def after_the_exchange(self, axes: list[int], rank: int, on_gpu: bool) -> _Steps:
+        """Pad the split axes where they end. Their periodic halos have come from other ranks."""
+        layers = {axis: self._layers(axis, rank, wrap=False) for axis in axes}
+        return self._steps(layers, on_gpu, (slice(None),) * len(self.widths))
+
+    def _steps(self, layers: dict[int, list[_Layers]], on_gpu: bool, done: Sequence[Any]) -> _Steps:
+        """Pad some axes. ``done`` tells where, along the others, there are values."""
+        done, steps = list(done), []
+        axes = [axis for axis in layers if len(layers[axis]) > 1]
+        for axis in axes:
+            done[axis] = layers[axis][0].target
+        few_boxes = math.prod(len(layers[axis]) for axis in axes) <= _MOST_BOXES_IN_A_STEP
+        for together in [axes] if on_gpu and few_boxes and axes else [[axis] for axis in axes]:
+            choices = [layers[k] if k in together else [_Layers(s, s)] for k, s in enumerate(done)]
+            steps.append(list(map(self._box, itertools.product(*choices)))[1:])
+            for axis in together:
+                done[axis] = slice(None)
+        return steps
+
+    def _layers(self, axis: int, rank: int, *, wrap: bool) -> list[_Layers]:
+        """List the layers that lie within the array, and then those beyond its ends."""
+        box = self.layout.box(rank)
+        assert box is not None
+        own, width, length = box[axis], self.widths[axis], self.layout.shape[axis]
         first = width - own.start  # where the array begins and ends in the padded one
         stop, end = first + length, own.stop - own.start + 2 * width
-        if boundary == "periodic":
-            for done in range(0, width, length) if wrap else ():
-                count = min(length, width - done)
-                ops.append(
-                    Copy(layers(first - done - count, first - done), layers(stop - count, stop))
-                )
-                ops.append(
-                    Copy(layers(stop + done, stop + done + count), layers(first, first + count))
-                )
-            continue
-        for beyond, edge in (((0, first), first), ((stop, end), stop - 1)):
-            if beyond[0] < beyond[1] and boundary == "constant":
-                ops.append(Fill(layers(*beyond), fill, dtype))
-            elif beyond[0] < beyond[1]:
-                ops.append(Copy(layers(*beyond), layers(edge, edge + 1)))
-    return ops
+        within = slice(max(first, 0), min(stop, end))
+        layers = [_Layers(within, within)]
+        if self.boundaries[axis] == "periodic":
+            for lap in range(0, width, length) if wrap else ():
+                count = min(length, width - lap)
+                low, high = first - lap - count, stop + lap
+                layers.append(_Layers(slice(low, low + count), slice(stop - count, stop)))
+                layers.append(_Layers(slice(high, high + count), slice(first, first + count)))
+            return layers
+        for beyond, edge in ((slice(0, first), first), (slice(stop, end), stop - 1)):
+            if beyond.start < beyond.stop:
+                is_constant = self.boundaries[axis] == "constant"
+                layers.append(_Layers(beyond, None if is_constant else slice(edge, edge + 1)))
+        return layers
+
+    def _box(self, layers: Sequence[_Layers]) -> Copy | Fill:
+        targets, sources = zip(*layers, strict=True)
+        if None in sources:
+            return self.fill._replace(target=Region(OUTPUT, targets))
+        return Copy(Region(OUTPUT, targets), Region(OUTPUT, sources))
+
+    def _from_the_input(self, op: Copy | Fill) -> Copy | Fill:
+        """Take a copy's values from where the interior itself comes from."""
+        if not isinstance(op, Copy):
+            return op
+        assert isinstance(op.source, Region)
+        pairs = zip(op.source.index, self.widths, strict=True)
+        index = tuple(slice(part.start - width, part.stop - width) for part, width in pairs)
+        return Copy(op.target, Region(INPUT, index))

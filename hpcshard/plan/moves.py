@@ -14,11 +14,8 @@ from ..layout.dtypes import DType
 from ..layout.layout import Ints
 from .boxes import Corners, rank_among_equals, subtract
 from .senders import Senders
-from .steps import Incoming, Name, Outgoing, Patch, Reduction
+from .steps import ALL_TO_ALL, LONG, Incoming, Name, Outgoing, Patch, Pattern, Reduction
 from .tables import Table
-
-LONG = 16
-"""A reduction of more terms than this adds them as they come, instead of holding them all."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,7 @@ class Move:
     """The node of each rank."""
     had: Sequence[Table] = ()
     """What ranks have already, and so are not sent."""
+    pattern: Pattern | None = None
     _last: list[Any] = field(default_factory=list, init=False, repr=False)
 
     @functools.cached_property
@@ -45,7 +43,37 @@ class Move:
             sent = min(sent, self.held.heaviest * self.copies)
         return sent, self.wanted.heaviest
 
-    @property
+    @functools.cached_property
+    def load(self) -> tuple[int, int]:
+        """Upper bounds on the elements that a rank packs, and that it gets from all its peers."""
+        held, wanted, terms = self.held, self.wanted, self.held.terms
+        packed, received = self.traffic[0], wanted.heaviest * terms
+        if self.pattern is None:
+            return packed, received
+        if held.one_row_each and wanted.one_row_each and self.copies is not None:
+            own = self._own_volumes()
+            leaving = held.volumes[:, None, None] * self.copies - own[held.ranks]
+            packed = min(packed, int(leaving.max()))
+            received = int((wanted.volumes * terms - own[wanted.ranks.ravel()]).max())
+        if self.pattern.kind != ALL_TO_ALL:  # all peers get the same, which is packed once
+            packed = min(held.heaviest, wanted.heaviest)
+        return packed, received
+
+    @functools.cached_property
+    def surely_contiguous(self) -> bool:
+        """Whether, in C-contiguous arrays, each message is one run of memory at both ends."""
+        held, wanted = self.held, self.wanted
+        if not self.contiguous or held.replicas > 1 or any(had is not held for had in self.had):
+            return False
+        row = (held.hi - held.lo)[0, 1:]
+        return all(
+            table.one_row_each
+            and not (table.lo + table.shift)[:, 1:].any()
+            and not (table.lo[:, 1:] % row).any()
+            for table in (held, wanted)
+        )
+
+    @functools.cached_property
     def contiguous(self) -> bool:
         """Whether boxes are likely to need no packing: all have the same, whole rows."""
         rows = [(table.hi - table.lo)[:, 1:] for table in (self.held, self.wanted)]
@@ -59,6 +87,18 @@ class Move:
         if not last or last[0] != rank:
             last = self._last[:] = [rank, list(self._outgoing(rank)), list(self._incoming(rank))]
         return last[1], last[2]
+
+    def _own_volumes(self) -> Ints:
+        """Count, by rank, the elements that it both holds and wants. Each has one box at most."""
+        held, wanted = self.held, self.wanted
+        row_of = np.full(max(held.ranks.max(), wanted.ranks.max()) + 1, -1)
+        row_of[held.ranks] = np.arange(len(held))[:, None, None]
+        receivers = wanted.ranks.ravel()
+        rows = row_of[receivers]
+        common = np.minimum(held.hi[rows], wanted.hi) - np.maximum(held.lo[rows], wanted.lo)
+        own = np.zeros_like(row_of)
+        own[receivers] = np.where(rows < 0, 0, common.clip(0).prod(axis=1))
+        return own
 
     def _outgoing(self, rank: int) -> Iterator[Outgoing]:
         receivers = self.wanted.ranks.ravel()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections import Counter
@@ -14,6 +15,7 @@ from ..layout.dtypes import NAMES, DType, as_dtype
 from ..layout.layout import Ints, Layout, check_dtype, grid_of
 from ..layout.records import Record, layout_from, layout_record
 from ..layout.values import as_int
+from .patterns import route_with_patterns
 from .routes import route_between
 from .schedule import DEFAULT_BUDGET, Leg, schedule_of
 from .steps import Route, Schedule
@@ -47,6 +49,7 @@ class ReshardPlan:
         check_dtype(src, self._dtype)
         check_dtype(dst, self._dtype)
         self._budget = as_budget(max_buffer_bytes)
+        self._has_default_budget = max_buffer_bytes is None
         largest = max(
             math.prod(int(np.diff(edges).sum(axis=0).max()) for _, edges in grid_of(x))
             for x in (src, dst)
@@ -79,7 +82,7 @@ class ReshardPlan:
 
     @property
     def max_buffer_bytes(self) -> int:
-        """The most memory that a rank uses beyond its input and output."""
+        """The most memory that a rank uses beyond input and output; see `plan_reshard` for GPUs."""
         return self._budget
 
     @property
@@ -127,7 +130,7 @@ class ReshardPlan:
             src,
             dst,
             self._dtype,
-            max_buffer_bytes=self._budget,
+            max_buffer_bytes=given_budget(self),
             ranks_per_node=self._ranks_per_node,
         )
 
@@ -147,7 +150,8 @@ def plan_reshard(
     """Plan a reshard, to run many times, to save, or to look at. It needs no MPI.
 
     Args:
-        max_buffer_bytes: The most memory a rank may use beyond input and output; 64 MiB by default.
+        max_buffer_bytes: The most memory a rank may use beyond input and output. By default 64 MiB,
+            and 256 MiB where the plan runs on GPUs.
         ranks_per_node: Plan as if so many consecutive ranks shared a node. By default a plan runs
             with the nodes that the job really has, and reports costs as for one node.
 
@@ -173,6 +177,11 @@ def as_budget(max_buffer_bytes: int | None) -> int:
     return as_int(max_buffer_bytes, "max_buffer_bytes", least=1)
 
 
+def given_budget(plan: ReshardPlan) -> int | None:
+    """Return ``max_buffer_bytes`` as it was given. Only the default grows on a GPU."""
+    return None if plan._has_default_budget else plan.max_buffer_bytes
+
+
 def ranks_of(plan: ReshardPlan) -> Ints:
     """List the ranks of both meshes."""
     return np.union1d(plan.src.mesh.mesh, plan.dst.mesh.mesh)
@@ -187,7 +196,9 @@ def route_of(plan: ReshardPlan, nodes: Ints | None) -> Route:
         (nodes[mesh] == nodes[meshes[0].flat[0]]).all() for mesh in meshes
     ):
         nodes = None
-    return route_between(plan.src, plan.dst, plan.dtype, plan.max_buffer_bytes, nodes)
+    route = route_between(plan.src, plan.dst, plan.dtype, plan.max_buffer_bytes, nodes)
+    other = functools.partial(route_with_patterns, plan.src, plan.dst, plan.dtype, nodes, route)
+    return dataclasses.replace(route, with_patterns=functools.cache(other))
 
 
 def schedule_for(plan: ReshardPlan, rank: int) -> Schedule:
@@ -211,6 +222,7 @@ def plan_record(plan: ReshardPlan) -> Record:
         "dst": layout_record(plan.dst),
         "dtype": NAMES[plan.dtype],
         "max_buffer_bytes": plan.max_buffer_bytes,
+        "default_budget": given_budget(plan) is None,
         "ranks_per_node": plan.ranks_per_node,
     }
 
@@ -221,6 +233,6 @@ def plan_from(record: Record) -> ReshardPlan:
         layout_from(record["src"]),
         layout_from(record["dst"]),
         record["dtype"],
-        max_buffer_bytes=record["max_buffer_bytes"],
+        max_buffer_bytes=None if record.get("default_budget") else record["max_buffer_bytes"],
         ranks_per_node=record["ranks_per_node"],
     )

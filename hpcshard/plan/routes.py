@@ -23,8 +23,8 @@ from ..layout.placements import Partial
 from ..layout.values import Shape
 from . import teams
 from .moves import Move
-from .schedule import DEFAULT_BUDGET, bundle_limit, weight_of
-from .steps import Copy, Fill, Reduction, Region, Route
+from .schedule import DEFAULT_BUDGET
+from .steps import Copy, Fill, LocalSteps, Reduction, Region, Route, bundle_limit, weight_of
 from .tables import INPUT, OUTPUT, Table, table_of
 from .teams import RADIX, Level
 
@@ -38,21 +38,19 @@ def route_between(
     src: Layout, dst: Layout, dtype: DType, budget: int = DEFAULT_BUDGET, nodes: Ints | None = None
 ) -> Route:
     """Plan the way from ``src`` to ``dst``; ``nodes`` gives the node of each rank."""
-    kept = _kept_partials(src, dst)
+    kept = kept_partials(src, dst)
     held = table_of(src, INPUT, kept).filled()
     cells, finish = destination(dst, dtype, kept)
     if not len(held):
         return Route([])
-    way = _Way(held, reduction_of(src, held, dtype), cells, dtype, budget, nodes)
-    way.reduce_up_a_tree()
-    way.gather_up_a_tree(src.shape)
-    way.deliver()
-    return Route(way.moves, way.scratch, finish=finish)
+    chain = _Chain(held, reduction_of(src, held, dtype), cells, dtype, budget, nodes)
+    chain.reduce_up_a_tree()
+    chain.gather_up_a_tree(src.shape)
+    chain.deliver()
+    return Route(chain.moves, chain.scratch, finish=finish)
 
 
-def destination(
-    dst: Layout, dtype: DType, kept: Sequence[int] = ()
-) -> tuple[Table, functools.partial[list[Copy | Fill]]]:
+def destination(dst: Layout, dtype: DType, kept: Sequence[int] = ()) -> tuple[Table, LocalSteps]:
     """Return who wants the value of each box, and the filling of those that hold an identity."""
     cells = table_of(dst, OUTPUT, kept).filled()
     identity = IDENTITIES.get(pending_op(dst) or "")
@@ -123,8 +121,14 @@ class Spread:
         return moves
 
 
+def first_parts(held: Table, cells: Table, dtype: DType, nodes: Ints | None) -> Table:
+    """Share out the reduction of each box among the replicas that want it."""
+    spread = Spread(cells, dtype, nodes, *_overlap(held, cells))
+    return spread.table(spread.levels[0])
+
+
 @dataclass
-class _Way:
+class _Chain:
     """A route under construction. ``held`` is where the data are after the moves so far."""
 
     held: Table
@@ -221,7 +225,7 @@ class _Way:
         return -len(self.scratch)
 
 
-def _kept_partials(src: Layout, dst: Layout) -> list[int]:
+def kept_partials(src: Layout, dst: Layout) -> list[int]:
     """List the mesh dimensions whose Partial moves unreduced."""
     pairs = zip(src.placements, dst.placements, src.mesh.shape, dst.mesh.shape, strict=False)
     return [
@@ -248,5 +252,5 @@ def _axes_to_cut(cells: Table, parts: int, first_axes: Ints) -> list[int]:
     )
 
 
-def _fill_if_idle(idle: Ints, fill: Fill, rank: int) -> list[Copy | Fill]:
-    return [fill] if idle.size and rank in idle else []
+def _fill_if_idle(idle: Ints, fill: Fill, rank: int, on_gpu: bool) -> list[list[Copy | Fill]]:
+    return [[fill]] if idle.size and rank in idle else []

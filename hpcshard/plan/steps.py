@@ -3,13 +3,28 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import add
 from typing import Any, NamedTuple, Protocol
 
-from ..layout.dtypes import DType
+from ..layout.dtypes import DType, accumulator
+from ..layout.layout import Ints
+from ..layout.mesh import ProcessMesh
 from ..layout.values import Shape
 from .boxes import Point
+
+ALL_TO_ALL, ALL_GATHER, BROADCAST = "all-to-all", "all-gather", "broadcast"
+COLLECTIVES, SHARED, MESSAGES = "collectives", "shared", "messages"
+
+ALIGN = 16
+"""The widest access of a GPU thread, and the largest element, in bytes."""
+
+LONG = 16
+"""A streamed reduction of more terms adds them as they come, instead of holding them all."""
+
+_LARGEST_BUNDLE = 2 << 20
 
 # What a rank has to do, before any thought of memory.
 
@@ -52,6 +67,26 @@ class Reduction(NamedTuple):
     divisor: int = 1
 
 
+class Pattern(NamedTuple):
+    """Says that a stage is one collective in each sub-mesh along some dimensions of a mesh."""
+
+    kind: str
+    mesh: ProcessMesh
+    dims: tuple[int, ...]
+    root: int | None = None
+    """The rank that broadcasts."""
+    replicated: tuple[int, ...] = ()
+    """The dimensions along which sub-meshes all move the same values."""
+
+    def grid(self, rank: int) -> Ints | None:
+        """Return the sub-mesh that a rank is in, or None outside the mesh."""
+        coordinate = self.mesh.coordinate(rank)
+        if coordinate is None:
+            return None
+        index = [slice(None) if dim in self.dims else at for dim, at in enumerate(coordinate)]
+        return self.mesh.mesh[tuple(index)]
+
+
 class Stage(Protocol):
     """Transfers that do not depend on each other. All ranks see the same attributes."""
 
@@ -64,15 +99,31 @@ class Stage(Protocol):
         """None if boxes are only copied."""
 
     @property
+    def pattern(self) -> Pattern | None:
+        """None if the transfers are not known to be those of a collective."""
+
+    @property
     def traffic(self) -> tuple[int, int]:
         """Upper bounds on the elements that a rank sends in all, and that it gets from one peer."""
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """Upper bounds on the elements that a rank packs, and that it gets from all its peers."""
 
     @property
     def contiguous(self) -> bool:
         """Whether boxes are likely to need no packing at either end."""
 
+    @property
+    def surely_contiguous(self) -> bool:
+        """Whether, in C-contiguous arrays, each message is one run of memory at both ends."""
+
     def transfers(self, rank: int) -> tuple[list[Outgoing], list[Incoming]]:
         """List what a rank sends and obtains."""
+
+
+LocalSteps = Callable[[int, bool], list[list["Copy | Fill"]]]
+"""Gives a rank's local work as steps, each of independent boxes; for a GPU, as few as can be."""
 
 
 @dataclass(frozen=True)
@@ -81,13 +132,44 @@ class Route:
 
     stages: Sequence[Stage]
     scratch: Sequence[tuple[Shape, DType]] = ()
-    begin: Callable[[int], list[Copy | Fill]] | None = None
-    """Gives a rank's local work before the first stage."""
-    finish: Callable[[int], list[Copy | Fill]] = lambda rank: []
-    """Gives a rank's local work after the last stage."""
+    begin: LocalSteps | None = None
+    finish: LocalSteps | None = None
+    with_patterns: Callable[[], Route | None] = lambda: None
+    """Gives the same movement, to the bit, as stages that all have patterns, if it can."""
+
+
+def weight_of(stage: Stage) -> int:
+    """Bound the bytes that any rank needs to run a stage in one round."""
+    sent, wanted = stage.traffic
+    if stage.reduction is None:
+        return (sent + wanted) * stage.dtype.itemsize
+    return (sent + wanted * stage.reduction.terms) * accumulator(stage.dtype).itemsize
+
+
+def bundle_limit(budget: int) -> int:
+    """Return the greatest weight of a stage that always runs in one round."""
+    return min(budget // 4, _LARGEST_BUNDLE)
 
 
 # The same, cut into rounds.
+
+
+class Way(NamedTuple):
+    """How a stage is to travel, and so how it is cut into rounds."""
+
+    transport: str = SHARED
+    whole: bool = False
+    """Whether MPI is given the arrays themselves, so that rounds need not fit a buffer."""
+    in_step: bool = False
+    """Whether all ranks have the same, large rounds. Otherwise each streams at its own pace."""
+    pattern: Pattern | None = None
+    """The collective that carries the rounds."""
+    buffer_bytes: int = 0
+    """The most that a round in step sends and receives through its buffer; 0 is no limit."""
+    outbox_bytes: int = 0
+    """The most that it packs for the peers that are ``near``."""
+    near: frozenset[int] = frozenset()
+    """The peers that read this rank's outbox on the GPU."""
 
 
 class Region(NamedTuple):
@@ -98,28 +180,30 @@ class Region(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A box that lies packed in the round's buffer."""
+    """A box that lies packed in a buffer."""
 
     offset: int
     shape: Shape
     dtype: DType
+    message: int = 0
+    """Which of its round's sends, or which of its receives, it is part of."""
 
 
 class Message(NamedTuple):
-    """Bytes of the round's buffer that go to a peer or come from it."""
+    """Bytes of the round's buffer, or of an outbox, that go to a peer or come from it."""
 
     peer: int
     offset: int
     nbytes: int
-    pieces: list[tuple[Region | None, Span]]
-    """What is packed or unpacked. Terms have no region: a `Reduce` reads them where they are."""
+    regions: list[Region]
+    """What is packed or unpacked. Terms have none: a `Reduce` reads them where they arrive."""
 
 
 class Copy(NamedTuple):
     """A local copy, which broadcasts."""
 
-    target: Region
-    source: Region
+    target: Region | Span
+    source: Region | Span
 
 
 class Fill(NamedTuple):
@@ -131,24 +215,84 @@ class Fill(NamedTuple):
 
 
 class Reduce(NamedTuple):
-    """Combining terms, in the order given."""
+    """Combining terms, in the order given. The target may be one of them."""
 
     target: Region
     terms: list[Region | Span]
     reduction: Reduction
 
 
+class Work(list[Copy | Fill | Reduce]):
+    """Boxes that a worker does in one call. On a GPU they run at once, so none may need another."""
+
+    prepared: Any = None
+    """What a worker has worked out about them, for the next run."""
+
+
+class Piece(NamedTuple):
+    """A box on its way into a message. A term has no region at the receiver."""
+
+    region: Region | None
+    shape: Shape
+    dtype: DType
+
+
 @dataclass(slots=True)
 class Round:
-    """Messages that are under way together, and the work that goes with them."""
+    """Messages that are under way together, and the work before, during and after that."""
 
+    way: Way
     barrier: bool = False
-    """Whether the round before must be over; otherwise the two overlap."""
+    """Whether the round before must be over; otherwise the two may overlap."""
     sends: list[Message] = field(default_factory=list)
     receives: list[Message] = field(default_factory=list)
-    meanwhile: list[Copy | Fill] = field(default_factory=list)
-    afterwards: list[Reduce] = field(default_factory=list)
+    before: Work = field(default_factory=Work)
+    meanwhile: Work = field(default_factory=Work)
+    afterwards: Work = field(default_factory=Work)
     nbytes: int = 0
+    """The size of its buffer."""
+    outbox_bytes: int = 0
+    own: list[Region] = field(default_factory=list)
+    """In an all-gather, where the boxes that this rank sends lie among those that it receives."""
+
+    def add_send(self, peer: int, pieces: Sequence[Piece]) -> None:
+        """Add a message, and its packing."""
+        if peer in self.way.near:
+            spans = self._add(self.sends, peer, pieces, self.outbox_bytes)
+            self.outbox_bytes = self.sends[-1].offset + self.sends[-1].nbytes
+        else:
+            spans = self._add_in_buffer(self.sends, peer, pieces)
+        self.before += map(Copy, spans, self.sends[-1].regions)
+
+    def add_receive(self, peer: int, pieces: Sequence[Piece]) -> list[Span]:
+        """Add a message, and the unpacking of all but its terms. Return where its pieces lie."""
+        if peer in self.way.near:
+            spans = self._add(self.receives, peer, pieces, 0)
+        else:
+            spans = self._add_in_buffer(self.receives, peer, pieces)
+        placed = [(piece.region, span) for piece, span in zip(pieces, spans, strict=True)]
+        self.afterwards += [Copy(target, span) for target, span in placed if target is not None]
+        return spans
+
+    def _add_in_buffer(
+        self, messages: list[Message], peer: int, pieces: Sequence[Piece]
+    ) -> list[Span]:
+        spans = self._add(messages, peer, pieces, self.nbytes)
+        self.nbytes = messages[-1].offset + messages[-1].nbytes
+        return spans
+
+    def _add(
+        self, messages: list[Message], peer: int, pieces: Sequence[Piece], used: int
+    ) -> list[Span]:
+        start = at = aligned(used, ALIGN if self.way.in_step else pieces[0].dtype.itemsize)
+        spans = []
+        for _, shape, dtype in pieces:
+            spans.append(Span(at, shape, dtype, len(messages)))
+            at += bytes_of(shape, dtype)
+        regions = [piece.region for piece in pieces if piece.region is not None]
+        has_terms = len(regions) < len(pieces)
+        messages.append(Message(peer, start, at - start, [] if has_terms else regions))
+        return spans
 
 
 @dataclass(frozen=True)
@@ -162,6 +306,8 @@ class Schedule:
     """Extra arrays, numbered after the call's own, as they lie in one scratch buffer."""
     round_bytes: int
     scratch_bytes: int
+    outbox_bytes: int
+    """The most that a round packs for peers that read it on the GPU."""
     opening_bytes: int | None
     """If the first round has one message per peer on all ranks: a bound on the largest."""
 
@@ -171,7 +317,23 @@ def region(array: int, start: Point, shape: Shape) -> Region:
     return Region(array, slices(start, shape))
 
 
+def region_at(patch: Patch, arrays: Sequence[int], shape: Shape, at: Point | None = None) -> Region:
+    """Return a box ``at`` some place in a patch, given the numbers of a route's arrays."""
+    start = patch.start if at is None else tuple(map(add, patch.start, at))
+    return region(arrays[patch.array], start, shape)
+
+
 @functools.lru_cache(maxsize=256)
 def slices(start: Point, shape: Shape) -> tuple[Any, ...]:
     """Return the index of a box. That of a 0-d array is ``...``, so as to get a view."""
     return tuple([slice(at, at + n) for at, n in zip(start, shape, strict=True)]) or (...,)
+
+
+def bytes_of(shape: Shape, dtype: DType) -> int:
+    """Return the size of a packed box."""
+    return math.prod(shape) * dtype.itemsize
+
+
+def aligned(nbytes: int, to: int = ALIGN) -> int:
+    """Round up."""
+    return -(-nbytes // to) * to

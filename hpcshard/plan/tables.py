@@ -32,7 +32,7 @@ class Table:
     shift: Ints
     """What to add to a global index to get the local one."""
     kept: Ints
-    """Which term of a Partial that moves unreduced. Only rows with equal values meet."""
+    """Which term of a Partial that moves unreduced, or which sub-mesh. Only equal ones meet."""
     team: Ints
     """Confines a move to groups of ranks. Only rows with equal values meet."""
 
@@ -60,6 +60,11 @@ class Table:
         """The most elements that any one rank has."""
         weights = np.repeat(self.volumes, self.terms * self.replicas)
         return int(np.bincount(self.ranks.ravel() + 1, weights, 2)[1:].max())
+
+    @functools.cached_property
+    def one_row_each(self) -> bool:
+        """Whether no rank has more than one box."""
+        return bool(np.bincount(self.ranks.ravel() + 1, minlength=2)[1:].max() <= 1)
 
     def take(self, rows: Any, **changes: Any) -> Table:
         """Select rows; ``changes`` replace whole fields."""
@@ -111,14 +116,14 @@ def table_of_boxes(array: int, ranks: ArrayLike, lo: Ints, hi: Ints, at: Ints | 
 def table_of(layout: Layout, array: int, kept: Sequence[int] = ()) -> Table:
     """Make the table of a layout, empty boxes included.
 
-    The Partial mesh dimensions in ``kept`` get separate rows; the others become terms.
+    The mesh dimensions in ``kept`` get separate rows. Other Partials become terms.
     """
     grid, placements, sizes = grid_of(layout), layout.placements, layout.mesh.shape
     groups = [
         [dim for splitters, _ in grid for dim in splitters],
         list(kept),
         [dim for dim, p in enumerate(placements) if isinstance(p, Partial) and dim not in kept],
-        [dim for dim, p in enumerate(placements) if isinstance(p, Replicate)],
+        [dim for dim, p in enumerate(placements) if isinstance(p, Replicate) and dim not in kept],
     ]
     cells, kinds, terms, replicas = (math.prod(sizes[dim] for dim in dims) for dims in groups)
     ranks = layout.mesh.mesh.transpose([dim for dims in groups for dim in dims])

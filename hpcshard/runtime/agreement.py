@@ -22,11 +22,15 @@ Facts = Mapping[str, str]
 FEW = 8
 """Up to so many ranks check each other directly, in one step."""
 
-DIGEST_BYTES = 16
-ROOM = 1 << 17
-"""Bytes of data that may ride behind the digest, so that a small call is one exchange in all."""
+STAMP_BYTES = 16
+"""A check's message starts with a digest, and one byte of flags."""
 
-_OBJECTION = bytes(DIGEST_BYTES)
+ROOM = 1 << 17
+"""Bytes of data that may follow the stamp, so that a small call is one exchange in all."""
+
+_DIGEST_BYTES = STAMP_BYTES - 1
+_OBJECTION = bytes(_DIGEST_BYTES)
+_IN_STEP = b"in step".ljust(_DIGEST_BYTES)
 _ERROR, _KIND, _ASKS, _OFFER = "(error)", "(kind of error)", "(asks)", "(offer)"
 _MOST_SHOWN = 4
 
@@ -41,50 +45,52 @@ class RankError(RuntimeError):
 
 
 class Mailbox:
-    """The buffers in which a few ranks exchange digests, and the data that rides along."""
+    """The buffers in which a few ranks exchange stamps, and any data that go with them."""
 
     def __init__(self, channel: Channel) -> None:
         peers = [rank for rank in channel.members.tolist() if rank != channel.rank]
         self.channel = channel
-        self.outboxes = {peer: np.empty(DIGEST_BYTES + ROOM, np.uint8) for peer in peers}
-        self.inboxes = {peer: np.empty(DIGEST_BYTES + ROOM, np.uint8) for peer in peers}
+        self.outgoing = {peer: np.empty(STAMP_BYTES + ROOM, np.uint8) for peer in peers}
+        self.incoming = {peer: np.empty(STAMP_BYTES + ROOM, np.uint8) for peer in peers}
         self._peers = peers * 2
-        self._ours = [box.data[:DIGEST_BYTES] for box in self.outboxes.values()]
-        self._theirs = [box.data[:DIGEST_BYTES] for box in self.inboxes.values()]
+        self._ours = [box.data[:STAMP_BYTES] for box in self.outgoing.values()]
+        self._theirs = [box.data[:STAMP_BYTES] for box in self.incoming.values()]
         self._places = [channel.places.get(peer, peer) for peer in peers]
-        self._receives = self._addressed(self.inboxes, dict.fromkeys(peers, ROOM))
+        self._receives = self._addressed(self.incoming, dict.fromkeys(peers, ROOM))
         self.bare = self.letters({})
 
     def letters(self, lengths: Mapping[int, int]) -> list[tuple[Any, int]]:
-        """Prepare the sends of an exchange in which so many bytes ride to each peer."""
-        return self._addressed(self.outboxes, lengths)
+        """Prepare the sends of an exchange in which so many bytes of data go to each peer."""
+        return self._addressed(self.outgoing, lengths)
 
     def _addressed(
         self, boxes: Mapping[int, Any], lengths: Mapping[int, int]
     ) -> list[tuple[Any, int]]:
         return [
-            ((box.data[: DIGEST_BYTES + lengths.get(peer, 0)], self.channel.byte), place)
+            ((box.data[: STAMP_BYTES + lengths.get(peer, 0)], self.channel.byte), place)
             for (peer, box), place in zip(boxes.items(), self._places, strict=True)
         ]
 
-    def exchange(self, digest: bytes, letters: Sequence[tuple[Any, int]]) -> Steps[bool]:
-        """Send the letters, and tell whether every peer sent the same digest."""
+    def exchange(self, stamp: bytes, letters: Sequence[tuple[Any, int]]) -> Steps[int | None]:
+        """Send the letters. Return all ranks' flags together, or None if their digests differ."""
         channel = self.channel
         comm, tag, test_all = channel.comm, channel.tag, channel.test_all
-        for stamp in self._ours:
-            stamp[:] = digest
+        for ours in self._ours:
+            ours[:] = stamp
         requests = []
         for letter, peer in letters:
             requests.append(comm.Isend(letter, peer, tag))
         for box, peer in self._receives:
-            requests.append(comm.Irecv(box, peer, tag))
+            requests.append(channel.incoming.Irecv(box, peer, tag))
         waiting = requests, self._peers
         while not test_all(requests):
             yield waiting
-        for stamp in self._theirs:  # noqa: SIM110 (a generator expression costs a microsecond)
-            if stamp.tobytes() != digest:
-                return False
-        return True
+        for theirs in self._theirs:
+            if theirs.tobytes() != stamp:
+                stamp = _combined(stamp, theirs.tobytes())
+                if stamp.startswith(_OBJECTION):
+                    return None
+        return stamp[-1]
 
 
 def mailbox_of(channel: Channel) -> Mailbox:
@@ -100,21 +106,39 @@ def digest_of(facts: Facts) -> bytes:
     return xxhash.xxh3_128_digest(json.dumps(facts).encode())
 
 
-def compare(channel: Channel, digest: bytes) -> Steps[bool]:
-    """Tell every member whether all have the same digest."""
+def stamp_of(digest: bytes, flags: int = 0) -> bytes:
+    """Join a digest and up to eight flags."""
+    return digest[:_DIGEST_BYTES] + bytes([flags])
+
+
+def compare_stamps(channel: Channel, stamp: bytes) -> Steps[int | None]:
+    """Tell every member which flags any has raised; or None, if their digests differ."""
     if channel.size <= FEW:
         mailbox = mailbox_of(channel)
-        return (yield from mailbox.exchange(digest, mailbox.bare))
+        return (yield from mailbox.exchange(stamp, mailbox.bare))
     # Dissemination: after step k a rank speaks for the 2**k ranks before it.
-    theirs = bytearray(DIGEST_BYTES)
+    theirs = bytearray(STAMP_BYTES)
     for step in range((channel.size - 1).bit_length()):
         ahead = int(channel.members[(channel.position + (1 << step)) % channel.size])
         behind = int(channel.members[channel.position - (1 << step)])
-        requests = [channel.send(digest, ahead), channel.receive(theirs, behind)]
+        requests = [channel.send(stamp, ahead), channel.receive(theirs, behind)]
         yield from channel.wait((requests, [ahead, behind]))
-        if theirs != digest:
-            digest = _OBJECTION
-    return digest != _OBJECTION
+        if theirs != stamp:
+            stamp = _combined(stamp, bytes(theirs))
+    return None if stamp.startswith(_OBJECTION) else stamp[-1]
+
+
+def compare(channel: Channel, digest: bytes) -> Steps[bool]:
+    """Tell every member whether all have the same digest."""
+    return (yield from compare_stamps(channel, stamp_of(digest))) is not None
+
+
+def poll(channel: Channel, flags: int) -> Steps[int]:
+    """Tell members that are known to be in the same call which flags any of them has raised."""
+    raised = yield from compare_stamps(channel, stamp_of(_IN_STEP, flags))
+    if raised is None:
+        raise RankError("the ranks are in different calls; unset HPCSHARD_CHECK to see which")
+    return raised
 
 
 def agree(channel: Channel, facts: Facts) -> Steps[None]:
@@ -162,6 +186,11 @@ def list_errors(errors: Mapping[str, Runs]) -> str:
 def list_differences(values: Mapping[str, Runs]) -> str:
     """Say which ranks have which value."""
     return _some([f"{text} on {name_ranks(runs)}" for text, runs in values.items()], ", ")
+
+
+def _combined(stamp: bytes, other: bytes) -> bytes:
+    digest = stamp if stamp[:_DIGEST_BYTES] == other[:_DIGEST_BYTES] else _OBJECTION
+    return stamp_of(digest, stamp[-1] | other[-1])
 
 
 def _raise_any_fault(operation: str, answers: Answers) -> None:

@@ -11,11 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from ..device.arrays import copy_into
+from ..device.host import HOST
 from ..device.seam import Array
 from ..device.selection import device_of, worker_for
 from ..execute.call import Call
 from ..plan.routes import SMALL
 from ..plan.schedule import Leg
+from ..plan.steps import Copy, Region, Span, Work
 from ..plan.teams import RADIX
 from .collectives import all_reduce_call
 from .symbols import Recorded, Symbol
@@ -66,7 +69,8 @@ class Batch:
         for call, count in parts + [(bucket.call, 2) for bucket in self._buckets]:
             legs += [Leg(leg.route, [first + k for k in leg.arrays]) for leg in call.legs]
             first += count
-        self.call = Call(facts, calls[0].channel, legs, calls[0].budget)
+        budget = calls[0].budget if any(call.own_budget for call in calls) else None
+        self.call = Call(facts, calls[0].channel, legs, budget)
 
     def gather(self, values: Sequence[Array], *, plain: bool) -> list[Array]:
         """Return the arrays of the merged call. ``plain`` says that inputs are rows of bytes."""
@@ -98,29 +102,41 @@ class _Bucket:
         self._pick = itemgetter(*(symbol.number for symbol in self._symbols), 0)
         group, op, _ = _kind(entries[0])
         self.call = all_reduce_call(group, (self._size,), self._dtype, op)
-        self._packed: io.BytesIO | list[Array] = []
+        self._packed: io.BytesIO | Array = None
+        self._packing, self._unpacking, offset = Work(), Work(), 0
+        for number, symbol in enumerate(self._symbols):
+            span, own = Span(offset, symbol.shape, self._dtype), Region(number, (...,))
+            self._packing.append(Copy(span, own))
+            self._unpacking.append(Copy(own, span))
+            offset += _nbytes(symbol)
 
     def pack(self, values: Sequence[Array], plain: bool) -> Array:
         arrays = self._pick(values)[:-1]
         if plain:  # as bytes, a small array is copied in half the time that NumPy takes
             self._packed = io.BytesIO(b"".join(arrays))
             return np.frombuffer(self._packed.getbuffer(), self._dtype)
-        flat = device_of(arrays[0]).empty((self._size,), self._dtype)
-        worker, start, self._packed = worker_for(arrays), 0, []
-        for array in arrays:
-            self._packed.append(flat[start : start + array.size].reshape(array.shape))
-            worker.copy(self._packed[-1], array)
-            start += array.size
+        on_gpu = not any(isinstance(array, np.ndarray) for array in arrays)
+        flat = self._packed = (device_of(arrays[0]) if on_gpu else HOST).empty(
+            (self._size,), self._dtype
+        )
+        self._copy(self._packing, arrays, flat)
         return flat
 
     def unpack(self, values: Sequence[Array]) -> None:
-        arrays, packed, self._packed = self._pick(values)[:-1], self._packed, []
+        arrays, packed, self._packed = self._pick(values)[:-1], self._packed, None
         if isinstance(packed, io.BytesIO):
             list(map(packed.readinto, arrays))
+        else:
+            self._copy(self._unpacking, arrays, packed)
+
+    def _copy(self, work: Work, arrays: Sequence[Array], flat: Array) -> None:
+        worker, place = worker_for(arrays), [(flat.view(np.uint8), 0)]
+        if worker is HOST or not isinstance(flat, np.ndarray):
+            worker.do(work, arrays, place)
             return
-        worker = worker_for(arrays)
-        for array, view in zip(arrays, packed, strict=True):
-            worker.copy(array, view)
+        for op in work:  # some arrays are on the host, and some on a GPU
+            assert isinstance(op, Copy)
+            copy_into(HOST.locate(op.target, arrays, place), HOST.locate(op.source, arrays, place))
 
 
 def _fill_buckets(entries: Sequence[Recorded]) -> list[_Bucket]:

@@ -11,7 +11,7 @@ from ..device.arrays import as_data, copy_into, copy_to, on_host
 from ..device.host import HOST
 from ..device.seam import Array, Device
 from ..device.selection import device_of
-from ..layout.dtypes import DType, accumulator, as_dtype
+from ..layout.dtypes import EXTENDED, DType, accumulator, as_dtype
 from ..layout.layout import Layout, check_dtype, layout_of, pending_op, ranges_of, same_split
 from ..layout.placements import Partial, Placement, Replicate, Shard, format_placements, on_axis
 from ..layout.values import as_axis
@@ -68,11 +68,17 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str
     if tensors[0].local is None:
         return out if out is not None else DistTensor(None, layout, dtype, device)
 
-    parts = [x if d is None else _part(x, d, layout, device) for x, d in operands]
+    # A GPU computes in bfloat16 itself only where all operands and the result have that dtype.
+    alike = name if all(d is None or d == dtype for _, d in operands) else None
+    is_narrow = (
+        dtype in EXTENDED and device.computable(dtype, alike) == dtype and device is not HOST
+    )
+    number = dtype.type if is_narrow else lambda x: x
+    parts = [number(x) if d is None else _part(x, d, layout, device, alike) for x, d in operands]
     function = getattr(device.xp, name, None) if device is not HOST else ufunc
     if function is None:
         raise TypeError(f"CuPy has no {name}; wrap a function of your own in shard_op")
-    if out is not None and out.dtype == dtype == device.computable(dtype):
+    if out is not None and out.dtype == dtype == device.computable(dtype, alike):
         function(*parts, out=out.local)
         return out
     local = device.xp.asarray(function(*parts))
@@ -245,7 +251,7 @@ def _casts(dtype: DType, to: DType, layout: Layout) -> bool:
     return bool(np.can_cast(accumulator(dtype), accumulator(to), "same_kind"))
 
 
-def _part(thing: Any, dtype: DType, layout: Layout, device: Device) -> Array:
+def _part(thing: Any, dtype: DType, layout: Layout, device: Device, ufunc: str | None) -> Array:
     """Return what this rank needs of an operand, ready for the device's arithmetic."""
     array, split = thing, set()
     if isinstance(thing, DistTensor):
@@ -258,4 +264,4 @@ def _part(thing: Any, dtype: DType, layout: Layout, device: Device) -> Array:
             array = pieces[0] if len(pieces) == 1 else device_of(array).xp.concatenate(pieces, axis)
     if device_of(array) is not device:
         array = copy_to(device, array, dtype)
-    return device.cast(array, dtype, device.computable(dtype))
+    return device.cast(array, dtype, device.computable(dtype, ufunc))

@@ -83,7 +83,7 @@ def _learn(
     except Exception as error:
         yield from object_to(channel, operation, error)
     assert call is not None
-    return (yield from call.steps(arrays, result, worker_for(arrays), settled=True))
+    return (yield from call.steps(arrays, result, worker_for(arrays), async_op=True))
 
 
 def _handle(x: DistTensor | None, target: Any, placements: Any) -> DistTensor:

@@ -1,7 +1,7 @@
 """Collectives on lists of arrays, with one entry for each rank of the group.
 
-Entries may differ in shape. Each travels straight to its peer; on a large group, the ``_tensor``
-forms need fewer messages for small arrays.
+Entries may differ in shape. Each travels straight to its peer, or as part of a collective; on a
+large group, the ``_tensor`` forms need fewer messages for small arrays.
 """
 
 from __future__ import annotations
@@ -21,9 +21,10 @@ from ..execute.call import Call, refuse
 from ..layout.dtypes import DTYPES, NAMES, DType, check_op
 from ..layout.placements import as_op
 from ..layout.values import MOST_AXES, Shape
-from ..plan.direct import UNBOUNDED, Direct, whole
+from ..plan.direct import Direct, whole
+from ..plan.patterns import over_all
 from ..plan.schedule import Leg
-from ..plan.steps import Patch, Reduction, Route
+from ..plan.steps import ALL_GATHER, ALL_TO_ALL, Patch, Reduction
 from ..runtime.agreement import object_to
 from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
@@ -119,48 +120,52 @@ def _same_lists(operation: str, group: Group, shapes: Shapes, dtype: DType, op: 
     if op is None:
         sends = [(0, own, rank) for _, rank in peers]
         receives = [(1 + k, shapes[k], [term]) for k, term in enumerate(_terms(group, 0, own))]
-        stage = Direct(dtype, (max(sizes) * group.size, sum(sizes)), sends, receives)
+        traffic, pattern = (max(sizes) * group.size, sum(sizes)), over_all(ALL_GATHER, group.mesh)
+        stage = Direct(dtype, traffic, sends, receives, None, pattern)
     else:
         reduction = Reduction(op, dtype, group.size, group.size if op == "avg" else 1)
         sends = [(k, shapes[k], rank) for k, rank in peers]
         receives = [(group.size, own, _terms(group, me, own))]
-        stage = Direct(dtype, (sum(sizes), max(sizes)), sends, receives, reduction)
-    return Call(facts, group.channel, [Leg(Route([stage]), range(group.size + 1))])
+        traffic, pattern = (sum(sizes), max(sizes)), over_all(ALL_TO_ALL, group.mesh)
+        stage = Direct(dtype, traffic, sends, receives, reduction, pattern)
+    return Call(facts, group.channel, [Leg(stage.route(), range(group.size + 1))])
 
 
 def _all_to_all(
-    group: Group, arrays: list[Array], dtype: DType, worker: Worker, settled: bool
+    group: Group, arrays: list[Array], dtype: DType, worker: Worker, async_op: bool
 ) -> Steps[None]:
-    """No rank knows all shapes, so the peers first compare those that they exchange."""
-    shapes = tuple(array.shape for array in arrays)
-    if current_job().checks:
-        told = np.full((2 * group.size, MOST_AXES), -1, np.int64)
-        for row, shape in zip(told, shapes[: group.size], strict=False):
-            row[: len(shape)] = shape
-        call = _exchange(group, ((MOST_AXES,),) * len(shapes), DTYPES["int64"], known=True)
-        yield from call.steps(list(told), None, HOST)
-        for k, row in enumerate(told[group.size :].tolist()):
-            sent = tuple(extent for extent in row if extent >= 0)
-            if sent != shapes[group.size + k]:
-                error = ValueError(
-                    f"rank {group.mesh.process_ids[k]} sends shape {sent}, "
-                    f"but output_list[{k}] has shape {shapes[group.size + k]}"
-                )
-                yield from object_to(group.channel, "all_to_all", error)
-    yield from _exchange(group, shapes, dtype).steps(arrays, None, worker, settled)
+    """No rank knows all shapes, so each first tells the others what it sends, and its totals."""
+    count, shapes = group.size, tuple(array.shape for array in arrays)
+    told = np.full((2 * count, 2 + MOST_AXES), -1, np.int64)
+    told[:count, :2] = [sum(map(math.prod, part)) for part in (shapes[:count], shapes[count:])]
+    for row, shape in zip(told, shapes[:count], strict=False):
+        row[2 : 2 + len(shape)] = shape
+    call = _exchange(group, (told[0].shape,) * 2 * count, DTYPES["int64"], None)
+    yield from call.steps(list(told), None, HOST, async_op)
+    for k, row in enumerate(told[count:, 2:].tolist() if current_job().checks else ()):
+        sent = tuple(extent for extent in row if extent >= 0)
+        if sent != shapes[count + k]:
+            error = ValueError(
+                f"rank {group.mesh.process_ids[k]} sends shape {sent}, "
+                f"but output_list[{k}] has shape {shapes[count + k]}"
+            )
+            yield from object_to(group.channel, "all_to_all", error)
+    traffic = tuple(told[count:, :2].max(axis=0).tolist())
+    yield from _exchange(group, shapes, dtype, traffic).steps(arrays, None, worker, async_op)
 
 
 @functools.lru_cache(maxsize=256)
-def _exchange(group: Group, shapes: Shapes, dtype: DType, *, known: bool = False) -> Call:
-    """Prepare an all_to_all; ``known`` says that all ranks have these same shapes."""
+def _exchange(group: Group, shapes: Shapes, dtype: DType, traffic: tuple[int, int] | None) -> Call:
+    """Prepare an all_to_all; without ``traffic``, that of the shapes, which is alike on all."""
     count, me = group.size, group.position
     sends = [(k, shapes[k], rank) for k, rank in _peers(group)]
     terms = _terms(group, me, shapes[me])
     receives = [(count + k, shapes[count + k], [term]) for k, term in enumerate(terms)]
-    traffic = (count * math.prod(shapes[0]),) * 2 if known else UNBOUNDED
+    each = count * math.prod(shapes[0])
+    pattern = over_all(ALL_TO_ALL, group.mesh) if traffic else None
+    stage = Direct(dtype, traffic or (each, each), sends, receives, None, pattern)
     facts = {"operation": "all_to_all", "dtype": NAMES[dtype], "group": group.label}
-    route = Route([Direct(dtype, (traffic[0], traffic[1]), sends, receives)])
-    return Call(facts, group.channel, [Leg(route, range(2 * count))])
+    return Call(facts, group.channel, [Leg(stage.route(), range(2 * count))], traced=bool(traffic))
 
 
 def _peers(group: Group) -> list[tuple[int, int]]:

@@ -18,7 +18,7 @@ from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Ints, Layout, layout_of
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import format_placements
-from ..plan.reshard_plan import ReshardPlan, as_budget, ranks_of, route_of
+from ..plan.reshard_plan import ReshardPlan, as_budget, given_budget, ranks_of, route_of
 from ..plan.schedule import Leg
 from ..runtime.channel import Channel, channel_among
 from ..runtime.job import current_job
@@ -47,7 +47,8 @@ def prepare(
     max_buffer_bytes: int | None = None,
 ) -> Ready:
     """Check this rank's arguments, and make its result."""
-    moving = Moving.of(plan_for(x, mesh, placements, max_buffer_bytes))
+    plan = plan_for(x, mesh, placements, max_buffer_bytes)
+    moving = Moving.of(plan, plan._has_default_budget)
     result = moving.result(x, out, device)
     return moving.call(operation), (None if x is None else x._local, result._local), result
 
@@ -64,8 +65,8 @@ class Moving:
 
     @staticmethod
     @functools.lru_cache(maxsize=512)
-    def of(plan: ReshardPlan) -> Moving:
-        """Return the remembered preparation of a plan."""
+    def of(plan: ReshardPlan, has_default_budget: bool) -> Moving:
+        """Return the remembered preparation of a plan. Equal plans may differ in that one point."""
         return Moving(plan)
 
     def _prepare(self, operation: str) -> Call | None:
@@ -122,7 +123,9 @@ def plan_for(x: Any, mesh: Any, placements: Any, budget: int | None) -> ReshardP
             )
         is_layout = isinstance(mesh, Layout) and placements is None
         dst = mesh if is_layout else layout_of(source.shape, mesh, placements)
-        return _remembered_plan(source.layout, dst, source.dtype, as_budget(budget))
+        return _remembered_plan(
+            source.layout, dst, source.dtype, None if budget is None else as_budget(budget)
+        )
     if placements is not None or budget not in (None, mesh.max_buffer_bytes):
         raise TypeError("a plan has its own placements and max_buffer_bytes")
     if type(x) is DistTensor and x._layout is mesh._src and x._dtype is mesh._dtype:
@@ -139,13 +142,18 @@ def plan_for(x: Any, mesh: Any, placements: Any, budget: int | None) -> ReshardP
 
 
 @functools.lru_cache(maxsize=512)
-def _remembered_plan(src: Layout, dst: Layout, dtype: DType, budget: int) -> ReshardPlan:
+def _remembered_plan(src: Layout, dst: Layout, dtype: DType, budget: int | None) -> ReshardPlan:
     return ReshardPlan(src, dst, dtype, max_buffer_bytes=budget)
 
 
 @functools.lru_cache(maxsize=32)
-def call_for_many(plans: tuple[tuple[str, ReshardPlan], ...]) -> Call | None:
-    """Prepare one call for several named plans; None on a rank that takes no part."""
+def call_for_many(
+    plans: tuple[tuple[str, ReshardPlan], ...], budgets: tuple[int | None, ...]
+) -> Call | None:
+    """Prepare one call for several named plans; None on a rank that takes no part.
+
+    ``budgets`` tells apart equal plans of which only one has the default.
+    """
     channel = channel_among(ranks_of_all([plan for _, plan in plans]))
     return _call("reshard_many", channel, plans) if channel.included else None
 
@@ -166,11 +174,14 @@ def _call(operation: str, channel: Channel, plans: Sequence[tuple[str, ReshardPl
         }
     routes = {plan: route_of(plan, current_job().nodes) for plan in {plan for _, plan in plans}}
     legs = [Leg(routes[plan], (2 * k, 2 * k + 1)) for k, (_, plan) in enumerate(plans)]
+    budget = None
+    if any(given_budget(plan) for _, plan in plans):
+        budget = min(plan.max_buffer_bytes for _, plan in plans)
     return Call(
         facts,
         channel,
         legs,
-        min(plan.max_buffer_bytes for _, plan in plans),
+        budget,
         offer=lambda: offer_of({name: (plan.src, plan.dtype) for name, plan in plans}),
         # Ranks outside a source may have to learn its shape, which they do in the check.
         checked=current_job().checks or any(plan.src.mesh.size < channel.size for _, plan in plans),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,9 @@ from ..device.selection import worker_for
 from ..execute.call import Call
 from ..layout.dtypes import DTYPES, NAMES, DType
 from ..layout.values import Shape, as_int
-from ..plan.direct import UNBOUNDED, Direct
+from ..plan.direct import Direct
 from ..plan.schedule import Leg
-from ..plan.steps import Route
+from ..plan.steps import Route, bytes_of
 from ..runtime.agreement import RankError
 from ..runtime.channel import channel_with
 from ..runtime.job import current_job
@@ -25,6 +26,7 @@ from .collectives import operand
 from .symbols import Recorded, Symbol, record
 
 _HEADER_BYTES = 4096
+_LARGEST_UNASKED = 128 << 10  # bytes; MPI may send these at once, before their receive is posted
 _LONGEST_REASON = 300  # characters; each takes at most 12 bytes of JSON
 
 
@@ -75,20 +77,20 @@ class _End:
             task.wait()
         return task
 
-    def start(self, dtype: DType, settled: bool, arrays: list[Array]) -> Task[None]:
+    def start(self, dtype: DType, async_op: bool, arrays: list[Array]) -> Task[None]:
         steps = self._send if self.sending else self._recv
-        return self.channel.start(self.name, steps(arrays[0], dtype, worker_for(arrays), settled))
+        return self.channel.start(self.name, steps(arrays[0], dtype, worker_for(arrays), async_op))
 
     def fail(self, error: Exception) -> Task[None]:
         """Keep in step with the peer, then raise ``error``."""
         return self.channel.start(self.name, self._fail(error))
 
-    def _send(self, array: Array, dtype: DType, worker: Worker, settled: bool) -> Steps[None]:
+    def _send(self, array: Array, dtype: DType, worker: Worker, async_op: bool) -> Steps[None]:
         if current_job().checks:
             yield from self._announce({"array": _describe(array.shape, dtype)})
-        yield from _transfer(self, array.shape, dtype).steps([array], None, worker)
+        yield from _transfer(self, array.shape, dtype).steps([array], None, worker, async_op)
 
-    def _recv(self, array: Array, dtype: DType, worker: Worker, settled: bool) -> Steps[None]:
+    def _recv(self, array: Array, dtype: DType, worker: Worker, async_op: bool) -> Steps[None]:
         expected = _describe(array.shape, dtype)
         if current_job().checks and (sent := (yield from self._announced())) != expected:
             yield from self._discard(sent)
@@ -96,7 +98,7 @@ class _End:
                 f"recv: rank {self.peer} sent {sent}, "
                 f"but rank {self.channel.rank} expects {expected}"
             )
-        yield from _transfer(self, array.shape, dtype).steps([array], None, worker, settled)
+        yield from _transfer(self, array.shape, dtype).steps([array], None, worker, async_op)
 
     def _fail(self, error: Exception) -> Steps[None]:
         if self.sending:
@@ -132,11 +134,14 @@ _end = functools.lru_cache(maxsize=256)(_End)
 
 @functools.lru_cache(maxsize=256)
 def _transfer(end: _End, shape: Shape, dtype: DType) -> Call:
+    traffic = math.prod(shape), math.prod(shape)
     if end.sending:
-        stage = Direct(dtype, UNBOUNDED, [(0, shape, end.peer)], [])
+        stage = Direct(dtype, traffic, [(0, shape, end.peer)], [])
     else:
-        stage = Direct(dtype, UNBOUNDED, [], [(0, shape, [end.peer])])
-    return Call({"operation": end.name}, end.channel, [Leg(Route([stage]), [0])], checked=False)
+        stage = Direct(dtype, traffic, [], [(0, shape, [end.peer])])
+    facts, legs = {"operation": end.name}, [Leg(Route([stage]), [0])]
+    unasked = bytes_of(shape, dtype) <= _LARGEST_UNASKED or end.peer == end.channel.rank
+    return Call(facts, end.channel, legs, checked=False, unasked=unasked)
 
 
 def _describe(shape: Shape, dtype: DType) -> str:

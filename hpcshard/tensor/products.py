@@ -9,7 +9,7 @@ import numpy as np
 
 from ..device.arrays import copy_to
 from ..layout.dtypes import accumulator, as_dtype
-from ..layout.layout import Placements, layout_of
+from ..layout.layout import Placements, layout_of, pending_op
 from ..layout.placements import Partial, Placement, Replicate, Shard, on_axis
 from ..layout.values import Shape
 from .creation import shard_tensor
@@ -49,12 +49,11 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
         for x, target in zip((a, b), wanted, strict=True)
     )
     dtype = as_dtype(np.result_type(a.dtype, b.dtype))
-    wide, local = accumulator(dtype), None
-    if a.local is not None:
-        left, right = (device.cast(x.to(a.device).local, x.dtype, wide) for x in (a, b))
-        local = device.xp.asarray(device.xp.matmul(left, right))
-        local = local if local.flags.c_contiguous else copy_to(device, local, wide)
     layout = layout_of(shape, mesh, _placements(splits, result_labels, mesh.ndim, Partial()))
+    wide, local = accumulator(dtype) if pending_op(layout) else dtype, None
+    if a.local is not None:
+        local = device.matmul(a.local, b.to(a.device).local, (a.dtype, b.dtype), wide)
+        local = local if local.flags.c_contiguous else copy_to(device, local, wide)
     product = DistTensor(local, layout, wide, device)
     if wide != dtype:  # narrow floats are added up first, since their terms could overflow
         total = resolved(product.placements if placements is None else placements)

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
 import xxhash
 from numpy.typing import DTypeLike
 
-from ..device.arrays import copy_into
-from ..device.host import HOST
 from ..device.seam import Array
 from ..device.selection import device_named
-from ..layout.dtypes import DTYPES, DType, accumulator, as_dtype
-from ..layout.layout import Placements
+from ..layout.dtypes import DType, accumulator, as_dtype
+from ..layout.layout import Placements, placed_boxes
 from ..layout.values import ShapeLike, as_int, as_shape
 from ..plan.boxes import block_shape, blocks
-from .creation import Mesh, allocate, fill_if_idle, global_indices
+from ..plan.steps import slices
+from ..runtime.job import current_job
+from .creation import Mesh, allocate, fill_if_idle
 from .dist_tensor import DistTensor
 
 # The constants of SplitMix64 (Steele, Lea and Flood). Resumed runs depend on every one of them.
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 _MIXERS = (30, np.uint64(0xBF58476D1CE4E5B9)), (27, np.uint64(0x94D049BB133111EB))
 
-_HOST_BLOCK, _GPU_BLOCK = 1 << 14, 1 << 20  # elements at a time, which bounds the temporaries
+_BLOCK = 1 << 14  # elements at a time, which bounds the temporaries
 
 
 def random(
@@ -54,36 +54,42 @@ def random(
     x = allocate(as_shape(shape), mesh, placements, kind, target)
     if x.local is None or fill_if_idle(x):
         return x
-    strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
-    offsets = [
-        grid * stride
-        for grid, stride in zip(global_indices(x.layout, target), strides, strict=True)
-    ]
-    most = _HOST_BLOCK if target is HOST else _GPU_BLOCK
-    for at, extents in blocks(x.local.shape, block_shape(x.local.shape, most)):
-        box = [slice(start, start + n) for start, n in zip(at, extents, strict=True)]
-        index = target.xp.zeros(extents or 1, np.int64)
-        for axis, offset in enumerate(offsets):
-            index += offset[(slice(None),) * axis + (box[axis],)]
-        values = _values(target.xp, index.view(np.uint64), seed, distribution, kind)
-        copy_into(
-            x.local[(*box, ...)], target.cast(values, DTYPES["float64"], kind).reshape(extents)
-        )
+    streams, bits = [f"{seed:x} radius", f"{seed:x} angle"], 0
+    if distribution == "uniform":  # with no more bits than dtype has, lest it round up to 1
+        streams, bits = [f"{seed:x}"], int(ml_dtypes.finfo(kind).nmant) + 1  # type: ignore[no-untyped-call]
+    keys = [key for s in streams for key in divmod(xxhash.xxh3_128_intdigest(s.encode()), 1 << 64)]
+    steps = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+    fill_box = getattr(target, "random", _fill_on_host)
+    for box, place in placed_boxes(x.layout, current_job().rank):
+        first = sum(part.start * step for part, step in zip(box, steps, strict=True))
+        if (part := x.local[(*place, ...)]).size:
+            fill_box(part, kind, (first, steps), keys, bits)
     return x
 
 
-def _values(xp: Any, index: Array, seed: int, distribution: str, dtype: DType) -> Array:
-    if distribution == "uniform":  # with no more bits than dtype has, lest it round up to 1
-        info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-        return _uniform(index, f"{seed:x}", int(info.nmant) + 1)
-    radius = xp.sqrt(-2 * xp.log(1 - _uniform(index, f"{seed:x} radius", 53)))
-    return radius * xp.cos(2 * math.pi * _uniform(index, f"{seed:x} angle", 53))
+def _fill_on_host(
+    target: Array, dtype: DType, indices: tuple[int, Sequence[int]], keys: Sequence[int], bits: int
+) -> None:
+    """Fill a box as device/random.cu does, given its first global index and its steps."""
+    first, steps = indices
+    for at, extents in blocks(target.shape, block_shape(target.shape, _BLOCK)):
+        index = np.full(extents or 1, first, np.int64)
+        for axis, (start, extent, step) in enumerate(zip(at, extents, steps, strict=True)):
+            offsets = np.arange(start, start + extent) * step
+            index += offsets.reshape(-1, *[1] * (len(extents) - 1 - axis))
+        numbers = index.view(np.uint64)
+        if bits:
+            values = _uniform(numbers, keys, bits)
+        else:
+            radius = np.sqrt(-2 * np.log(1 - _uniform(numbers, keys[:2], 53)))
+            values = radius * np.cos(2 * math.pi * _uniform(numbers, keys[2:], 53))
+        target[slices(at, extents)] = values.astype(dtype).reshape(extents)
 
 
-def _uniform(index: Array, stream: str, bits: int) -> Array:
-    """Hash each index. The key enters twice, so that no stream is a shifted copy of another."""
+def _uniform(index: Array, keys: Sequence[int], bits: int) -> Array:
+    """Hash each index. Two keys enter, so that no stream is a shifted copy of another."""
     state = index * _STEP
-    for key in divmod(xxhash.xxh3_128_intdigest(stream.encode()), 1 << 64):
+    for key in keys:
         state += np.uint64(key)
         for shift, factor in _MIXERS:
             state ^= state >> shift

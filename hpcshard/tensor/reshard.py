@@ -13,7 +13,7 @@ from ..layout.layout import Layout, Placements
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Replicate, format_placements
 from ..layout.values import as_int
-from ..plan.reshard_plan import ReshardPlan
+from ..plan.reshard_plan import ReshardPlan, given_budget
 from ..runtime.tasks import Task
 from .dist_tensor import DistTensor, as_tensor
 from .launch import launch, move, recover
@@ -44,7 +44,8 @@ def reshard(
         out: A tensor of the new layout to write into. It must not share memory with ``x``.
         device: Where the result lives; by default where ``out`` or ``x`` does.
         async_op: Return a `Task` at once, whose ``wait()`` gives the result.
-        max_buffer_bytes: The most memory to use beyond input and output; 64 MiB by default.
+        max_buffer_bytes: The most memory to use beyond input and output. By default 64 MiB, and
+            256 MiB on GPUs.
 
     Returns:
         A new `DistTensor`, or ``out``.
@@ -98,11 +99,14 @@ def reshard_many(
         results, arrays = dict.fromkeys(tensors), []
         for name, plan in zip(names, plans, strict=True):
             x = tensors[name]
-            y = results[name] = Moving.of(plan).result(x, (out or {}).get(name), device)
+            y = results[name] = Moving.of(plan, plan._has_default_budget).result(
+                x, (out or {}).get(name), device
+            )
             arrays += [None if x is None else x.local, y.local]
         if out and any(a % 2 or b % 2 for a, b in overlapping_pairs(arrays)):
             raise ValueError("a tensor in out shares memory with another tensor of the call")
-        call = call_for_many(tuple(zip(map(label, names), plans, strict=True))) if names else None
+        named = tuple(zip(map(label, names), plans, strict=True))
+        call = call_for_many(named, tuple(map(given_budget, plans))) if names else None
         return call, arrays, results
 
     return launch("reshard_many", moves, prepare_all, async_op)
@@ -136,7 +140,7 @@ def _record(
     elif type(out) is Symbol and ((out.layout, out.dtype) != (plan.dst, plan.dtype) or out is x):
         raise ValueError(f"out is {out!r}, but it must be another {plan.dtype} {plan.dst}")
     text = f"reshard({x.name}) to {format_placements(plan.dst.placements)} on {plan.dst.mesh}"
-    call = Moving.of(plan).call("reshard")
+    call = Moving.of(plan, plan._has_default_budget).call("reshard")
     created = result if out is None else None
     record(
         Recorded(

@@ -10,6 +10,7 @@ from simulation import received_by, simulate
 from hpcshard import Layout, Partial, ProcessMesh, Replicate, Shard, plan_reshard
 from hpcshard.plan.halo import BOUNDARIES, halo_route
 from hpcshard.plan.reshard_plan import route_of
+from hpcshard.transport.choice import Terms
 
 randoms = st.randoms(use_true_random=True)
 BUDGETS = [1, 200, 5000, 100_000, 64 << 20]
@@ -123,7 +124,7 @@ def test_all_reduce_may_overwrite_its_input(rng):
         oracle.assert_same(array, scenario.after(rank))
 
 
-@quick(150)
+@quick(200)
 @given(randoms)
 def test_halos_match_numpy_pad(rng):
     shape = tuple(rng.choice([1, 2, 5, 8]) for _ in range(rng.randint(0, 3)))
@@ -153,6 +154,7 @@ def test_halos_match_numpy_pad(rng):
         for rank in layout.mesh.process_ids
     }
     arrays = {r: [oracle.part(whole, layout, r), np.full_like(e, -1)] for r, e in expected.items()}
-    simulate([halo_route(layout, whole.dtype, widths, boundaries, -5)], arrays, rng.choice(BUDGETS))
+    route, budget = halo_route(layout, whole.dtype, widths, boundaries, -5), rng.choice(BUDGETS)
+    simulate([route], arrays, budget, rng.choice([None, Terms(budget, True, True)]))
     for rank, (_, result) in arrays.items():
         oracle.assert_same(result, expected[rank])

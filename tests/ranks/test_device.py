@@ -1,9 +1,12 @@
 """What is special about GPUs: streams, fences, and which memory MPI sees."""
 
+import os
+import time
+
 import numpy as np
 import oracle
 import pytest
-from job import RANK, S0, S1, SIZE, P, R, check, check_tensor, line, put
+from job import RANK, S0, S1, SIZE, WORLD, P, R, check, check_tensor, line, put, ranks
 
 import hpcshard as hs
 from hpcshard.runtime.job import current_job
@@ -24,6 +27,10 @@ def counts(cupy):
     if not hasattr(cupy, "_memory"):
         pytest.skip("only the stand-in counts copies")
     return cupy._memory.counts
+
+
+def uses_only_ipc():
+    return current_job().transports.gpu_outboxes is not None and current_job().nodes is None
 
 
 def slowly(cupy, length, value):
@@ -103,27 +110,139 @@ def test_conversion_tables_made_on_one_stream_serve_another(cupy):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e5m2"])
 def test_payload_crosses_to_the_host_only_if_mpi_needs_that(counts, dtype):
     tensors = [hs.zeros((400, 400), line(), [p], dtype=dtype) for p in (S0, P)]
-    for x in tensors:
-        hs.reshard(x, line(), [R])  # makes the buffers and the tables
-    counts.clear()
-    for x in tensors:
-        hs.reshard(x, line(), [R])
-        hs.reshard(x, line(), [S1])
-    if current_job().devices.aware:
+    for _ in range(2):  # the first turn makes the buffers and the tables
+        counts.clear()
+        with hs.trace() as calls:
+            for x in tensors:
+                hs.reshard(x, line(), [R])
+                hs.reshard(x, line(), [S1])
+    if current_job().devices.aware or uses_only_ipc():
         assert counts["to_host"] == counts["to_device"] == 0
-        assert counts["to_mpi"] > 0 or SIZE == 1
     else:
-        assert counts["to_mpi"] == 0 and (counts["to_host"] > 0 or SIZE == 1)
+        assert counts["to_device"] <= sum(call.bytes_received for call in calls)
+        assert counts["to_host"] > 0 or SIZE == 1
+    assert bool(counts["to_mpi"]) == (
+        current_job().devices.aware and not uses_only_ipc() and SIZE > 1
+    )
     assert counts["synchronisations"] == counts["pinned_allocations"] == 0
 
 
-def test_staging_goes_in_pieces_with_one_fence_each(counts):
-    x = hs.zeros((SIZE * 1024, 4096), line(), [S0])
-    plan = hs.plan_reshard(x.layout, hs.Layout(x.shape, line(), [R]), "float32")
+def test_staging_goes_in_rounds_that_fit_the_budget_with_one_wait_each(counts):
+    x = hs.zeros((SIZE * 1024, 1024), line(), [S0])
+    dst = hs.Layout(x.shape, line(), [S1])
+    plan = hs.plan_reshard(x.layout, dst, "float32", max_buffer_bytes=4 << 20)
+    out = hs.reshard(x, plan)
+    for spare in current_job().devices.gpu.spare.values():
+        spare.clear()
     counts.clear()
-    hs.reshard(x, plan)
-    assert counts["to_host"] == (0 if current_job().devices.aware else plan.bytes_sent(RANK))
-    assert SIZE != 2 or counts["fences"] == 4  # 16 MiB in pieces of 4
+    hs.reshard(x, plan, out=out)
+    assert counts["allocated"] <= 4 << 20
+    if SIZE == 2 and current_job().transports.gpu_outboxes is None:
+        assert counts["to_host"] == (0 if current_job().devices.aware else plan.bytes_sent(RANK))
+        assert counts["fences"] == 3  # 2 MiB out and 2 in, through buffers of 1.75
+
+
+@ranks(2)
+@pytest.mark.parametrize("length", [1000, 1_500_000], ids=["one round", "many"])
+def test_an_outbox_is_left_alone_until_its_readers_are_done(counts, cupy, monkeypatch, length):
+    if not uses_only_ipc():
+        pytest.skip("it needs CUDA IPC between all ranks")
+    hs.all_reduce(put(np.ones(3)))
+    whole = oracle.numbered((length,))
+    array, run = put(whole * (RANK == 0)), cupy.cuda.Stream._run
+    if RANK:  # the readers' kernels are late
+        monkeypatch.setattr(cupy.cuda.Stream, "_run", lambda *args: time.sleep(0.02) or run(*args))
+    hs.broadcast(array, 0)
+    current_job().transports.gpu_outboxes.blocks.own[256:].fill(255)
+    if RANK == 0:
+        cupy.cuda.get_current_stream().synchronize()
+    WORLD.Barrier()
+    check(array, whole)
+
+
+@ranks(2)
+def test_tasks_of_many_groups_share_the_outbox_or_do_without(cupy):
+    comms = [WORLD.Dup() for _ in range(12)]
+    arrays = [put(np.full(300_000, k + 1.0)) for k in range(len(comms))]
+    for comm in comms:
+        hs.barrier(comm)
+    order = range(len(comms))[:: (-1) ** RANK]
+    for task in [hs.all_reduce(arrays[k], group=comms[k], async_op=True) for k in order]:
+        task.wait()
+    for k, (array, comm) in enumerate(zip(arrays, comms, strict=True)):
+        check(array, np.full(300_000, (k + 1.0) * SIZE))
+        comm.Free()
+    assert not getattr(current_job().transports.gpu_outboxes, "_claims", [])
+
+
+@ranks(2)
+@pytest.mark.parametrize("length", [10_000, 600_000])
+@pytest.mark.parametrize("on_gpu", [(0, 1), (0,), (1,)])
+def test_send_and_recv_between_any_devices(cupy, on_gpu, length):
+    whole = oracle.numbered((2 * length,))
+    array = (put if RANK in on_gpu else np.array)(whole * (RANK == 0))[::2]
+    with hs.trace() as calls:
+        if RANK < 2:
+            hs.recv(array, 0) if RANK else hs.send(array, 1)
+            check(array, whole[::2])
+    if RANK < 2 and uses_only_ipc():
+        assert calls[0].transport == ("shared" if on_gpu[1:] and length > 10_000 else "messages")
+
+
+def test_host_arrays_take_the_hosts_paths(counts):
+    counts.clear()
+    with hs.trace() as calls:
+        hs.reshard(hs.zeros((SIZE * 256,) * 2, line(), [S0], device="cpu"), line(), [S1])
+    assert not counts and (calls[0].transport == "shared" or not uses_only_ipc() or SIZE == 1)
+
+
+def test_an_async_save_keeps_its_pinned_memory_for_the_next(cupy, shared):
+    whole = oracle.numbered((300, 7), "float32")
+    x, strided = hs.shard_tensor(whole, line(), [S0]), put(whole)[:, ::2]
+    allocations = getattr(cupy, "_memory", None) and cupy._memory.counts
+    for turn in range(3):
+        before = allocations and allocations["pinned_allocations"]
+        state = {"x": x + turn, "y": (x + turn).astype("bfloat16"), "strided": strided}
+        task = hs.save(shared / f"{turn}.h5", state, async_op=True)
+        state["x"].local.fill(-1)
+        task.wait()
+        assert not turn or before == (allocations and allocations["pinned_allocations"])
+        state = hs.load(shared / f"{turn}.h5", device="cpu")
+        check_tensor(state["x"], whole + turn)
+        check_tensor(state["y"], (whole + turn).astype("bfloat16"))
+        check(state["strided"], whole[:, ::2])
+
+
+def test_bfloat16_is_computed_in_cupys_own_type_where_it_can_be(counts):
+    whole = oracle.values((8, 8), "bfloat16")
+    x, weights = hs.shard_tensor(whole, line(), [S0]), hs.shard_tensor(whole, line(), [R])
+    wide = x.astype("float32")
+    product = (whole.astype("float32") @ whole.astype("float32")).astype("bfloat16")
+    for compute, expected in (
+        (lambda: x + x, whole + whole),
+        (lambda: x * 3, whole * 3),
+        (lambda: x @ weights, product),
+        (lambda: wide.astype("bfloat16"), whole),
+    ):
+        compute()
+        counts.clear()
+        result = compute()
+        assert counts["launches"] == 1 or "STANDIN_BFLOAT16" in os.environ
+        check_tensor(result, expected)
+
+
+def test_random_is_one_launch(counts):
+    counts.clear()
+    hs.random((SIZE * 3, 700, 600), line(), [S0], seed=1, distribution="normal")
+    assert counts["launches"] == 1
+
+
+def test_a_profiler_sees_each_call(counts, cupy):
+    cupy.cuda.nvtx._ranges.clear()
+    task = hs.all_reduce(put(np.ones(3)), async_op=True)
+    hs.reshard(hs.zeros(8, line(), [S0]), line(), [R])
+    task.wait()
+    assert cupy.cuda.nvtx._ranges == [["hpcshard.all_reduce", False], ["hpcshard.reshard", False]]
 
 
 def test_tensors_move_between_devices(cupy):

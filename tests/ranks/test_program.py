@@ -71,9 +71,10 @@ def test_small_calls_share_one_check_and_work_on_views(monkeypatch):
     program.run(feeds)
     checks, exchange = [], agreement.Mailbox.exchange
     monkeypatch.setattr(
-        agreement.Mailbox, "exchange", lambda *args: checks.append(1) or exchange(*args)
+        agreement.Mailbox, "exchange", lambda *args: checks.append(args[1]) or exchange(*args)
     )
     program.run(feeds)
+    checks = [stamp for stamp in checks if not stamp.startswith(agreement._IN_STEP)]
     assert len(checks) == (SIZE <= agreement.FEW)
     check(table, np.full((4, 50), SIZE**2))
 

@@ -247,12 +247,15 @@ def test_a_replicated_result_enters_each_real_node_once(monkeypatch):
     from mpi4py import MPI
 
     from hpcshard.runtime.channel import Channel
+    from hpcshard.transport.negotiation import Negotiator
 
+    monkeypatch.setattr(Negotiator, "_has_patterns", False)  # a collective takes MPI's own paths
     node = WORLD.Split_type(MPI.COMM_TYPE_SHARED)
     neighbours, entered, receive = node.allgather(RANK), [], Channel.receive
 
     def counting(channel, buffer, peer):
-        entered.append(buffer.nbytes * (peer not in neighbours and buffer.nbytes > 64))
+        nbytes = memoryview(buffer).nbytes
+        entered.append(nbytes if peer not in neighbours and nbytes > 64 else 0)
         return receive(channel, buffer, peer)
 
     whole = oracle.numbered((SIZE * 128, 512))

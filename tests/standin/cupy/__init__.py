@@ -1,8 +1,9 @@
 """A strict stand-in for CuPy, over host memory.
 
 Work is queued on the current stream and runs only when that is waited for, fresh memory is garbage,
-host and device arrays do not mix, and copies between them are counted. It can store bfloat16
-unless STANDIN_BFLOAT16=0, and never computes with it. STANDIN_GPUS is the number of GPUs.
+host and device arrays do not mix, and launches, waits and copies are counted. The package's own
+kernels run from their real source. STANDIN_GPUS is the number of GPUs. With STANDIN_BFLOAT16=0 it
+lacks bfloat16, and with "stored" it cannot compile kernels for it.
 """
 
 import operator
@@ -18,6 +19,8 @@ _UFUNCS = """add subtract multiply divide true_divide floor_divide power negativ
 maximum minimum logical_or logical_and logical_not bitwise_and bitwise_or bitwise_xor left_shift
 right_shift equal not_equal less less_equal greater greater_equal exp log sqrt sin cos tanh
 conjugate"""
+_CALLING_MPI = "hpcshard.runtime.channel", "hpcshard.transport.collectives"
+_WITHOUT_BFLOAT16_LOOPS = "logical_not bitwise_and bitwise_or bitwise_xor left_shift right_shift"
 _OPERATORS = """add sub mul truediv mod pow and or xor rshift lshift"""
 
 
@@ -32,8 +35,11 @@ def _storable(dtype):
 class ndarray:
     __hash__ = None
 
-    def __init__(self, shape, dtype=float):
-        self._data = _memory.poisoned(shape, _storable(dtype))
+    def __init__(self, shape, dtype=float, memptr=None):
+        if memptr is None:
+            self._data = _memory.on_device(shape, _storable(dtype))
+        else:
+            self._data = np.ndarray(shape, _storable(dtype), memptr._data)
         self.device = cuda.Device()
 
     def _view(self, data):
@@ -54,7 +60,7 @@ class ndarray:
 
     @property
     def __cuda_array_interface__(self):
-        if sys._getframe(1).f_globals["__name__"] == "hpcshard.runtime.channel":
+        if sys._getframe(1).f_globals["__name__"] in _CALLING_MPI:
             _memory.counts["to_mpi"] += 1
         interface = self._data.__array_interface__
         return {key: interface[key] for key in ("shape", "typestr", "data", "strides", "version")}
@@ -131,6 +137,11 @@ def _check_pair(device, host, contiguous):
         raise ValueError("a copy needs equal shapes and a contiguous target")
 
 
+def _check_kernel(dtype):
+    if dtype.kind == "V" and os.environ.get("STANDIN_BFLOAT16") == "stored":
+        raise cuda.compiler.CompileException(f"there is no kernel for {dtype}")
+
+
 def _unwrap(thing):
     if isinstance(thing, list | tuple):
         return [_unwrap(part) for part in thing]
@@ -138,8 +149,7 @@ def _unwrap(thing):
         raise TypeError("Unsupported type <class 'numpy.ndarray'>")
     if not isinstance(thing, ndarray):
         return thing
-    if thing.dtype.kind == "V":
-        raise TypeError(f"there is no kernel for {thing.dtype}")
+    _check_kernel(thing.dtype)
     if thing.device.id != cuda.runtime.getDevice():
         raise ValueError("the array is not on the current device")
     return thing._data
@@ -157,6 +167,7 @@ def _launch(function, *args, out=None):
     out = ndarray(trial.shape, trial.dtype) if out is None else out
     target = _unwrap(out)
     np.broadcast_to(trial, target.shape)
+    _memory.counts["launches"] += 1
     cuda.get_current_stream()._add(lambda: np.copyto(target, compute(), casting="unsafe"))
     return out
 
@@ -209,8 +220,17 @@ def concatenate(tup, axis=0):
     return _launch(np.concatenate, tup, axis)
 
 
-matmul = _on_device(np.matmul)
-globals().update({name: _on_device(getattr(np, name)) for name in _UFUNCS.split()})
+def matmul(a, b):
+    if a.dtype.kind != "V":
+        return _launch(np.matmul, a, b)
+    assert a.ndim == b.ndim == 2, "batched products of bfloat16 crash"
+    return _launch(lambda a, b: np.matmul(a, b, dtype="float32").astype(a.dtype), a, b)
+
+
+for _name in _UFUNCS.split():
+    globals()[_name] = _on_device(getattr(np, _name))
+    _has_loop = _name not in _WITHOUT_BFLOAT16_LOOPS.split()
+    globals()[_name].types = ["E" * getattr(np, _name).nin + "->E"] if _has_loop else []
 
 for _name in ("sum", "prod", "max", "min", "any", "all"):
     setattr(ndarray, _name, _on_device(getattr(np, _name)))

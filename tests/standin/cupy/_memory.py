@@ -10,6 +10,7 @@ POISON = 0xA5
 counts = Counter()
 """Bytes copied "to_host" and "to_device", device buffers handed "to_mpi", and so on."""
 
+busy_streams = weakref.WeakSet()
 _pinned = weakref.WeakSet()
 
 
@@ -17,6 +18,26 @@ def poisoned(shape, dtype):
     array = np.empty(shape, dtype)
     array.reshape(-1).view(np.uint8)[...] = POISON
     return array
+
+
+class _OnDevice:
+    """The owner of device memory. As in a pool, it outlasts the kernels that know its address."""
+
+    def __init__(self, memory):
+        self.__array_interface__ = memory.__array_interface__
+        weakref.finalize(self, _free, memory).atexit = False
+        counts["allocated"] += memory.nbytes
+
+
+def _free(memory):
+    for stream in list(busy_streams):
+        stream._freed.append(memory)
+
+
+def on_device(shape, dtype):
+    memory = poisoned(shape, dtype)
+    flat = np.asarray(_OnDevice(memory.reshape(-1).view(np.uint8)))
+    return flat.view(dtype).reshape(memory.shape)
 
 
 class _Pinned:

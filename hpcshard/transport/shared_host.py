@@ -1,4 +1,4 @@
-"""Shared memory through which the ranks of one node hand each other packed pieces.
+"""The shared transport on the host: memory through which the ranks of a node hand over pieces.
 
 A packed piece that goes through MPI is copied three times; through here, twice. The sender packs
 into free slots of its own outbox, and sends a notice in place of the data. If too few are free it
@@ -10,26 +10,79 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..runtime import environment
+from ..device.seam import Array, Place, Worker
+from ..plan.steps import Message
+from ..runtime.channel import Channel
 from ..runtime.job import Job
+from .messages import Messages
+from .seam import Delivery
 
 SLOTS = 64
 SLOT_BYTES = 64 << 10
-"""Smaller messages gain nothing. A notice, whose length is its first slot's number, is smaller."""
+"""Smaller messages gain nothing."""
 
 _MOST_BYTES = 1 << 20
 _HEADER = 4096  # one flag for each slot, set by its owner and cleared by its reader
-_NOTICES = [bytes(slot) for slot in range(SLOTS)]
+_NOTICES = [bytes(slot) for slot in range(SLOTS)]  # the length of each is its first slot's number
 
 
-class Outboxes:
-    """The outboxes of all ranks of this node."""
+class SharedHost(Messages):
+    """Packs into the outbox what would else be packed into the round's buffer."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(
+        self, channel: Channel, worker: Worker, arrays: Sequence[Array], outboxes: HostOutboxes
+    ) -> None:
+        super().__init__(channel, worker, arrays)
+        self._outboxes = outboxes
+        self._statuses: list[Any] = []
+        self._borrowed: list[tuple[int, int, int]] = []
+
+    def outgoing(self, delivery: Delivery, message: Message) -> tuple[Place, Any]:
+        own = self.exposed(message)
+        to_pack = own is None or self._outboxes.insisting
+        if to_pack and (room := self._outboxes.take(message.peer, message.nbytes)):
+            outbox, start, notice = room
+            delivery.shared_bytes += message.nbytes
+            return (outbox, start - message.offset), notice
+        return self.in_buffer(delivery, message) if own is None else (None, own)
+
+    def start(self, delivery: Delivery) -> None:
+        if delivery.shared_bytes:
+            self._outboxes.sync()
+        super().start(delivery)
+
+    def landed(self, delivery: Delivery) -> bool:
+        if not self.channel.test_all(delivery.waiting[0], self._statuses):
+            return False
+        sends = len(delivery.round.sends)
+        for number, message in enumerate(delivery.round.receives):
+            if (length := self._statuses[sends + number].count) < message.nbytes:
+                outbox, start = self._outboxes.open(message.peer, length)
+                delivery.incoming[number] = outbox, start - message.offset
+                delivery.shared_bytes += message.nbytes
+                self._borrowed.append((message.peer, length, message.nbytes))
+        return True
+
+    def close(self, delivery: Delivery) -> None:
+        while self._borrowed:
+            self._outboxes.give_back(*self._borrowed.pop())
+
+
+class HostOutboxes:
+    """The outboxes of all ranks of this node.
+
+    Args:
+        insisting: Whether to use them also where MPI would be as fast.
+    """
+
+    def __init__(self, job: Job, insisting: bool) -> None:
+        self.insisting = insisting
+        self._least_bytes = SLOTS if insisting else SLOT_BYTES  # a message is longer than a notice
         size = _HEADER + SLOTS * SLOT_BYTES
         self._window = job.mpi.Win.Allocate_shared(size, 1, comm=job.node)
         self._window.Lock_all(job.mpi.MODE_NOCHECK)
@@ -47,7 +100,7 @@ class Outboxes:
 
     def take(self, peer: int, nbytes: int) -> tuple[Any, int, bytes] | None:
         """Claim room for a message; return the outbox, the place in it and the notice, or None."""
-        if not SLOT_BYTES <= nbytes <= _MOST_BYTES or peer not in self._slots:
+        if not self._least_bytes <= nbytes <= _MOST_BYTES or peer not in self._slots:
             return None
         count = -(-nbytes // SLOT_BYTES)
         with self._lock:
@@ -75,15 +128,14 @@ class Outboxes:
         self._window.Free()
 
 
-def open_outboxes(job: Job) -> Outboxes | None:
+def open_outboxes(job: Job, insisting: bool) -> HostOutboxes | None:
     """Make the node's outboxes, if all its ranks can. Collective over the node."""
     try:  # touching shared memory that a small /dev/shm cannot back would kill the process
         room = os.statvfs("/dev/shm")
         fits = room.f_bavail * room.f_frsize > 4 * job.node.size * SLOTS * SLOT_BYTES
     except OSError:
         fits = False
-    wanted = fits and environment.flag("HPCSHARD_SHARED_MEMORY") is not False
-    if job.node.size > 1 and job.node.allreduce(wanted, job.mpi.LAND):
+    if job.node.size > 1 and job.node.allreduce(fits, job.mpi.LAND):
         with contextlib.suppress(job.mpi.Exception):  # an MPI set up without shared windows
-            return Outboxes(job)
+            return HostOutboxes(job, insisting)
     return None

@@ -1,31 +1,33 @@
 """Devices, and streams that do no work until somebody waits for it."""
 
-import os
 import threading
-import types
 from collections import deque
 
-from ._memory import counts
+import numpy as np
 
+from .._memory import busy_streams, counts, empty_pinned
+from . import compiler, function, nvtx, runtime
 
-class CUDARuntimeError(RuntimeError):
-    def __init__(self, status):
-        super().__init__(f"CUDA error {status}")
-        self.status = status
+__all__ = ["compiler", "function", "nvtx", "runtime"]
 
 
 class Stream:
     def __init__(self, null=False, non_blocking=False):
         self._queue, self._queued, self._finished = deque(), 0, 0
+        self._freed = []
 
     def _add(self, work):
         self._queue.append(work)
         self._queued += 1
+        busy_streams.add(self)
 
     def _run(self, until):
         while self._finished < until:
             self._finished += 1
             self._queue.popleft()()
+        if not self._queue:
+            busy_streams.discard(self)
+            self._freed.clear()
 
     def synchronize(self):
         counts["synchronisations"] += 1
@@ -73,20 +75,21 @@ class Event:
 
 class Device:
     def __init__(self, device=None):
-        self.id = _state.device if device is None else device
+        self.id = runtime.getDevice() if device is None else device
 
     def use(self):
-        if self.id >= _count():
-            raise CUDARuntimeError(101)
-        _state.device = self.id
+        if self.id >= runtime.getDeviceCount():
+            raise runtime.CUDARuntimeError(101)
+        runtime._current.device = self.id
         return self
 
     def __enter__(self):
-        self._previous = _state.device
+        self._previous = runtime.getDevice()
+        counts["device_switches"] += 1
         return self.use()
 
     def __exit__(self, *args):
-        _state.device = self._previous
+        runtime._current.device = self._previous
 
 
 _default = Stream()
@@ -94,7 +97,7 @@ _default = Stream()
 
 class _State(threading.local):
     def __init__(self):
-        self.device, self.stream, self.stack = 0, _default, [_default]
+        self.stream, self.stack = _default, [_default]
 
 
 _state = _State()
@@ -104,17 +107,21 @@ def get_current_stream(device_id=-1):
     return _state.stream
 
 
-def _count():
-    if os.environ.get("STANDIN_GPUS") == "no driver":
-        raise CUDARuntimeError(35)
-    gpus = int(os.environ.get("STANDIN_GPUS", "2"))
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        gpus = min(gpus, len(visible.replace(",", " ").split()))
-    if not gpus:
-        raise CUDARuntimeError(100)
-    return gpus
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        self._data = runtime._memory_at(ptr)[:size]
+        assert self._data.size == size
 
 
-runtime = types.SimpleNamespace(
-    getDeviceCount=_count, getDevice=lambda: _state.device, free=lambda ptr: None
-)
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self._data = mem._data[offset:]
+
+
+class PinnedMemory:
+    def __init__(self, size):
+        self.size, self._data = size, empty_pinned(size, np.uint8)
+
+
+def PinnedMemoryPointer(mem, offset):
+    return memoryview(mem._data[offset:])

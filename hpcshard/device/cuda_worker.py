@@ -1,0 +1,187 @@
+"""The local work of a call on a GPU: a round's boxes as a few launches of boxes.cu.
+
+Everything is queued on the stream that was current when the call was made. MPI and other ranks know
+nothing of streams, so the executor waits for a `CudaWorker.fence` before it lets them at a buffer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+
+from ..layout.dtypes import as_bits
+from ..plan.boxes import block_shape, blocks
+from ..plan.steps import ALIGN, Copy, Fill, Reduce, Span, Work, bytes_of, slices
+from . import kernels
+from .cuda import Cuda, as_integers
+from .host import HOST
+from .recipes import Recipe, Recipes, on_host
+from .seam import Array, Buffers, Place
+
+_CROSSING_BYTES = 1 << 20  # at a time, between the host and the GPU, where either is strided
+_COLOUR = 0xFF3B7DD8
+
+
+class CudaWorker:
+    """The `Worker` of one call that has arrays on the GPU, and perhaps some on the host."""
+
+    def __init__(self, gpu: Cuda) -> None:
+        self._gpu = gpu
+        self._stream = cupy.cuda.get_current_stream(gpu.index)
+        self._mpi_sees_gpu = False
+        self._staging: Array = None
+        self._busy = True  # with the user's own kernels, at first
+
+    def reserve(self, wire_bytes: int, scratch_bytes: int, mpi_sees_gpu: bool) -> Buffers:
+        self._mpi_sees_gpu, spare = mpi_sees_gpu, self._gpu.spare[mpi_sees_gpu]
+        buffers = spare.pop() if spare else None
+        if buffers and (buffers.wire.size < wire_bytes or buffers.scratch.size < scratch_bytes):
+            buffers.last_use.synchronize()  # before their memory returns to a pool
+            buffers = None
+        with self._current():
+            if buffers is None:
+                allocate = cupy.empty if mpi_sees_gpu else cupyx.empty_pinned
+                wire = allocate(max(wire_bytes, ALIGN), np.uint8)
+                buffers = Buffers(wire, cupy.empty(scratch_bytes, np.uint8))
+            else:
+                self._stream.wait_event(buffers.last_use)
+        self._staging, self._busy = buffers.staging, True
+        return buffers
+
+    def release(self, buffers: Buffers) -> None:
+        buffers.staging, buffers.last_use = self._staging, self._event()
+        self._gpu.spare[self._mpi_sees_gpu].append(buffers)
+
+    def view(self, buffer: Array, span: Span) -> Array:
+        part = buffer[span.offset : span.offset + bytes_of(span.shape, span.dtype)]
+        return part.view(as_bits(span.dtype)).reshape(span.shape)
+
+    def exposed(self, array: Array) -> Array | None:
+        return as_integers(array) if self._mpi_sees_gpu and array.flags.c_contiguous else None
+
+    def do(self, work: Work, arrays: Sequence[Array], places: Sequence[Place] = ()) -> None:
+        if not work:
+            return
+        if work.prepared is None:
+            work.prepared = Recipes(work)
+        self._busy = True
+        with self._current():
+            recipe, addresses = work.prepared.find(work, arrays, places)
+            if recipe.with_host:
+                self._do_with_host(recipe.with_host, arrays, places)
+            self._launch(recipe, addresses, places)
+
+    def fence(self) -> Any:
+        was_busy, self._busy = self._busy, False
+        return self._event() if was_busy else None
+
+    @contextlib.contextmanager
+    def labelled(self, name: str) -> Iterator[None]:
+        nvtx = cupy.cuda.nvtx
+        # Tasks overlap, so their ranges cannot be pushed onto the thread's stack.
+        started = nvtx.RangeStart(f"hpcshard.{name}", _COLOUR) if nvtx.available else None
+        try:
+            yield
+        finally:
+            if started is not None:
+                nvtx.RangeEnd(started)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        """Make the call's GPU and stream current: any later wait may advance this call."""
+        with cupy.cuda.Device(self._gpu.index):
+            previous = cupy.cuda.get_current_stream()
+            self._stream.use()  # leaving "with stream" would undo the user's own use()
+            try:
+                yield
+            finally:
+                previous.use()
+
+    def _event(self) -> Any:
+        with self._current():
+            return self._stream.record(cupy.cuda.Event(disable_timing=True))
+
+    def _launch(self, recipe: Recipe, addresses: list[int], places: Sequence[Place]) -> None:
+        """Do the boxes that are on the GPU. Messages in pinned memory pass through a copy."""
+        if recipe.staging_bytes:
+            wire = next(place[0] for place in places if place and on_host(place[0]))
+            if self._staging is None or self._staging.size < recipe.staging_bytes:
+                self._staging = None  # freed first, so that there never are both
+                self._staging = cupy.empty(recipe.staging_bytes, np.uint8)
+        for part in recipe.uploads:
+            self._staging[part].set(wire[part])
+        launches = recipe.launches(addresses)
+        totals = cupy.empty(launches.spare_bytes, np.uint8) if launches.spare_bytes else None
+        own = [0 if memory is None else memory.data.ptr for memory in (self._staging, totals)]
+        bases = np.array([*addresses, *own], np.int64)
+        for table in launches.tables:
+            table.use_float8(self._gpu.float8_tables(table.dtype))
+            kernels.launch("boxes.cu", table.variant, table.blocks, table.argument(bases))
+        for part in recipe.downloads:
+            self._staging[part].get(out=wire[part], blocking=False)
+
+    def _do_with_host(
+        self, ops: Sequence[Copy | Fill | Reduce], arrays: Sequence[Array], places: Sequence[Place]
+    ) -> None:
+        """Do boxes that involve a host array of the call, one by one."""
+        self._stream.synchronize()  # the GPU may still be reading the pinned buffer
+        for op in ops:
+            target = HOST.locate(op.target, arrays, places)
+            if isinstance(op, Fill):
+                target[...] = op.value
+            elif isinstance(op, Copy):
+                _copy_across(target, HOST.locate(op.source, arrays, places))
+            else:
+                terms = [HOST.locate(term, arrays, places) for term in op.terms]
+                terms = [term if on_host(term) else _on_host(term, op) for term in terms]
+                total = target if on_host(target) else _like(target, op)
+                HOST.reduce(total, terms, op.reduction)
+                if total is not target:
+                    _copy_across(target, total)
+        self._stream.synchronize()  # uploads from pinned arrays go on, and the user may change them
+
+
+def _like(array: Array, op: Reduce) -> Array:
+    """Make a host array for the values of a GPU array: a reduction's own, or wider totals."""
+    dtype = op.reduction.dtype
+    return np.empty(array.shape, dtype if array.dtype.itemsize == dtype.itemsize else array.dtype)
+
+
+def _on_host(term: Array, op: Reduce) -> Array:
+    copy = _like(term, op)
+    _copy_across(copy, term)
+    return copy
+
+
+def _copy_across(target: Array, source: Array) -> None:
+    """Copy, with broadcasting, where one of the arrays is on the host or both are."""
+    if not target.size:
+        return
+    target, source = as_integers(target), as_integers(source)
+    if on_host(target) and on_host(source):
+        HOST.copy(target, source)
+    elif target.shape != source.shape and on_host(target):
+        target[...] = source.get()
+    elif target.shape != source.shape:
+        cupy.copyto(target, _uploaded(source))
+    elif target.flags.c_contiguous and source.flags.c_contiguous and target.dtype == source.dtype:
+        source.get(out=target) if on_host(target) else target.set(source)
+    else:
+        block = block_shape(target.shape, _CROSSING_BYTES // target.dtype.itemsize)
+        for box in blocks(target.shape, block):
+            index = slices(*box)
+            if on_host(target):
+                target[index] = source[index].get()
+            else:
+                cupy.copyto(target[index], _uploaded(source[index]))
+
+
+def _uploaded(source: Array) -> Array:
+    copy = cupy.empty(source.shape, source.dtype.newbyteorder("="))
+    copy.set(source.astype(copy.dtype, order="C", copy=False))
+    return copy

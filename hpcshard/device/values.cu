@@ -1,0 +1,104 @@
+// How values are stored and combined. This goes before boxes.cu and random.cu.
+// None of the three needs a header, and all compile as plain C++ too.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+enum { THREADS = 256 };
+
+template <class To, class From>
+__device__ To bits_as(From value) {
+  To result;
+  memcpy(&result, &value, sizeof result);
+  return result;
+}
+
+// Products and quotients are rounded in the same places as NumPy's vectorised loops round them.
+template <class T>
+struct Complex {
+  T re, im;
+  __device__ Complex operator+(Complex z) const { return {re + z.re, im + z.im}; }
+  __device__ Complex operator*(Complex z) const {
+    return {fma(re, z.re, -(im * z.im)), fma(re, z.im, im * z.re)};
+  }
+  __device__ Complex operator/(u64 n) const {
+    return {(re + im * T(0)) * (T(1) / n), (im - re * T(0)) * (T(1) / n)};
+  }
+};
+
+struct Float8Tables {
+  const float* decode;  // 256 entries
+  const u8* encode;     // one for each value of the top 18 bits of a float
+};
+
+// A kind says how values are stored, and in which type they are combined.
+
+template <class T, class W = T>
+struct Plain {
+  typedef T Stored;
+  typedef W Wide;
+  static __device__ W widen(T value, const Float8Tables&) { return value; }
+  static __device__ T narrow(W value, const Float8Tables&) { return value; }
+};
+
+struct Half {
+  typedef u16 Stored;
+  typedef float Wide;
+#ifdef __CUDA_ARCH__
+  static __device__ float widen(u16 value, const Float8Tables&) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
+    return wide;
+  }
+  static __device__ u16 narrow(float wide, const Float8Tables&) {
+    u16 value;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(value) : "f"(wide));
+    return value;
+  }
+#else
+  static float widen(u16 value, const Float8Tables&) { return bits_as<_Float16>(value); }
+  static u16 narrow(float wide, const Float8Tables&) { return bits_as<u16>(_Float16(wide)); }
+#endif
+};
+
+struct Bfloat {
+  typedef u16 Stored;
+  typedef float Wide;
+  static __device__ float widen(u16 value, const Float8Tables&) {
+    return bits_as<float>(u32(value) << 16);
+  }
+  static __device__ u16 narrow(float wide, const Float8Tables&) {
+    u32 bits = bits_as<u32>(wide);
+    return wide != wide ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+};
+
+struct Float8 {
+  typedef u8 Stored;
+  typedef float Wide;
+  static __device__ float widen(u8 value, const Float8Tables& tables) {
+    return tables.decode[value];
+  }
+  static __device__ u8 narrow(float wide, const Float8Tables& tables) {
+    u32 bits = bits_as<u32>(wide);  // the low 14 matter only as "some are set"
+    return tables.encode[bits >> 14 | ((bits & 0x3fff) != 0)];
+  }
+};
+
+// An op combines two wide values. As in NumPy, max and min keep a NaN.
+
+struct Sum {
+  template <class W> static __device__ W of(W a, W b) { return a + b; }
+};
+struct Prod {
+  template <class W> static __device__ W of(W a, W b) { return a * b; }
+};
+struct Max {
+  template <class W> static __device__ W of(W a, W b) { return a != a || a > b ? a : b; }
+};
+struct Min {
+  template <class W> static __device__ W of(W a, W b) { return a != a || a < b ? a : b; }
+};

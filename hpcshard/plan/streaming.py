@@ -1,0 +1,169 @@
+"""Streaming a large stage on the host, in pieces that fit the cache.
+
+Every rank sorts its pieces by a `_Place` that both ends compute, and takes them in that order.
+So the job's first unfinished piece is always posted at both ends: no deadlock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from ..layout.dtypes import DType, accumulator
+from ..layout.values import Shape
+from .boxes import block_shape, blocks
+from .steps import (
+    LONG,
+    Copy,
+    Incoming,
+    Name,
+    Patch,
+    Piece,
+    Reduce,
+    Reduction,
+    Region,
+    Round,
+    Span,
+    Stage,
+    Way,
+    bytes_of,
+    region,
+    region_at,
+)
+
+PIECE_BYTES = 1 << 20
+LARGEST_ROUND = 1 << 28
+
+_RING = 1 << 32  # any number above all ranks
+
+
+class _Place(NamedTuple):
+    """Where a piece comes in the order of the whole job."""
+
+    turn: Any
+    number: int
+    """Which piece of its box it is."""
+    partner: int
+    """Pieces that are equal up to here always share a round, if they fit."""
+    rest: tuple[Any, ...]
+
+
+class _Step(NamedTuple):
+    """A region to send ``to`` a peer, or to obtain from ``terms``: peers and own regions."""
+
+    shape: Shape
+    region: Region
+    terms: Sequence[int | Region] = ()
+    reduction: Reduction | None = None
+    to: int | None = None
+
+
+def order_of_arrival(wanted: Incoming, rank: int) -> list[int]:
+    """Order the terms of a long reduction: a rank's own, then those of the ranks before it."""
+    senders = _senders(wanted, rank)
+    return sorted(range(len(senders)), key=lambda k: (rank - senders[k]) % _RING)
+
+
+class Stream:
+    """One rank's part in a large stage."""
+
+    def __init__(self, stage: Stage, arrays: list[int], rank: int, way: Way, budget: int) -> None:
+        self._stage, self._arrays, self._rank, self._way = stage, arrays, rank, way
+        self._room = min(budget // 4, LARGEST_ROUND)
+        reduction = stage.reduction
+        self._holds_all_terms = reduction is not None and reduction.terms <= LONG
+        if reduction is None:
+            # What is neither packed nor reduced gains nothing from the cache; MPI likes it large.
+            self._piece_bytes = self._room if way.whole else PIECE_BYTES
+            at_once, itemsize = 2, stage.dtype.itemsize
+        else:
+            self._piece_bytes = PIECE_BYTES
+            at_once = 2 * reduction.terms if self._holds_all_terms else 4
+            itemsize = accumulator(stage.dtype).itemsize
+        self._most = min(self._piece_bytes, self._room // at_once) // itemsize
+
+    def rounds(self, new_scratch: Callable[[Shape, DType], int]) -> list[Round]:
+        """Cut the stage. ``new_scratch`` gives an array for a running total."""
+        outgoing, incoming = self._stage.transfers(self._rank)
+        steps: list[tuple[_Place, _Step]] = []
+        for name, shape, source, peer in outgoing:
+            for number, (at, extent) in enumerate(blocks(shape, block_shape(shape, self._most))):
+                step = _Step(extent, region_at(source, self._arrays, extent, at), to=peer)
+                steps.append((self._place(name, number, self._rank, peer), step))
+        for wanted in incoming:
+            for number, sender, step in self._cut(wanted, new_scratch):
+                steps.append((self._place(wanted.name, number, sender, self._rank), step))
+        steps.sort(key=itemgetter(0))
+        return self._deal(steps)
+
+    def _place(self, name: Name, number: int, sender: int, receiver: int) -> _Place:
+        if self._holds_all_terms:  # so all terms of a piece have to be together at the receiver
+            return _Place(name[0], number, receiver, (name, sender))
+        distance = (receiver - sender) % _RING  # so that each rank has another first peer
+        return _Place(name[0], number, distance, (sender, name))
+
+    def _deal(self, steps: list[tuple[_Place, _Step]]) -> list[Round]:
+        """Give each piece number a round. One that has enough bytes takes no further peers."""
+        dtype = self._stage.dtype
+        enough = self._room if self._stage.reduction else 2 * self._piece_bytes
+        rounds: list[Round] = []
+        last = None
+        for place, step in steps:
+            messages = sum(isinstance(term, int) for term in step.terms) + (step.to is not None)
+            if (
+                last is None
+                or (place.turn, place.number) != (last.turn, last.number)
+                or rounds[-1].nbytes + messages * bytes_of(step.shape, dtype) > self._room
+                or (place.partner != last.partner and rounds[-1].nbytes >= enough)
+            ):
+                rounds.append(Round(self._way, barrier=last is None))
+            _add_step(rounds[-1], step, dtype)
+            last = place
+        return rounds
+
+    def _cut(
+        self, wanted: Incoming, new_scratch: Callable[[Shape, DType], int]
+    ) -> Iterator[tuple[int, int, _Step]]:
+        """Yield the pieces of a box to obtain, each with its number and the sender it sorts by."""
+        reduction, arrays = self._stage.reduction, self._arrays
+        block, senders = block_shape(wanted.shape, self._most), _senders(wanted, self._rank)
+        if reduction is not None and not self._holds_all_terms:
+            total_array = new_scratch(block, accumulator(reduction.dtype))
+            arrival = order_of_arrival(wanted, self._rank)
+            undivided = reduction._replace(divisor=1)
+        for number, (at, extent) in enumerate(blocks(wanted.shape, block)):
+            target = region_at(wanted.target, arrays, extent, at)
+            terms = [
+                region_at(t, arrays, extent, at) if isinstance(t, Patch) else t
+                for t in wanted.terms
+            ]
+            if reduction is None or self._holds_all_terms:
+                yield number, senders[0], _Step(extent, target, terms, reduction)
+                continue
+            total = region(total_array, (0,) * len(extent), extent)
+            for k in arrival:
+                operands = [terms[k]] if k == arrival[0] else [total, terms[k]]
+                into, how = (target, reduction) if k == arrival[-1] else (total, undivided)
+                yield number, senders[k], _Step(extent, into, operands, how)
+
+
+def _senders(wanted: Incoming, rank: int) -> list[int]:
+    return [rank if isinstance(term, Patch) else term for term in wanted.terms]
+
+
+def _add_step(now: Round, step: _Step, dtype: DType) -> None:
+    """Add a piece to a round, with a message of its own for each peer."""
+    if step.to is not None:
+        now.add_send(step.to, [Piece(step.region, step.shape, dtype)])
+    elif step.reduction is not None:
+        term = [Piece(None, step.shape, dtype)]
+        operands: list[Region | Span] = [
+            now.add_receive(source, term)[0] if isinstance(source, int) else source
+            for source in step.terms
+        ]
+        now.afterwards.append(Reduce(step.region, operands, step.reduction))
+    elif isinstance(source := step.terms[0], int):
+        now.add_receive(source, [Piece(step.region, step.shape, dtype)])
+    else:
+        now.meanwhile.append(Copy(step.region, source))

@@ -1,0 +1,149 @@
+"""The kernel against the host, on one rank: every dtype and op, on views of any strides."""
+
+import numpy as np
+import oracle
+import pytest
+
+from hpcshard.device import tables
+from hpcshard.device.arrays import copy_to, on_host
+from hpcshard.device.host import HOST
+from hpcshard.device.selection import device_named, worker_for
+from hpcshard.layout.dtypes import DTYPES
+from hpcshard.plan.steps import Copy, Fill, Reduce, Reduction, Region, Work
+
+ALL = (...,)
+
+
+def any_bits(rng, shape, dtype):
+    """NaN, infinities and subnormal values included."""
+    bits = rng.integers(0, 2 if dtype.kind == "b" else 256, (*shape, dtype.itemsize), "u1")
+    return bits.view(dtype).reshape(shape)
+
+
+def strided(rng, shape, dtype):
+    """Return an array, and the index of a view of some shape in it."""
+    whole = any_bits(rng, (*(n + 1 for n in shape[:-1]), 2 * shape[-1] + 16), dtype)
+    steps = [*rng.choice([1, -1], len(shape) - 1), rng.choice([1, 1, 1, 1, 2, -1])]
+    starts = [*[0] * len(shape[:-1]), rng.choice([0, 0, 0, 1, 2, 4, 8])]
+    index = []
+    for start, step, n in zip(map(int, starts), map(int, steps), shape, strict=True):
+        forward = slice(start, start + n * step, step)
+        index.append(
+            forward if step > 0 else slice(start + n - 1, start - 1 if start else None, -1)
+        )
+    return whole, tuple(index)
+
+
+def random_shape(rng):
+    return (*rng.integers(1, 4, rng.integers(0, 4)).tolist(), int(rng.choice([1, 3, 16, 304])))
+
+
+def assert_both_do_the_same(work, arrays):
+    gpu = device_named("cuda")
+    theirs = [copy_to(gpu, array, array.dtype) for array in arrays]
+    worker_for(theirs).do(work, theirs)
+    HOST.do(work, arrays)
+    for array, found in zip(arrays, theirs, strict=True):
+        found = on_host(found, array.dtype)
+        if found.tobytes() != array.tobytes():  # a NaN has many forms, and max(0, -0) either sign
+            assert isinstance(work[0], Reduce)
+            wide = np.complex128 if array.dtype.kind == "c" else np.float64
+            with np.errstate(all="ignore"):
+                parts = [each.astype(wide).view(np.float64) for each in (found, array)]
+            assert array.dtype.kind not in "biu" and np.array_equal(*parts, equal_nan=True)
+
+
+def reductions(rng, dtype, op, term_counts, shape=None):
+    work, arrays = Work(), []
+    for count in term_counts:
+        box, regions = shape or random_shape(rng), []
+        for _ in range(count + 1):
+            whole, index = strided(rng, box, dtype)
+            if dtype.kind == "c" and op == "prod":  # NumPy's rounding depends on the processor
+                whole = oracle.values(whole.shape, dtype, len(arrays))
+            regions.append(Region(len(arrays), index))
+            arrays.append(whole)
+        how = Reduction(op, dtype, count, count if op == "avg" else 1)
+        work.append(Reduce(regions[0], regions[1:], how))
+    return work, arrays
+
+
+@pytest.mark.parametrize("name", [*oracle.DTYPES, "float8_e4m3fnuz"])
+def test_reductions(name):
+    rng = np.random.default_rng(0)
+    for op in oracle.ops_for(name):
+        assert_both_do_the_same(*reductions(rng, DTYPES[name], op, [2, 3, 9] * 8))
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "uint8"])
+def test_more_terms_than_a_table_has_views(name):
+    work, arrays = reductions(np.random.default_rng(1), DTYPES[name], "sum", [2, 71, 72, 150])
+    arrays = [oracle.values(a.shape, name, seed) / 7 for seed, a in enumerate(arrays)]
+    assert_both_do_the_same(work, [array.astype(name) for array in arrays])
+
+
+def test_subnormal_values_are_kept():
+    tiny = np.full(64, 1e-42, "float32")
+    how = Reduction("avg", tiny.dtype, 2, 2)
+    arrays = [np.zeros_like(tiny), tiny, 3 * tiny]
+    assert_both_do_the_same(
+        Work([Reduce(Region(0, ALL), [Region(1, ALL), Region(2, ALL)], how)]), arrays
+    )
+    assert (arrays[0] == 2 * tiny).all() and tiny[0] > 0
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e5m2"])
+@pytest.mark.parametrize("wide", [(1, 0, 0), (1, 1, 1), (0, 1, 1), (1, 1, 0), (0, 1, 0)])
+def test_the_totals_of_narrow_floats_stay_wide(name, wide):
+    values = np.random.default_rng(2).normal(size=(3, 5, 37))
+    arrays = [v.astype("float32" if w else name) for v, w in zip(values, wide, strict=True)]
+    regions = [Region(k, np.s_[:, 3:]) for k in range(3)]
+    how = Reduction("avg", DTYPES[name], 2, 3)
+    assert_both_do_the_same(Work([Reduce(regions[0], regions[1:], how)]), arrays)
+
+
+@pytest.mark.parametrize("name", ["uint8", "bfloat16", "float32", "int64", "complex128"])
+def test_copies_and_fills(name):
+    rng, work, arrays = np.random.default_rng(3), Work(), []
+    for turn in range(100):
+        shape = random_shape(rng)
+        from_shape = tuple(1 if turn % 5 == 0 and rng.random() < 0.5 else n for n in shape)
+        (target, to), (source, origin) = (
+            strided(rng, s, DTYPES[name]) for s in (shape, from_shape)
+        )
+        if turn % 7 == 0:
+            work.append(Fill(Region(len(arrays), to), source.flat[0], source.dtype))
+        else:
+            work.append(Copy(Region(len(arrays), to), Region(len(arrays) + 1, origin)))
+        arrays += [target, source]
+    assert_both_do_the_same(work, arrays)
+
+
+@pytest.mark.parametrize("axes", [0, 5, 7, 13])
+def test_boxes_of_any_number_of_axes(axes):
+    gpu, whole = device_named("cuda"), oracle.numbered((2,) * axes, "int16")
+    found = copy_to(gpu, copy_to(gpu, whole, whole.dtype).transpose(), whole.dtype)
+    assert np.array_equal(found.get(), whole.T)
+
+
+@pytest.mark.parametrize("start", [0, 1, 2])
+def test_large_boxes_which_have_a_build_for_their_width(start):
+    arrays = [oracle.numbered((2049, 2052), "float32") * k for k in (0, 1, 2)]
+    regions = [Region(k, np.s_[:, start : start + 2048]) for k in range(3)]
+    assert_both_do_the_same(Work([Copy(*regions[:2])]), arrays)
+    how = Reduction("sum", arrays[0].dtype, 2)
+    assert_both_do_the_same(Work([Reduce(regions[0], regions[1:], how)]), arrays)
+
+
+def test_boxes_too_large_to_count_in_32_bits_are_cut(monkeypatch):
+    monkeypatch.setattr(tables, "_MOST_GROUPS", 50)
+    assert_both_do_the_same(*reductions(np.random.default_rng(4), DTYPES["int8"], "sum", [2] * 9))
+
+
+def test_tables_are_built_once_and_serve_other_arrays(monkeypatch):
+    built, add = [], tables.Table.add
+    monkeypatch.setattr(tables.Table, "add", lambda *args: built.append(1) or add(*args))
+    work = Work([Copy(Region(0, np.s_[:, 4:]), Region(1, np.s_[:, :4]))])
+    for seed in range(3):
+        assert_both_do_the_same(work, [oracle.values((5, 8), "int32", seed + k) for k in (0, 9)])
+    assert len(built) == 1
