@@ -48,14 +48,15 @@ class Move:
         """Upper bounds on the elements that a rank packs, and that it gets from all its peers."""
         held, wanted, terms = self.held, self.wanted, self.held.terms
         packed, received = self.traffic[0], wanted.heaviest * terms
-        if self.pattern is None:
-            return packed, received
-        if held.one_row_each and wanted.one_row_each and self.copies is not None:
+        if not (len(held) and len(wanted)):
+            return 0, 0
+        simple = held.one_row_each and wanted.one_row_each and held.ranks.min() >= 0
+        if simple and held.replicas == 1 and self.copies is not None:
             own = self._own_volumes()
             leaving = held.volumes[:, None, None] * self.copies - own[held.ranks]
             packed = min(packed, int(leaving.max()))
             received = int((wanted.volumes * terms - own[wanted.ranks.ravel()]).max())
-        if self.pattern.kind != ALL_TO_ALL:  # all peers get the same, which is packed once
+        if self.pattern and self.pattern.kind != ALL_TO_ALL:  # all peers get the same, which is packed once
             packed = min(held.heaviest, wanted.heaviest)
         return packed, received
 
@@ -96,8 +97,9 @@ class Move:
         receivers = wanted.ranks.ravel()
         rows = row_of[receivers]
         common = np.minimum(held.hi[rows], wanted.hi) - np.maximum(held.lo[rows], wanted.lo)
+        meet = (rows >= 0) & (held.kept[rows] == wanted.kept) & (held.team[rows] == wanted.team)
         own = np.zeros_like(row_of)
-        own[receivers] = np.where(rows < 0, 0, common.clip(0).prod(axis=1))
+        own[receivers] = np.where(meet, common.clip(0).prod(axis=1), 0)
         return own
 
     def _outgoing(self, rank: int) -> Iterator[Outgoing]:

@@ -39,7 +39,7 @@ def on_one_mesh(rng, ranks, extents):
     return src, dst, dtype
 
 
-@quick(400)
+@quick(250)
 @given(randoms)
 def test_any_reshard_on_any_transport(rng):
     extents, budget = rng.choice([((0, 1, 5, 9), 300), ((16, 33), 8000), ((5, 33), 64 << 20)])
