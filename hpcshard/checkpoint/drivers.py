@@ -162,10 +162,10 @@ def open_hdf5(path: str) -> Any:
 
     try:
         return h5py.File(path, "r", locking=False)
-    except OSError as error:
-        if "flag values don't match" not in str(error):
-            raise
-        return h5py.File(path, "r")  # this process has it open already, with locks
+    except OSError:
+        with contextlib.suppress(OSError):  # this process may have it open already, with locks
+            return h5py.File(path, "r")
+        raise
 
 
 def checksum(data: Any) -> int:

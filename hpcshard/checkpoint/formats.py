@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import stat
 from typing import BinaryIO
@@ -31,8 +32,7 @@ def read_contents(path: str, *, thorough: bool = False) -> Contents:
     except (CheckpointError, PermissionError) as error:
         raise CheckpointError(reason(error)) from error
     except Exception as error:  # parsers meet damage in many ways
-        problem = "truncated" if "truncated file" in str(error) else "damaged or unreadable"
-        raise CheckpointError(f"it is {problem} ({reason(error)})") from error
+        raise CheckpointError(f"it is damaged or unreadable ({reason(error)})") from error
 
 
 def contents_of(path: str, *, thorough: bool = False) -> Contents:
@@ -63,7 +63,7 @@ def _read(path: str, thorough: bool) -> Contents:
                 if RESERVED in hdf5
                 else foreign.read_hdf5(hdf5)
             )
-    if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{") and b"\0\0\0" not in head:
+    if head.decode(json.detect_encoding(head), "ignore").lstrip().startswith("{"):
         return safetensors.read_index(path)
     if head[8:9] == b"{" and b"\0" in head[:8]:  # a damaged length; text has no NUL
         return safetensors.read(path)

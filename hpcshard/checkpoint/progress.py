@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import os
-import sys
-from pathlib import Path
 from typing import Any
 
 _DELAY = 1.0  # seconds; shorter work shows nothing
-_LAUNCHERS = "mpiexec", "mpirun", "orterun", "prterun"
 
 
 class Progress:
-    """A bar of bytes. It shows if ``wanted``; for None, if a person is watching."""
+    """A bar of bytes. It shows if ``wanted``; for None, if stderr is a terminal."""
 
     def __init__(self, wanted: bool | None, verb: str, path: str, total: int) -> None:
         self._bar: Any = None
-        if wanted or (wanted is None and _on_terminal()):
+        if wanted or (wanted is None and os.isatty(2)):
             from tqdm import tqdm
 
             self._bar = tqdm(
@@ -37,20 +34,3 @@ class Progress:
         """End the bar's line."""
         if self._bar is not None:
             self._bar.close()
-
-
-def _on_terminal() -> bool:
-    """Tell whether stderr reaches a terminal, perhaps through the pipe of a local mpiexec."""
-    try:
-        if sys.stderr.isatty():
-            return True
-        process = Path("/proc", str(os.getppid()))
-        for _ in range(2):  # MPICH has a proxy in between
-            name, _, rest = (process / "stat").read_text().partition("(")[2].rpartition(") ")
-            if name.startswith(_LAUNCHERS):
-                piped = os.readlink("/proc/self/fd/2").startswith("pipe:")
-                return piped and os.readlink(process / "fd/2").startswith(("/dev/pts/", "/dev/tty"))
-            process = Path("/proc", rest.split()[1])
-    except (OSError, ValueError, AttributeError):
-        pass
-    return False
