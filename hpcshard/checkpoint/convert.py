@@ -67,7 +67,8 @@ def _converted(
     per_rank = [entry.keys for entry in old.entries if entry.kind == "per_rank"]
     for entry, path in zip(old.entries, paths_of([e.keys for e in old.entries]), strict=True):
         if tensors_only and any(entry.keys[: len(keys)] == keys for keys in per_rank):
-            new.skipped += [f"{path!r} (PerRank)"] * (entry.keys in per_rank)
+            if entry.keys in per_rank:
+                new.skipped.append(f"{path!r} (PerRank)")
         elif entry.kind in ARRAYS:
             node = array_node(entry.kind, entry.shape, entry.node["dtype"])
             layout = old.layout(entry.node)

@@ -60,7 +60,8 @@ class Crew:
             text = list_errors(failures)
             if len(failures) == 1:
                 ((text, runs),) = failures.items()
-                text += f" (on {name_ranks(runs)})" * (self.channel.size > 1)
+                if self.channel.size > 1:
+                    text += f" (on {name_ranks(runs)})"
             raise CheckpointError(
                 f"cannot {self.operation} {self.path!r}: {text}"
             ) from self.failure

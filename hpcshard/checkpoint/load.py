@@ -85,8 +85,9 @@ def load(
     entries = loading.agreed(prepare)
     loading.fill(verify=verify, progress=progress, careful=False)
     if (skipped := loading.contents.skipped) and keys is None:
-        more = len(skipped) - _MOST_SKIPPED_SHOWN
-        names = ", ".join(skipped[:_MOST_SKIPPED_SHOWN]) + f" and {more} more" * (more > 0)
+        names = ", ".join(skipped[:_MOST_SKIPPED_SHOWN])
+        if len(skipped) > _MOST_SKIPPED_SHOWN:
+            names += f" and {len(skipped) - _MOST_SKIPPED_SHOWN} more"
         warnings.warn(f"{os.fspath(path)!r}: skipped {names}", stacklevel=2)
     return loading.assemble(entries)
 
@@ -225,7 +226,8 @@ class Loading:
 
     def _allocate(self, entry: Entry, shape: Shape, dtype: DType, device: Device) -> Array:
         array = device.empty(shape, dtype)
-        self._room -= array.nbytes * (device is HOST)
+        if device is HOST:
+            self._room -= array.nbytes
         if self._room < 0:  # the pages are only promised; the kernel would kill us for using them
             raise MemoryError(
                 f"with {format_bytes(array.nbytes)} of {entry.path!r}, this rank's share exceeds "

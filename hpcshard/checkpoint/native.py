@@ -196,7 +196,9 @@ class _SparseImage(io.RawIOBase):
         return self.size
 
     def write(self, data: Any) -> int:
-        return self._transfer(memoryview(data), writing=True)
+        done = self._transfer(memoryview(data), writing=True)
+        self.size = max(self.size, self._at)
+        return done
 
     def readinto(self, buffer: Any) -> int:
         return self._transfer(memoryview(buffer), writing=False)
@@ -214,5 +216,4 @@ class _SparseImage(io.RawIOBase):
                 data[done : done + count] = page[start : start + count]
             done += count
         self._at += done
-        self.size = max(self.size, self._at * writing)
         return done

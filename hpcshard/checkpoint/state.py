@@ -136,7 +136,8 @@ def _container(node: Record, children: dict[Key, Any], position: int, ranks: int
     if node["kind"] == "per_rank":
         loaded: PerRank[Any] = PerRank(children.get(position))
         loaded._values = [children.get(k) for k in range(node["length"])]
-        loaded._own *= node["length"] == ranks
+        if node["length"] != ranks:
+            loaded._own = []
         return loaded
     if node["kind"] == "dict" or len(children) < node["length"]:
         return children

@@ -47,8 +47,11 @@ def _parse_rule(text: str) -> tuple[str, list[Placement]]:
     """Split at the last "=" outside parentheses, as a path and ``sections=`` have them too."""
     depth = 0
     for at in reversed(range(len(text))):
-        depth += (text[at] == ")") - (text[at] == "(")
-        if text[at] == "=" and not depth:
+        if text[at] == ")":
+            depth += 1
+        elif text[at] == "(":
+            depth -= 1
+        elif text[at] == "=" and not depth:
             return text[:at].strip(), parse_placements(text[at + 1 :])
     raise ValueError(
         f"cannot read --place {text!r}; write it as 'PATTERN=PLACEMENTS', such as '*=R,S1'"

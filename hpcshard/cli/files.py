@@ -77,9 +77,9 @@ def _row(contents: Contents, entry: Entry) -> list[str]:
     if entry.kind != "plan":
         return [entry.path, entry.kind, "", "", value_summary(entry.node)]
     plan = value_of(entry.node)
-    before = format_placements(plan.src.placements) + f" on {plan.src.mesh}" * (
-        plan.src.mesh != plan.dst.mesh
-    )
+    before = format_placements(plan.src.placements)
+    if plan.src.mesh != plan.dst.mesh:
+        before += f" on {plan.src.mesh}"
     after = f"{format_placements(plan.dst.placements)} on {plan.dst.mesh}"
     return [entry.path, str(plan.dtype), str(plan.src.shape), "", f"plan from {before} to {after}"]
 
