@@ -3,7 +3,6 @@
 Importing hpcshard starts neither MPI nor CUDA.
 """
 
-from .checkpoint.errors import CheckpointError
 from .checkpoint.load import load, read_metadata
 from .checkpoint.load_into import load_into
 from .checkpoint.manager import CheckpointManager
@@ -19,6 +18,7 @@ from .runtime import shutdown as _shutdown
 from .runtime.agreement import RankError
 from .runtime.tasks import Task
 from .startup import init
+from .storage.files import CheckpointError
 from .tensor.collectives import (
     all_gather_into_tensor,
     all_reduce,

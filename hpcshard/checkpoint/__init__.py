@@ -1,1 +1,1 @@
-"""Checkpoints, and files that others wrote. Only this package imports h5py, and only when used."""
+"""Saving and loading states with many ranks: their items, rules for layouts, and the manager."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -14,26 +14,25 @@ from ..device.host import HOST
 from ..device.seam import Array, Device
 from ..device.selection import device_named
 from ..layout.dist_attr import DistAttr
-from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout, check_dtype
 from ..layout.mesh import ProcessMesh
 from ..layout.values import Shape
 from ..plan.description import format_bytes
 from ..runtime.agreement import agree, object_to
+from ..storage.contents import ArrayEntry, Entry, Info, Keys, ValueEntry
+from ..storage.files import as_path
+from ..storage.formats import open_reader, reader_from_text, reader_to_text, reading
+from ..storage.hdf5 import Hdf5Reader, has_parallel_hdf5
+from ..storage.progress import progress_bar
 from ..tensor.dist_tensor import DistTensor
 from ..tensor.groups import GroupLike, as_group
 from .background import finish_background_work
-from .blocks import Selection, waves_in
-from .contents import ARRAYS, CONTAINERS, Contents, Entry, Info, Keys, array_node
-from .drivers import Driver, check_driver, has_parallel_hdf5, parallel_driver, suits_mpio
-from .errors import Crew
-from .files import as_path
-from .formats import contents_of, read_contents
-from .progress import Progress
+from .merging import Merger
+from .ranks import FileRanks, check_driver
 from .rules import Placer, Selector, chosen, replanned, shape_of
 from .state import assemble, value_of
-from .transfer import read_waves
-from .union import Union
+from .transfer import read_portion
+from .waves import Part, Selection
 
 _MOST_SKIPPED_SHOWN = 20
 
@@ -67,23 +66,24 @@ def load(
         progress: Whether to show a bar; by default, for long work on a terminal.
     """
     loading = Loading("load", group)
-    if not loading.open(path, driver):
-        return None
 
     def prepare() -> list[Entry]:
         entries = chosen(loading.contents, keys)
         select, target = Selector(loading.contents, index), device_named(device)
         place = Placer(loading.contents, loading.group.mesh, mesh, placements)
         for entry in entries:
-            if entry.kind == "tensor":
+            if isinstance(entry, ArrayEntry) and entry.kind == "tensor":
                 selection = select(entry)
                 loading.new_tensor(entry, selection, place(entry, selection), target)
             else:
                 loading.new_plain(entry, select, place.mesh)
         return entries
 
-    entries = loading.agreed(prepare)
-    loading.fill(verify=verify, progress=progress, careful=False)
+    with loading:
+        if not loading.open(path, driver):
+            return None
+        entries = loading.agreed(prepare)
+        loading.fill(verify=verify, progress=progress, careful=False)
     if (skipped := loading.contents.skipped) and keys is None:
         names = ", ".join(skipped[:_MOST_SKIPPED_SHOWN])
         if len(skipped) > _MOST_SKIPPED_SHOWN:
@@ -98,17 +98,17 @@ def read_metadata(path: Any) -> dict[str, Info]:
     Each description has ``shape``, ``dtype``, ``layout`` and ``attrs``.
     """
     finish_background_work()
-    contents = contents_of(as_path(path))
-    return {entry.path: contents.info(entry) for entry in contents.arrays}
+    with reading(as_path(path)) as reader:
+        return {entry.path: reader.contents.info(entry) for entry in reader.contents.arrays}
 
 
-class Loading:
+class Loading(contextlib.ExitStack):
     """One call that reads a file: `open` it, name the targets inside `agreed`, then `fill` them."""
 
     def __init__(self, operation: str, group: GroupLike) -> None:
+        super().__init__()
         self.operation, self.group = operation, as_group(group)
-        self.contents: Contents
-        self._union = Union()
+        self._merger = Merger()
         self._leaves: dict[Keys, Any] = {}
         self._arrays: dict[Keys, Array] = {}
         self._meshes: set[ProcessMesh] = set()
@@ -122,27 +122,28 @@ class Loading:
 
         def prepare() -> None:
             check_driver(driver)
-            self._crew = Crew(self.group.channel, "load", as_path(path))
+            self.ranks = FileRanks(self.group.channel, "load", as_path(path))
 
-        self.agreed(prepare, lambda: {"path": self._crew.path, "driver": driver})
-        crew, text = self._crew, ""
-        if crew.leads:
-            with crew.attempt():
-                self.contents = read_contents(crew.path)
-                text = self.contents.to_text() if crew.channel.size > 1 else ""
-        text = crew.announce(text)
-        if not crew.leads:
-            self.contents = Contents.from_text(text)
-        self._driver = driver
-        # Parallel HDF5 opens linked files collectively, but ranks read different blocks.
-        possible = self.contents.format in ("hpcshard", "hdf5") and suits_mpio(crew.path)
-        possible = possible and "several_files" not in self.contents.entries[0].node
-        if driver == "mpio" and not possible:
+        def scan() -> str:
+            self.reader = self.enter_context(open_reader(ranks.path))
+            return reader_to_text(self.reader) if ranks.channel.size > 1 else ""
+
+        self.agreed(prepare, lambda: {"path": self.ranks.path, "driver": driver})
+        ranks, self._driver = self.ranks, driver
+        text = ranks.from_leader(scan)
+        if not ranks.leads:
+            self.reader = self.enter_context(reader_from_text(ranks.path, text))
+        with ranks.attempt():
+            self.reader.hold(ranks.path)
+        ranks.check()
+        with ranks.attempt():  # now that all hold a file, it is the same one if this passes
+            self.reader.check_not_replaced()
+        self.contents = self.reader.contents
+        if driver == "mpio" and not self.reader.suits_mpio:
             raise ValueError(
                 "driver 'mpio' reads only HDF5 files that refer to no others, with short names "
                 "and no colon; use 'auto'"
             )
-        self._parallel = possible and driver != "direct" and has_parallel_hdf5()
         return True
 
     def agreed(self, prepare: Callable[[], Any], facts: Callable[[], dict[str, str]] = dict) -> Any:
@@ -156,13 +157,13 @@ class Loading:
         return result
 
     def new_tensor(
-        self, entry: Entry, selection: Selection, layout: Layout, device: Device
+        self, entry: ArrayEntry, selection: Selection, layout: Layout, device: Device
     ) -> None:
         """Ask for a stored array as a new tensor."""
         check_dtype(layout, entry.dtype)
         if layout.mesh not in self._meshes:
             if not np.isin(layout.mesh.mesh, self.group.mesh.mesh).all():
-                saved = layout == self.contents.layout(entry.node)
+                saved = layout == entry.layout
                 raise ValueError(
                     f"{entry.path!r} {'was saved on' if saved else 'is to go on'} the mesh "
                     f"{layout.mesh}, but this load has only {self.group.label}; "
@@ -170,62 +171,55 @@ class Loading:
                 )
             self._meshes.add(layout.mesh)
         shape = layout.local_shape(self.group.channel.rank)
-        local = None if shape is None else self._allocate(entry, shape, entry.dtype, device)
+        local = None if shape is None else self._allocate(entry, shape, device)
         self._leaves[entry.keys] = DistTensor(local, layout, entry.dtype, device)
         self.want(entry, selection, local, layout)
 
     def new_plain(self, entry: Entry, select: Selector, mesh: ProcessMesh | None) -> None:
         """Ask for anything but a tensor; a plan is carried over to ``mesh``."""
-        if entry.kind in ARRAYS:
+        if isinstance(entry, ArrayEntry):
             selection = select(entry)
-            array = self._leaves[entry.keys] = self._allocate(
-                entry, shape_of(selection), entry.dtype, HOST
-            )
-            self.want(entry, selection, array)
-        elif entry.kind not in CONTAINERS:
-            value = value_of(entry.node)
+            array = self._leaves[entry.keys] = self._allocate(entry, shape_of(selection), HOST)
+            self.want(entry, selection, array, None)
+        elif isinstance(entry, ValueEntry):
+            value = value_of(entry)
             self._leaves[entry.keys] = replanned(value, mesh) if entry.kind == "plan" else value
 
-    def want(
-        self, entry: Entry, selection: Selection, array: Array | None, layout: Layout | None = None
-    ) -> None:
+    def want(self, entry: ArrayEntry, part: Selection, array: Any, layout: Layout | None) -> None:
         """Ask for a stored array to be put into this rank's part of a tensor, or a whole array."""
         self._arrays[entry.keys] = array
-        if layout is None:
-            node = array_node("array", shape_of(selection), NAMES[entry.dtype])
-            self._union.add(entry.keys, node, selection)
-        else:
-            self._union.add_tensor(entry.keys, layout, entry.dtype, selection)
+        self._merger.add(entry._replace(shape=shape_of(part), layout=layout, attrs=None), part)
 
     def fill(self, *, verify: bool, progress: bool | None, careful: bool) -> None:
         """Read what any rank has asked for. If ``careful``, no damaged block reaches a target."""
-        crew, stored = self._crew, {entry.keys: entry for entry in self.contents.arrays}
-        jobs = [
-            (stored[keys], selection, layout)
-            for keys, (_, layout, selection) in self._union.pool(crew).items()
-            if layout
-        ]
-        waves = ((job[0], wave) for turn, job in enumerate(jobs) for wave in waves_in(*job, turn))
-        total = sum(math.prod(layout.shape) * entry.dtype.itemsize for entry, _, layout in jobs)
-        driver = parallel_driver(crew, crew.path, "r") if self._parallel else Driver(crew.path)
-        driver.small_directly = self._driver == "auto"
-        bar = Progress(crew.leads and progress, "loading", crew.path, total)
-        try:
-            read_waves(crew, driver, waves, self._arrays, bar, verify=verify, careful=careful)
-        finally:
-            driver.finish(crew)
-            bar.close()
-        crew.check()
+        ranks, reader, stored = self.ranks, self.reader, {e.keys: e for e in self.contents.arrays}
+        items = self._merger.merge(ranks).items()
+        parts = [Part(stored[k], p.selection, p.layout) for k, p in items if isinstance(p, Part)]
+        total = sum(part.nbytes for part in parts)
+        parallel = self._driver != "direct" and reader.suits_mpio and has_parallel_hdf5()
+        bar = progress_bar(ranks.leads and progress, "loading", ranks.path, total)
+        with bar as advance, contextlib.ExitStack() as stack:
+            if parallel and isinstance(reader, Hdf5Reader):
+                reader.small_at_offsets = self._driver == "auto"
+                stack.enter_context(ranks.parallel_hdf5(reader.open_parallel))
+                with ranks.attempt():
+                    reader.check_not_replaced()
+            portion = parts, self._arrays
+            read_portion(ranks, reader, portion, advance, verify=verify, careful=careful)
+        self.check_unchanged()
+
+    def check_unchanged(self) -> None:
+        """After all ranks' reads, raise on all unless these were of one version of the file."""
+        with self.ranks.attempt():
+            self.reader.check_unchanged()
+        self.ranks.check()
 
     def assemble(self, entries: list[Entry]) -> Any:
         """Build the first of some entries, from the rest."""
-        for entry in entries:
-            if entry.kind == "scalar":
-                self._leaves[entry.keys] = self._leaves[entry.keys][()]
         return assemble(entries, self._leaves, self.group.position, self.group.size)
 
-    def _allocate(self, entry: Entry, shape: Shape, dtype: DType, device: Device) -> Array:
-        array = device.empty(shape, dtype)
+    def _allocate(self, entry: ArrayEntry, shape: Shape, device: Device) -> Array:
+        array = device.empty(shape, entry.dtype)
         if device is HOST:
             self._room -= array.nbytes
         if self._room < 0:  # the pages are only promised; the kernel would kill us for using them

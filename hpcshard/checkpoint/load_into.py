@@ -9,13 +9,12 @@ from typing import Any
 
 from ..device.arrays import as_array
 from ..plan.reshard_plan import ReshardPlan
-from ..runtime.survey import survey
+from ..storage.contents import DEEPEST, ArrayEntry, ContainerEntry, Entry, Keys
+from ..storage.files import CheckpointError
+from ..storage.names import matches, plain, shown
 from ..tensor.dist_tensor import DistTensor
 from ..tensor.groups import GroupLike
-from .contents import ARRAYS, CONTAINERS, DEEPEST, Entry, Keys
-from .errors import CheckpointError
 from .load import Loading
-from .names import matches, plain, shown
 from .rules import Selector, chosen, shape_of
 from .state import PerRank, as_key, has_data, walk
 
@@ -41,18 +40,19 @@ def load_into(
     Args:
         strict: Whether the file and the ranks' states, taken together, must have the same keys.
     """
-    loading = Loading("load_into", group)
-    if not loading.open(path, driver):
-        return state
-    match: _Match = loading.agreed(
-        lambda: _Match(loading, state, keys, index, strict), lambda: {"strict": str(strict)}
-    )
-    if strict:
-        match.check_all_claimed()
-    try:
-        loading.fill(verify=verify, progress=progress, careful=True)
-    except CheckpointError as error:
-        raise CheckpointError(f"{error}; the state's arrays may be partly overwritten") from error
+    with Loading("load_into", group) as loading:
+        if not loading.open(path, driver):
+            return state
+        match: _Match = loading.agreed(
+            lambda: _Match(loading, state, keys, index, strict), lambda: {"strict": str(strict)}
+        )
+        if strict:
+            match.check_all_claimed()
+        try:
+            loading.fill(verify=verify, progress=progress, careful=True)
+        except CheckpointError as error:
+            message = f"{error}; the state's arrays may be partly overwritten"
+            raise CheckpointError(message) from error
     return match.updated(state, ()) if match.replaced else state
 
 
@@ -75,10 +75,9 @@ class _Match:
 
     def check_all_claimed(self) -> None:
         """Raise on all ranks if the file has something that no rank's state has."""
-        leaves = [entry for entry in self._entries if entry.kind not in CONTAINERS]
+        leaves = [entry for entry in self._entries if not isinstance(entry, ContainerEntry)]
         left = [k for k, entry in enumerate(leaves) if entry.keys not in self._claimed]
-        channel = self._loading.group.channel
-        answers = channel.run("load_into", survey(channel, {"left": json.dumps(left)}))["left"]
+        answers = self._loading.ranks.pool({"left": json.dumps(left)})["left"]
         if unclaimed := sorted(set(left).intersection(*map(json.loads, answers))):
             names = ", ".join(repr(leaves[k].path) for k in unclaimed[:5])
             raise ValueError(
@@ -118,7 +117,7 @@ class _Match:
                 self._visit(child, (*keys, as_key(key, keys)))
         elif entry is not None:
             self._replace(item, keys, entry)
-        elif self._strict and self._is_asked_for(Entry(keys, shown(keys)[1:-1], {})):
+        elif self._strict and self._is_asked_for(ContainerEntry(keys, shown(keys)[1:-1])):
             raise ValueError(
                 f"the file has no {shown(keys)}; pass strict=False to leave it as it is"
             )
@@ -128,13 +127,13 @@ class _Match:
 
     def _goes_into(self, item: Any, entry: Entry | None) -> bool:
         """Tell whether an item is matched part by part, rather than replaced as one value."""
+        stored = (entry.kind, entry.length) if isinstance(entry, ContainerEntry) else None
         if isinstance(item, PerRank):
-            saved_by = entry and entry.kind == "per_rank" and entry.node["length"]
-            if not item._own or saved_by != self._loading.group.size:
+            if not item._own or stored != ("per_rank", self._loading.group.size):
                 return False
         elif not isinstance(item, list | tuple):
             return isinstance(item, Mapping)
-        elif entry and entry.kind in ("list", "tuple") and entry.node["length"] == len(item):
+        elif stored in (("list", len(item)), ("tuple", len(item))):
             return True
         if entry and (
             not self._is_asked_for(entry) or any(e.kind == "tensor" for e in self._subtree(entry))
@@ -148,7 +147,7 @@ class _Match:
         return container.items() if isinstance(container, Mapping) else enumerate(container)
 
     def _fill(self, item: Any, entry: Entry) -> None:
-        if entry.kind not in ARRAYS:
+        if not isinstance(entry, ArrayEntry):
             raise ValueError(
                 f"{entry.path!r} is an array in the state, but a {entry.kind} in the file"
             )
@@ -175,8 +174,10 @@ class _Match:
         mesh = item.src.mesh if isinstance(item, ReshardPlan) else None
         self.replaced[keys] = self._subtree(entry)
         for inner in self.replaced[keys]:
-            if inner.kind == "tensor" and (
-                inner.shape or self._loading.contents.layout(inner.node)
+            if (
+                isinstance(inner, ArrayEntry)
+                and inner.kind == "tensor"
+                and (inner.shape or inner.layout)
             ):
                 raise ValueError(
                     f"{inner.path!r} is a tensor in the file, so the state needs a tensor or an "

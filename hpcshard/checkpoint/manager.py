@@ -21,16 +21,17 @@ from ..execute.call import together
 from ..layout.values import as_int
 from ..runtime.agreement import agree
 from ..runtime.tasks import Task
+from ..storage.files import CheckpointError, as_path
+from ..storage.sink import TEMPORARY
 from ..tensor.collectives import all_reduce
 from ..tensor.groups import GroupLike, as_group
 from .background import finish_background_work
 from .deadline import Deadline, slurm_seconds_left
-from .errors import CheckpointError, Crew
-from .files import TEMPORARY, as_path
 from .load import load
 from .load_into import load_into
-from .save import save_with_hooks
-from .writing import Hooks
+from .ranks import FileRanks
+from .save import save_with
+from .transfer import WriteOptions
 
 _NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,})\.h5", re.ASCII)
 
@@ -96,8 +97,9 @@ class CheckpointManager:
             self._set_aside(passed_over - {step}, step)
             self._remove_old(step)
 
-        hooks = Hooks(self._tidy, after_commit)
-        self._pending = save_with_hooks(path, state, hooks, group=self._group, **options)
+        async_op = options.pop("async_op", False)
+        how = WriteOptions(before=self._tidy, after_commit=after_commit, **options)
+        self._pending = save_with(how, path, state, self._group, async_op)
         self._damaged.discard(step)
         return self._pending
 
@@ -173,10 +175,8 @@ class CheckpointManager:
         channel.run(
             "restore", agree(channel, {"operation": "restore", "directory": str(self._directory)})
         )
-        crew, steps = Crew(channel, "restore from", str(self._directory)), []
-        with crew.attempt():
-            steps = self._steps() if crew.leads else []
-        listed: list[int] = json.loads(crew.announce(json.dumps(steps)))
+        ranks = FileRanks(channel, "restore from", str(self._directory))
+        listed: list[int] = json.loads(ranks.from_leader(lambda: json.dumps(self._steps())))
         return listed
 
     def _tidy(self) -> None:

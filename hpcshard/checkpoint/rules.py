@@ -13,9 +13,9 @@ from ..layout.mesh import ProcessMesh, as_mesh
 from ..layout.placements import Placement, Replicate, Shard, on_axis
 from ..layout.values import Shape, as_int
 from ..plan.reshard_plan import ReshardPlan
-from .blocks import Selection
-from .contents import CONTAINERS, Contents, Entry
-from .names import matches
+from ..storage.contents import ArrayEntry, ContainerEntry, Contents, Entry
+from ..storage.names import matches
+from .waves import Selection, everything
 
 
 def chosen(contents: Contents, keys: str | Iterable[str] | None) -> list[Entry]:
@@ -38,14 +38,14 @@ class Selector:
         self._index = index or {}
         _check_patterns("index", self._index, contents.arrays)
 
-    def __call__(self, entry: Entry) -> Selection:
+    def __call__(self, entry: ArrayEntry) -> Selection:
         for pattern, index in self._index.items():
             if matches(pattern, entry):
                 return self._select(entry, index)
-        return _everything(entry.shape)
+        return everything(entry.shape)
 
     @staticmethod
-    def _select(entry: Entry, index: Any) -> Selection:
+    def _select(entry: ArrayEntry, index: Any) -> Selection:
         parts = list(index) if isinstance(index, tuple) else [index]
         at = next((k for k, part in enumerate(parts) if part is ...), len(parts))
         del parts[at : at + 1]
@@ -69,11 +69,6 @@ class Selector:
 
 
 @functools.lru_cache(maxsize=256)
-def _everything(shape: Shape) -> Selection:
-    return tuple(map(range, shape))
-
-
-@functools.lru_cache(maxsize=256)
 def shape_of(selection: Selection) -> Shape:
     """Return the shape of a selected part."""
     return tuple(len(part) for part in selection if isinstance(part, range))
@@ -89,21 +84,20 @@ class Placer:
             mesh, placements = mesh.mesh, mesh.placements
         self.mesh = None if mesh is None else as_mesh(mesh)
         self._contents, self._everyone, self._rules = contents, everyone, placements
-        self._carried: Entry | None = None
+        self._carried: ArrayEntry | None = None
         if isinstance(placements, Mapping):
             _check_patterns(
                 "placements", placements, [e for e in contents.arrays if e.kind == "tensor"]
             )
 
-    def __call__(self, entry: Entry, selection: Selection) -> Layout:
+    def __call__(self, entry: ArrayEntry, selection: Selection) -> Layout:
         try:
             return self._layout(entry, selection)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{entry.path!r}: {error}") from None
 
-    def _layout(self, entry: Entry, selection: Selection) -> Layout:
-        shape, rule = shape_of(selection), self._rule(entry)
-        saved = self._contents.layout(entry.node)
+    def _layout(self, entry: ArrayEntry, selection: Selection) -> Layout:
+        shape, rule, saved = shape_of(selection), self._rule(entry), entry.layout
         mesh = self.mesh or (saved.mesh if saved else self._everyone)
         if isinstance(rule, DistAttr):
             return Layout(shape, rule)
@@ -113,14 +107,14 @@ class Placer:
             return layout_of(shape, mesh, [] if rule is None else rule)
         if self.mesh is not None:
             self._carried = first = self._carried or entry
-            if (other := self._contents.layout(first.node)) and other.mesh != saved.mesh:
+            if (other := first.layout) and other.mesh != saved.mesh:
                 raise ValueError(
                     f"it was saved on {saved.mesh}, but {first.path!r} on {other.mesh}; "
                     "tensors from different meshes need a rule in placements"
                 )
         return carried_over(saved, mesh, selection)
 
-    def _rule(self, entry: Entry) -> Any:
+    def _rule(self, entry: ArrayEntry) -> Any:
         if isinstance(self._rules, Mapping):
             return next((r for pattern, r in self._rules.items() if matches(pattern, entry)), None)
         if callable(self._rules):
@@ -130,7 +124,7 @@ class Placer:
 
 def carried_over(saved: Layout, mesh: ProcessMesh, selection: Selection | None = None) -> Layout:
     """Give each dimension of a mesh the placement that a dimension of its name had."""
-    selection = tuple(map(range, saved.shape)) if selection is None else selection
+    selection = everything(saved.shape) if selection is None else selection
     axes = [axis for axis, part in enumerate(selection) if isinstance(part, range)]
     by_name = dict(zip(saved.mesh.dim_names, saved.placements, strict=True))
     placements: list[Placement] = []
@@ -167,7 +161,7 @@ def _check_patterns(what: str, patterns: Iterable[Any], entries: Sequence[Entry]
         if not isinstance(pattern, str):
             raise TypeError(f"a pattern in {what} must be a string, not {pattern!r}")
         if not any(matches(pattern, entry) for entry in entries):
-            paths = [entry.path for entry in entries if entry.kind not in CONTAINERS]
+            paths = [entry.path for entry in entries if not isinstance(entry, ContainerEntry)]
             examples = difflib.get_close_matches(pattern, paths[:5000], 3) or paths[:3]
             raise ValueError(
                 f"the pattern {pattern!r} in {what} matches nothing; "

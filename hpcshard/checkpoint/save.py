@@ -12,29 +12,27 @@ import xxhash
 from ..device.arrays import as_data, copy_to, on_host
 from ..device.host import HOST
 from ..device.seam import Array
-from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout, pending_op
-from ..layout.placements import format_placements
-from ..plan.boxes import block_shape, blocks
+from ..plan.boxes import blocks
 from ..plan.steps import slices
 from ..runtime.agreement import agree, object_to
 from ..runtime.channel import Channel
 from ..runtime.job import current_job
 from ..runtime.tasks import Task
+from ..storage.contents import ArrayEntry, Contents, Entry, Keys, array_entry
+from ..storage.files import as_path
+from ..storage.formats import sink_for
+from ..storage.names import paths_of, shown
+from ..storage.native import NativeSink
 from ..tensor.dist_tensor import DistTensor
 from ..tensor.elementwise import resolved
 from ..tensor.groups import Group, GroupLike, as_group
 from .background import BackgroundTask, finish_background_work
-from .blocks import waves_out
-from .contents import BLOCK_BYTES, Contents, Entry, Keys, array_node
-from .drivers import as_bytes, check_driver
-from .errors import Crew
-from .files import as_path
-from .names import paths_of, shown
-from .state import has_data, value_node, walk
-from .transfer import write_waves
-from .union import Union
-from .writing import Hooks, Writer, is_safetensors, write_file
+from .merging import Merger
+from .ranks import FileRanks, check_driver
+from .state import has_data, value_entry, walk
+from .transfer import WriteOptions, write_file
+from .waves import Part, everything
 
 
 def save(
@@ -59,20 +57,11 @@ def save(
         driver: "direct" (which "auto" means), or "mpio" for parallel HDF5.
         progress: Whether to show a bar; by default, for long work on a terminal.
     """
-    return save_with_hooks(
-        path, state, group=group, async_op=async_op, driver=driver, progress=progress
-    )
+    return save_with(WriteOptions(driver, progress), path, state, group, async_op)
 
 
-def save_with_hooks(
-    path: Any,
-    state: Any,
-    hooks: Hooks | None = None,
-    *,
-    group: GroupLike = None,
-    async_op: bool = False,
-    driver: str = "auto",
-    progress: bool | None = None,
+def save_with(
+    options: WriteOptions, path: Any, state: Any, group: GroupLike, async_op: bool
 ) -> Task[None]:
     """Do `save`."""
     members = as_group(group)
@@ -81,11 +70,13 @@ def save_with_hooks(
     in_background = async_op and current_job().threads
     work: Callable[[Channel], None]
     try:
-        saving = _Saving(as_path(path), driver, progress, hooks)
-        if async_op and driver == "mpio":
+        path = as_path(path)
+        check_driver(options.driver)
+        if options.driver == "mpio" and sink_for(path) is not NativeSink:
+            raise ValueError("driver 'mpio' writes HDF5, not safetensors")
+        if options.driver == "mpio" and async_op:
             raise ValueError("an asynchronous save needs driver 'direct': h5py would hold the GIL")
-        saving.take(state, members, copy=in_background)
-        work = saving.run
+        work = functools.partial(_write, path, options, *_taken(state, members, copy=in_background))
     except Exception as error:
         work = functools.partial(_refuse, error)
     if in_background:
@@ -95,92 +86,67 @@ def save_with_hooks(
     return Task()
 
 
-class _Saving:
-    def __init__(self, path: str, driver: str, progress: bool | None, hooks: Hooks | None) -> None:
-        check_driver(driver)
-        self._path, self._driver, self._progress, self._hooks = path, driver, progress, hooks
-        if is_safetensors(path) and driver == "mpio":
-            raise ValueError("driver 'mpio' writes HDF5, not safetensors")
-        self._union = Union()
-        self._arrays: dict[Keys, Array] = {}
-        self._items: list[tuple[Keys, Any]] = []
-
-    def take(self, state: Any, group: Group, *, copy: bool) -> None:
-        """Check this rank's state and note what it holds now."""
-        for keys, item in walk(state, group.position, group.size):
-            try:
-                self._take(keys, item, copy)
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"{shown(keys)}: {error}") from None
-
-    def run(self, channel: Channel) -> None:
-        """Do the collective part."""
-        facts = {"operation": "save", "path": self._path, "driver": self._driver}
-        channel.run("save", agree(channel, facts))
-        crew = Crew(channel, "save", self._path)
-        with crew.attempt():
-            self._describe()
-        items = self._union.pool(crew)
-        contents, jobs = Contents("hpcshard", [], self._union.meshes), []
-        for (keys, (node, layout, _)), path in zip(
-            items.items(), paths_of(list(items)), strict=True
-        ):
-            node = node.copy()
-            node.pop("hash", None)
-            if layout and pending_op(layout):  # it is stored as its value
-                node["placements"] = format_placements(resolved(layout.placements))
-            contents.entries.append(Entry(keys, path, node))
-            jobs += [(contents.entries[-1], layout)] if layout else []
+def _taken(state: Any, group: Group, *, copy: bool) -> tuple[list[Entry], dict[Keys, Array]]:
+    """Check this rank's state and note what it holds now."""
+    entries, arrays = [], {}
+    for keys, item in walk(state, group.position, group.size):
         try:
-            fill, parallel = functools.partial(self._fill, jobs), self._driver == "mpio"
-            write_file(
-                crew, contents, fill, parallel=parallel, progress=self._progress, hooks=self._hooks
-            )
-        finally:
-            self._arrays.clear()
+            if not isinstance(item, DistTensor) or item.local is not None:
+                entry, array = _described(keys, item)
+                entries.append(entry)
+                if isinstance(entry, ArrayEntry):
+                    arrays[keys] = copy_to(HOST, array, entry.dtype) if copy else array
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{shown(keys)}: {error}") from None
+    return entries, arrays
 
-    def _take(self, keys: Keys, item: Any, copy: bool) -> None:
-        if isinstance(item, DistTensor):
-            if item.local is None:
-                return
-            array, dtype, what = item.local, item.dtype, item.layout
-        elif has_data(item) or (isinstance(item, np.generic) and not isinstance(item, str | bytes)):
-            array, dtype = as_data(item, "an array")
-            what = "array" if has_data(item) else "scalar"  # type: ignore[assignment]
+
+def _described(keys: Keys, item: Any) -> tuple[Entry, Array | None]:
+    if isinstance(item, DistTensor):
+        return array_entry(keys, "", "tensor", item.shape, item.dtype, item.layout), item.local
+    if has_data(item) or (isinstance(item, np.generic) and not isinstance(item, str | bytes)):
+        (array, dtype), kind = as_data(item, "an array"), "array" if has_data(item) else "scalar"
+        return array_entry(keys, "", kind, array.shape, dtype), array
+    return item if isinstance(item, Entry) else value_entry(keys, item), None
+
+
+def _write(
+    path: str, options: WriteOptions, mine: list[Entry], arrays: dict[Keys, Array], channel: Channel
+) -> None:
+    """Do the collective part."""
+    facts = {"operation": "save", "path": path, "driver": options.driver}
+    channel.run("save", agree(channel, facts))
+    ranks, merger = FileRanks(channel, "save", path), Merger()
+    with ranks.attempt():
+        for entry in mine:
+            merger.add(entry, digest=_hash(entry, arrays))
+    items, contents, parts = merger.merge(ranks), Contents("hpcshard"), []
+    for (keys, item), name in zip(items.items(), paths_of(list(items)), strict=True):
+        if isinstance(item, Part):
+            entry, layout = item.entry._replace(keys=keys, path=name), item.layout
+            if pending_op(layout):  # it is stored as its value
+                stored = Layout(layout.shape, layout.mesh, resolved(layout.placements))
+                entry = entry._replace(layout=stored)
+            parts.append(Part(entry, everything(entry.shape), layout))
         else:
-            self._items.append((keys, item if isinstance(item, dict) else value_node(item)))
-            return
-        self._arrays[keys] = copy_to(HOST, array, dtype) if copy else array
-        self._items.append((keys, (what, dtype)))
-
-    def _describe(self) -> None:
-        for keys, item in self._items:
-            if isinstance(item, dict):
-                self._union.add(keys, item)
-            elif isinstance(item[0], Layout):
-                self._union.add_tensor(keys, *item)
-            else:
-                (kind, dtype), array = item, self._arrays[keys]
-                node = array_node(kind, array.shape, NAMES[dtype], hash=_hash(array, dtype))
-                self._union.add(keys, node)
-
-    def _fill(self, jobs: list[tuple[Entry, Layout]], writer: Writer) -> None:
-        waves = (
-            (entry, wave)
-            for turn, (entry, layout) in enumerate(jobs)
-            for wave in waves_out(entry, layout, turn)
-        )
-        write_waves(writer, waves, self._arrays)
+            entry = item._replace(keys=keys, path=name)
+        contents.entries.append(entry)
+    try:
+        write_file(ranks, contents, [(parts, arrays)], options)
+    finally:
+        arrays.clear()
 
 
 def _refuse(error: Exception, channel: Channel) -> None:
     channel.run("save", object_to(channel, "save", error))
 
 
-def _hash(array: Array, dtype: DType) -> str:
-    """Hash an array's values, whatever its strides, byte order and device."""
+def _hash(entry: Entry, arrays: dict[Keys, Array]) -> str:
+    """Hash a plain array's values, whatever its strides, byte order and device."""
+    if not isinstance(entry, ArrayEntry) or entry.layout is not None:
+        return ""
     state = xxhash.xxh3_128()
-    for at, shape in blocks(array.shape, block_shape(array.shape, BLOCK_BYTES // dtype.itemsize)):
-        part = on_host(array[slices(at, shape)], dtype)
-        state.update(as_bytes(np.ascontiguousarray(part, dtype)))
+    for at, shape in blocks(entry.shape, entry.block):
+        part = on_host(arrays[entry.keys][slices(at, shape)], entry.dtype)
+        state.update(np.ascontiguousarray(part, entry.dtype).view(np.uint8).data)
     return state.hexdigest()

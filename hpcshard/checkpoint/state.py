@@ -11,11 +11,11 @@ import numpy as np
 
 from ..device.arrays import is_array
 from ..layout.mesh import ProcessMesh
-from ..layout.records import Record, mesh_from, mesh_record
+from ..layout.records import mesh_from, mesh_record
 from ..plan.reshard_plan import ReshardPlan, plan_from, plan_record
+from ..storage.contents import DEEPEST, ContainerEntry, Entry, Key, Keys, ValueEntry
+from ..storage.names import shown
 from ..tensor.dist_tensor import DistTensor
-from .contents import CONTAINERS, DEEPEST, Entry, Key, Keys
-from .names import shown
 
 T = TypeVar("T")
 
@@ -49,27 +49,27 @@ class PerRank(Generic[T]):
 
 
 def walk(state: Any, position: int, ranks: int, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    """Yield every item of a state, parents first. A container comes as its node."""
+    """Yield every item of a state, parents first. A container comes as its entry."""
     if len(keys) > DEEPEST:
         raise ValueError(
             f"a state has at most {DEEPEST} levels; does {shown(keys[:3])} contain itself?"
         )
     children: Any
     if isinstance(state, Mapping):
-        node: Record = {"kind": "dict"}
+        entry = ContainerEntry(keys, "")
         children = [(as_key(key, keys), value) for key, value in state.items()]
     elif isinstance(state, list | tuple):
-        node = {"kind": "list" if isinstance(state, list) else "tuple", "length": len(state)}
+        entry = ContainerEntry(keys, "", "list" if isinstance(state, list) else "tuple", len(state))
         children = enumerate(state)
     elif isinstance(state, PerRank):
-        node = {"kind": "per_rank", "length": ranks if state._own else len(state.values)}
+        entry = ContainerEntry(keys, "", "per_rank", ranks if state._own else len(state.values))
         children = [(position, state.value)] if state._own else enumerate(state.values)
     elif keys:
         yield keys, state
         return
     else:
         raise TypeError(f"state must be a dict, list or tuple, not {type(state).__name__}")
-    yield keys, node
+    yield keys, entry
     for key, child in children:
         yield from walk(child, position, ranks, (*keys, key))
 
@@ -88,28 +88,28 @@ def has_data(item: Any) -> bool:
     return isinstance(item, DistTensor) or (is_array(item) and not isinstance(item, np.generic))
 
 
-def value_node(value: Any) -> Record:
+def value_entry(keys: Keys, value: Any) -> ValueEntry:
     """Describe an item that is neither a container nor an array."""
     for kind, (cls, write, _) in _VALUES.items():
         if isinstance(value, cls):
-            return {"kind": kind, "value": write(value)}
+            return ValueEntry(keys, "", kind, write(value))
     raise TypeError(
         "a checkpoint holds only dicts, lists, tuples, tensors, arrays, plans, meshes, numbers, "
         f"strings, bytes and None, not {type(value).__name__}"
     )
 
 
-def value_of(node: Record) -> Any:
-    """Rebuild what `value_node` described."""
-    return _VALUES[node["kind"]][2](node["value"])
+def value_of(entry: ValueEntry) -> Any:
+    """Rebuild what `value_entry` described."""
+    return _VALUES[entry.kind][2](entry.value)
 
 
-def value_summary(node: Record) -> str:
+def value_summary(entry: ValueEntry) -> str:
     """Show a value in a few words."""
-    if node["kind"] in ("mesh", "plan"):
-        return repr(value_of(node))
-    length = len(str(node["value"]))
-    return repr(value_of(node)) if length <= 60 else f"a long {node['kind']}"
+    if entry.kind in ("mesh", "plan"):
+        return repr(value_of(entry))
+    length = len(str(entry.value))
+    return repr(value_of(entry)) if length <= 60 else f"a long {entry.kind}"
 
 
 def assemble(
@@ -121,28 +121,28 @@ def assemble(
     """
     built: dict[Keys, dict[Key, Any]] = {}
     item = None
-    for keys, _, node in reversed(entries):
-        if node["kind"] in CONTAINERS:
-            children = dict(reversed(built.pop(keys, {}).items()))
-            item = _container(node, children, position, ranks)
+    for entry in reversed(entries):
+        if isinstance(entry, ContainerEntry):
+            children = dict(reversed(built.pop(entry.keys, {}).items()))
+            item = _container(entry, children, position, ranks)
         else:
-            item = leaves[keys]
-        if keys:
+            item = leaves[entry.keys][()] if entry.kind == "scalar" else leaves[entry.keys]
+        if keys := entry.keys:
             built.setdefault(keys[:-1], {})[keys[-1]] = item
     return item
 
 
-def _container(node: Record, children: dict[Key, Any], position: int, ranks: int) -> Any:
-    if node["kind"] == "per_rank":
+def _container(entry: ContainerEntry, children: dict[Key, Any], position: int, ranks: int) -> Any:
+    if entry.kind == "per_rank":
         loaded: PerRank[Any] = PerRank(children.get(position))
-        loaded._values = [children.get(k) for k in range(node["length"])]
-        if node["length"] != ranks:
+        loaded._values = [children.get(k) for k in range(entry.length)]
+        if entry.length != ranks:
             loaded._own = []
         return loaded
-    if node["kind"] == "dict" or len(children) < node["length"]:
+    if entry.kind == "dict" or len(children) < entry.length:
         return children
     items = [children[k] for k in range(len(children))]
-    return items if node["kind"] == "list" else tuple(items)
+    return items if entry.kind == "list" else tuple(items)
 
 
 def _float_text(value: float) -> str:

@@ -1,110 +1,175 @@
-"""Moving arrays between their layouts and their blocks, batch by batch, in bounded memory."""
+"""Moving arrays between their layouts and a file, in bounded memory, with all ranks in step."""
 
-from __future__ import annotations
-
+import contextlib
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 import numpy as np
 
 from ..device.seam import Array
 from ..execute.call import Call
 from ..plan.schedule import Leg
-from .blocks import Block, Wave, batches, offset_of
-from .contents import BLOCK_BYTES, Entry, Keys
-from .drivers import Driver
-from .errors import Crew
-from .outlet import LARGE, PAGE
-from .progress import Progress
-from .writing import Writer
+from ..storage.blocks import Block, Bytes
+from ..storage.contents import BLOCK_BYTES, ArrayEntry, Contents, Keys
+from ..storage.disk import LARGE, PAGE
+from ..storage.files import CheckpointError
+from ..storage.formats import sink_for
+from ..storage.native import NativeSink
+from ..storage.progress import Advance, progress_bar
+from ..storage.reader import Reader
+from ..storage.sink import Sink
+from .ranks import FileRanks
+from .waves import Part, Waves, joined_waves
 
 _BUDGET = 32 << 20  # the rest of the default 64 MiB is for the blocks
 _SLACK = (BLOCK_BYTES // LARGE + 1) * PAGE  # large blocks lie in their pages as in the file
-_CHECK_EVERY = 16  # batches; between checks, a rank with a slow disk holds up no other
+_CHECK_EVERY = 16  # shipments; between checks, a rank with a slow disk holds up no other
 _AHEAD = 256  # rounds and rows of tables, which take memory
 
-Waves = Iterable[tuple[Entry, Wave]]
-_Together = list[tuple[Entry, Wave]]
+Portion = tuple[Sequence[Part], Mapping[Keys, Array]]
+"""Parts of stored arrays, and this rank's share of each."""
+
+_Blocks = list[tuple[ArrayEntry, Block, Bytes]]
 
 
-def write_waves(writer: Writer, waves: Waves, arrays: Mapping[Keys, Array]) -> None:
-    """Write this rank's blocks. Each batch moves while the last is written."""
-    for number, batch in enumerate(_batches(writer.crew, waves, outward=True)):
-        batch.move(arrays)
-        if number % _CHECK_EVERY == _CHECK_EVERY - 1:
-            writer.check()
-        writer.write(batch.blocks)
-        writer.progress.update(batch.nbytes)
+class WriteOptions(NamedTuple):
+    """The options of `save`, and what the leading rank does around the writing."""
+
+    driver: str = "auto"
+    progress: bool | None = None
+    before: Callable[[], None] = lambda: None
+    after_commit: Callable[[], None] = lambda: None
 
 
-def read_waves(
-    crew: Crew,
-    driver: Driver,
-    waves: Waves,
-    arrays: Mapping[Keys, Array],
-    progress: Progress,
+def read_portion(
+    ranks: FileRanks,
+    reader: Reader,
+    portion: Portion,
+    advance: Advance = lambda nbytes: None,
     *,
-    verify: bool,
-    careful: bool,
+    verify: bool = True,
+    careful: bool = False,
 ) -> None:
     """Fill this rank's arrays. If ``careful``, no damaged block ever reaches them."""
-    for number, batch in enumerate(_batches(crew, waves, outward=False)):
-        for entry, block, data in batch.blocks:
-            if not crew.failure:
-                with crew.attempt():
-                    driver.read(entry, block, data, verify=verify)
-        if careful or number % _CHECK_EVERY == _CHECK_EVERY - 1:
-            crew.check()
-        batch.move(arrays)
-        progress.update(batch.nbytes)
+    for number, (move, blocks) in enumerate(_shipments(ranks, reader, portion, advance), start=1):
+        _each(ranks, functools.partial(reader.read, verify=verify), blocks)
+        if careful or number % _CHECK_EVERY == 0:
+            ranks.check()
+        move()
+    ranks.check()
 
 
-class _Batch:
-    """Waves that move together, and memory for this rank's blocks in them."""
+def write_file(
+    ranks: FileRanks, contents: Contents, portions: Iterable[Portion], options: WriteOptions
+) -> None:
+    """Write and commit the ranks' file. The portions together make up all its arrays."""
+    sink, notes = sink_for(ranks.path)(ranks.path, contents), b""
 
-    def __init__(self, waves: _Together, call: Call, memory: Array, outward: bool) -> None:
-        self.nbytes = sum(wave.nbytes for _, wave in waves)
-        self.blocks: list[tuple[Entry, Block, Array]] = []
-        self._call, self._outward = call, outward
-        self._parts: list[tuple[Keys, Array | None]] = []
-        used = 0
-        for entry, wave in waves:
-            part = None
-            if wave.mine is not None:
-                raw, dtype = entry.raw_dtype, entry.dtype
-                if outward and wave.block_bytes >= LARGE:
-                    used += (offset_of(entry, wave.mine) - memory.ctypes.data - used) % PAGE
-                if used + wave.block_bytes > len(memory):  # another program's very large chunks
-                    memory, used = np.empty(max(wave.block_bytes, BLOCK_BYTES), np.uint8), 0
-                data = np.ndarray(wave.mine.shape, raw, memory, used)
-                used = -(-(used + data.nbytes) // 16) * 16
-                self.blocks.append((entry, wave.mine, data))
-                values = data if raw.kind == dtype.kind else data.view(dtype)
-                part = (values.T if "fortran" in entry.node else values)[wave.mine.view]
-            self._parts.append((entry.keys, part))
+    def create() -> str:
+        options.before()
+        return sink.create()
 
-    def move(self, arrays: Mapping[Keys, Array]) -> None:
-        operands: list[Array | None] = []
-        for keys, part in self._parts:
-            operands += [arrays.get(keys), part] if self._outward else [part, arrays.get(keys)]
-        self._call.run(operands, None)
+    try:
+        with sink:
+            created = ranks.from_leader(create)
+            with ranks.attempt():
+                sink.open(created)
+            _write_blocks(ranks, sink, portions, options)
+            with ranks.attempt():
+                notes = sink.finish()
+            notes = ranks.to_leader(notes)
+            if ranks.leads:
+                with ranks.attempt():
+                    sink.commit(notes)
+                    options.after_commit()
+    except CheckpointError:
+        ranks.meet()  # a rank that raises may abort the job, before the leader has cleaned up
+        raise
+    ranks.check()
 
 
-def _batches(crew: Crew, waves: Waves, *, outward: bool) -> Iterator[_Batch]:
+def _write_blocks(
+    ranks: FileRanks, sink: Sink, portions: Iterable[Portion], options: WriteOptions
+) -> None:
+    """Write this rank's blocks. Each shipment moves while a thread writes the last."""
+    total = sum(entry.nbytes for entry in sink.contents.arrays)
+    pending: Future[None] | None = None
+    threaded = options.driver != "mpio"  # h5py would hold the GIL
+    bar = progress_bar(ranks.leads and options.progress, "saving", ranks.path, total)
+    with bar as advance, contextlib.ExitStack() as stack:
+        if options.driver == "mpio" and isinstance(sink, NativeSink):
+            stack.enter_context(ranks.parallel_hdf5(sink.open_parallel))
+        thread = stack.enter_context(ThreadPoolExecutor(1, "hpcshard write"))
+        shipments = (s for portion in portions for s in _shipments(ranks, sink, portion, advance))
+        for number, (move, blocks) in enumerate(shipments, start=1):
+            move()
+            if number % _CHECK_EVERY == 0:
+                wait([pending] if pending else [])  # a failure must not arise during the check
+                ranks.check()
+            blocks = [(e, block, sink.encode(e, block, data)) for e, block, data in blocks]
+            earlier, pending = pending, None
+            if threaded and any(data.nbytes >= LARGE for *_, data in blocks):
+                try:
+                    pending = thread.submit(_each, ranks, sink.write, blocks)
+                except RuntimeError:  # at a limit of threads, or as Python exits
+                    threaded = False
+            if earlier:  # the next shipment takes its memory
+                earlier.result()
+            if not pending:
+                _each(ranks, sink.write, blocks)
+
+
+def _each(ranks: FileRanks, access: Callable[..., None], blocks: _Blocks) -> None:
+    """Read or write blocks, unless this rank has failed before."""
+    if not ranks.failure:
+        with ranks.attempt():
+            for entry, block, data in blocks:
+                access(entry, block, data)
+
+
+def _shipments(
+    ranks: FileRanks, file: Reader | Sink, portion: Portion, advance: Advance
+) -> Iterator[tuple[Callable[[], object], _Blocks]]:
+    """Yield the move of each set of joined waves, and this rank's blocks, in alternate memories."""
+    (parts, arrays), outward = portion, isinstance(file, Sink)
     memories = itertools.cycle(np.empty((2, BLOCK_BYTES + _SLACK), np.uint8))
-    for (together, call), memory in zip(_planned(crew, waves), memories, strict=False):
-        yield _Batch(together, call, memory, outward)
+    for waves, call in _planned(ranks, joined_waves(parts, outward=outward)):
+        memory, used = next(memories), 0
+        blocks: _Blocks = []
+        operands: list[Array | None] = []
+        for entry, wave in waves:
+            values = None
+            if block := wave.mine:
+                location = file.locations[entry.path]
+                nbytes = math.prod(block.shape) * entry.dtype.itemsize
+                if outward and nbytes >= LARGE and location.offset is not None:
+                    used += (location.offset_of(entry, block) - memory.ctypes.data - used) % PAGE
+                if used + nbytes > len(memory):  # another program's very large chunks
+                    memory, used = np.empty(max(nbytes, BLOCK_BYTES), np.uint8), 0
+                data = memory[used : used + nbytes]
+                used = -(-(used + nbytes) // 16) * 16
+                blocks.append((entry, block, data))
+                values = location.values(entry, block, data)[wave.selected]
+            local = arrays.get(entry.keys)
+            operands += [local, values] if outward else [values, local]
+        yield functools.partial(call.run, operands, None), blocks
+        operands.clear()  # the next portion may need their memory
+        advance(sum(wave.nbytes for _, wave in waves))
 
 
-def _planned(crew: Crew, waves: Waves) -> Iterator[tuple[_Together, Call]]:
-    """Plan several batches in a row: between two blocks, in cold caches, it takes far longer."""
-    ahead: list[tuple[_Together, Call]] = []
+def _planned(ranks: FileRanks, joined: Iterable[Waves]) -> Iterator[tuple[Waves, Call]]:
+    """Plan several shipments in a row: between two blocks, in cold caches, it takes far longer."""
+    ahead: list[tuple[Waves, Call]] = []
     count = 0
-    for together in batches(waves):
-        legs = [Leg(wave.route, (2 * k, 2 * k + 1)) for k, (_, wave) in enumerate(together)]
-        call = Call({"operation": crew.operation}, crew.channel, legs, _BUDGET, checked=False)
-        ahead.append((together, call))
-        count += len(call.schedule.rounds) + len(legs) * crew.channel.size
+    for waves in joined:
+        legs = [Leg(wave.route, (2 * k, 2 * k + 1)) for k, (_, wave) in enumerate(waves)]
+        call = Call({"operation": ranks.operation}, ranks.channel, legs, _BUDGET, checked=False)
+        ahead.append((waves, call))
+        count += len(call.schedule.rounds) + len(legs) * ranks.channel.size
         if count >= _AHEAD:
             yield from ahead
             ahead, count = [], 0

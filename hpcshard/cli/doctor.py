@@ -13,11 +13,11 @@ import numpy as np
 
 import hpcshard as hs
 
-from ..checkpoint.drivers import has_parallel_hdf5, hdf5_version
 from ..device.arrays import on_host
 from ..runtime import environment
 from ..runtime.job import Job, current_job
 from ..runtime.library import library_name
+from ..storage.hdf5 import has_parallel_hdf5, hdf5_version
 from .output import counted, say, say_json
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from ..checkpoint.contents import ARRAYS, CONTAINERS, Contents, Entry
-from ..checkpoint.files import as_path
-from ..checkpoint.formats import contents_of
 from ..checkpoint.state import value_of, value_summary
-from ..checkpoint.verify import find_damage
 from ..layout.placements import format_placements
 from ..layout.records import layout_record
 from ..plan.description import format_bytes
+from ..storage.contents import ArrayEntry, ContainerEntry, Contents, ValueEntry
+from ..storage.files import as_path
+from ..storage.formats import reading
 from .output import counted, say, say_json, say_table
 
 
@@ -25,25 +24,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def inspect(args: argparse.Namespace) -> int:
     """List a file's tensors, layouts, plans and values."""
-    contents = contents_of(as_path(args.file))
-    items = [entry for entry in contents.entries if entry.kind not in CONTAINERS]
+    with reading(as_path(args.file)) as reader:
+        contents = reader.contents
+    items = [entry for entry in contents.entries if not isinstance(entry, ContainerEntry)]
     if args.json:
-        records = [_record(contents, entry) for entry in items]
+        records = [_record(entry) for entry in items]
         say_json({"format": contents.format, "items": records, "skipped": contents.skipped})
         return 0
     say(f"{args.file}: {contents.format}, {_amount(contents)}", "")
-    say_table(
-        [["path", "dtype", "shape", "size", "layout or value"], *(_row(contents, e) for e in items)]
-    )
+    say_table([["path", "dtype", "shape", "size", "layout or value"], *map(_row, items)])
     say(*(f"skipped {text}" for text in contents.skipped))
     return 0
 
 
 def verify(args: argparse.Namespace) -> int:
     """Read a whole file, check its checksums, and name what is damaged."""
-    path = as_path(args.file)
-    contents = contents_of(path, thorough=True)
-    damage, checksummed = find_damage(path, contents), contents.format == "hpcshard"
+    with reading(as_path(args.file), thorough=True) as reader:
+        damage = [{"path": path, "problem": problem} for path, problem in reader.find_damage()]
+    contents, checksummed = reader.contents, reader.contents.format == "hpcshard"
     if args.json:
         say_json({"ok": not damage, "checksums": checksummed, "damage": damage})
     elif damage:
@@ -63,20 +61,14 @@ def _amount(contents: Contents) -> str:
     return f"{counted(len(arrays), 'array')}, {format_bytes(sum(e.nbytes for e in arrays))}"
 
 
-def _row(contents: Contents, entry: Entry) -> list[str]:
-    if entry.kind in ARRAYS:
-        layout = contents.layout(entry.node)
+def _row(entry: ArrayEntry | ValueEntry) -> list[str]:
+    if isinstance(entry, ArrayEntry):
+        layout = entry.layout
         place = f"{format_placements(layout.placements)} on {layout.mesh}" if layout else ""
-        return [
-            entry.path,
-            entry.node["dtype"],
-            str(entry.shape),
-            format_bytes(entry.nbytes),
-            place,
-        ]
+        return [entry.path, str(entry.dtype), str(entry.shape), format_bytes(entry.nbytes), place]
     if entry.kind != "plan":
-        return [entry.path, entry.kind, "", "", value_summary(entry.node)]
-    plan = value_of(entry.node)
+        return [entry.path, entry.kind, "", "", value_summary(entry)]
+    plan = value_of(entry)
     before = format_placements(plan.src.placements)
     if plan.src.mesh != plan.dst.mesh:
         before += f" on {plan.src.mesh}"
@@ -84,12 +76,12 @@ def _row(contents: Contents, entry: Entry) -> list[str]:
     return [entry.path, str(plan.dtype), str(plan.src.shape), "", f"plan from {before} to {after}"]
 
 
-def _record(contents: Contents, entry: Entry) -> dict[str, Any]:
+def _record(entry: ArrayEntry | ValueEntry) -> dict[str, Any]:
     record: dict[str, Any] = {"path": entry.path, "kind": entry.kind}
-    if entry.kind in ARRAYS:
-        layout = contents.layout(entry.node)
-        record |= {"dtype": entry.node["dtype"], "shape": entry.shape, "bytes": entry.nbytes}
+    if isinstance(entry, ArrayEntry):
+        layout = entry.layout
+        record |= {"dtype": str(entry.dtype), "shape": entry.shape, "bytes": entry.nbytes}
         return record | {"layout": layout and layout_record(layout)}
-    value = value_of(entry.node)
+    value = value_of(entry)
     exact = entry.kind in ("int", "float") and abs(value) < 1e300  # else JSON has no such number
-    return record | {"value": value if exact else entry.node["value"]}
+    return record | {"value": value if exact else entry.value}

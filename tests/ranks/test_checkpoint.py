@@ -30,7 +30,7 @@ from job import (
 )
 
 import hpcshard as hs
-from hpcshard.checkpoint import drivers
+from hpcshard.storage.reader import Reader
 
 DATA = Path(__file__).parent.parent / "data"
 
@@ -67,9 +67,9 @@ def test_arrays_of_many_blocks(shared, driver, placements, monkeypatch):
     if RANK == 0:
         with h5py.File(shared / "a.h5") as file:
             check(file["x"][()], whole)
-    read, plain_read = [], drivers.Driver.read
+    read, plain_read = [], Reader.read
     monkeypatch.setattr(
-        drivers.Driver,
+        Reader,
         "read",
         lambda *args, **kw: read.append(args[3].nbytes) or plain_read(*args, **kw),
     )

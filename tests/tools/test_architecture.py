@@ -14,10 +14,11 @@ LAYERS = [
     "transport",
     "execute",
     "tensor",
+    "storage",
     "checkpoint",
     "cli",
 ]
-OWNERS = {"mpi4py": "runtime", "cupy": "device", "cupyx": "device", "h5py": "checkpoint"}
+OWNERS = {"mpi4py": "runtime", "cupy": "device", "cupyx": "device", "h5py": "storage"}
 
 
 def imports():

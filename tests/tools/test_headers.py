@@ -12,8 +12,7 @@ import pytest
 import safetensors.numpy
 
 import hpcshard as hs
-from hpcshard.checkpoint.formats import contents_of
-from hpcshard.checkpoint.verify import find_damage
+from hpcshard.storage.formats import reading
 
 
 def framed(header, data=b""):
@@ -103,9 +102,8 @@ def test_mutated_files_are_read_or_refused(tmp_path, kind):
         data, at, word = bytearray(original), rng.randrange(len(original)), rng.choice(words)
         data[at : at + rng.choice([0, 1, len(word), len(word), 999])] = word
         path.write_bytes(data)
-        with contextlib.suppress(hs.CheckpointError):
-            contents = contents_of(str(path))
-            assert find_damage(str(path), contents, False) == []
-            assert sum(entry.nbytes for entry in contents.arrays) <= 56
+        with contextlib.suppress(hs.CheckpointError), reading(str(path)) as reader:
+            assert list(reader.find_damage()) == []
+            assert sum(entry.nbytes for entry in reader.contents.arrays) <= 56
             read += 1
     assert 0 < read < 1000

@@ -1,4 +1,4 @@
-"""Getting one rank's blocks onto the disk.
+"""Getting one process's blocks onto the disk.
 
 On a local disk, the whole pages of a large block bypass the page cache. That saves a copy, and
 keeps a checkpoint from filling the job's memory with dirty pages. Network file systems keep their
@@ -11,8 +11,8 @@ import contextlib
 import errno
 import mmap
 import os
-from typing import Any
 
+from .blocks import Bytes
 from .files import open_shared, write_all
 
 PAGE = mmap.PAGESIZE
@@ -22,15 +22,22 @@ LARGE = 1 << 20
 _MOST_ENDS = (2 << 20) // PAGE
 
 
-class Outlet:
-    """A file that is open for writing blocks. No two blocks may overlap."""
+class BlockFile(contextlib.ExitStack):
+    """A file that is open for writing blocks. No two may overlap, and only `sync` keeps them."""
 
     def __init__(self, path: str) -> None:
+        super().__init__()
         self._cached = open_shared(path, os.O_WRONLY)
-        self._uncached = _open_uncached(path, os.fstat(self._cached).st_dev)
+        self.callback(os.close, self._cached)
+        self._uncached: int | None = None
+        device = os.fstat(self._cached).st_dev
+        if os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}"):
+            with contextlib.suppress(OSError):
+                self._uncached = os.open(path, os.O_WRONLY | os.O_DIRECT)
+                self.callback(os.close, self._uncached)
         self._ends: list[tuple[bytes, int]] = []
 
-    def write(self, data: Any, offset: int) -> None:
+    def write(self, data: Bytes, offset: int) -> None:
         """Write an array of bytes; fastest if it lies in its pages as it will in the file's."""
         if len(data) < LARGE:
             write_all(self._cached, data, offset)
@@ -44,15 +51,7 @@ class Outlet:
         self._write_ends()
         os.fsync(self._cached)
 
-    def close(self) -> None:
-        """Close the file. What has not been synced may be lost."""
-        try:
-            if self._uncached is not None:
-                os.close(self._uncached)
-        finally:
-            os.close(self._cached)
-
-    def _write_uncached(self, data: Any, offset: int) -> bool:
+    def _write_uncached(self, data: Bytes, offset: int) -> bool:
         if self._uncached is None or (data.ctypes.data - offset) % PAGE:
             return False
         start, stop = -offset % PAGE, len(data) - (offset + len(data)) % PAGE
@@ -72,10 +71,3 @@ class Outlet:
     def _write_ends(self) -> None:
         while self._ends:
             write_all(self._cached, *self._ends.pop())
-
-
-def _open_uncached(path: str, device: int) -> int | None:
-    if os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}"):
-        with contextlib.suppress(OSError):
-            return os.open(path, os.O_WRONLY | os.O_DIRECT)
-    return None

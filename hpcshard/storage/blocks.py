@@ -1,0 +1,70 @@
+"""Blocks, in which arrays are read and written, and where their bytes lie."""
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..layout.dtypes import DType, as_bits
+from ..layout.values import Shape
+from ..plan.boxes import Point
+from .contents import ArrayEntry
+
+Bytes = NDArray[np.uint8]
+
+
+class Block(NamedTuple):
+    """One block of a stored array."""
+
+    start: Point
+    shape: Shape
+
+    def number_in(self, entry: ArrayEntry) -> int:
+        """Count the blocks before this one, in C order."""
+        place = map(operator.floordiv, self.start, entry.block)
+        return _flat_index(place, entry.grid) if any(self.start) else 0
+
+
+class Location(NamedTuple):
+    """Where and how a file has an array: what a reader or a sink knows beyond its entry."""
+
+    offset: int | None = None
+    """None if only HDF5 can find the bytes."""
+    raw: str | None = None
+    """The dtype of the bytes, unless they are little-endian."""
+    strides: Sequence[int] | None = None
+    """In bytes, unless the order is C's."""
+    file: str | None = None
+    """The file that has them, if it is another one."""
+    problem: str | None = None
+    """Why they cannot be read."""
+    unwritten: bool = False
+
+    def offset_of(self, entry: ArrayEntry, block: Block) -> int:
+        """Return where a block starts in its file."""
+        assert self.offset is not None
+        if self.strides:
+            return self.offset + int(sum(map(operator.mul, block.start, self.strides)))
+        return self.offset + _flat_index(block.start, entry.shape) * entry.dtype.itemsize
+
+    def values(self, entry: ArrayEntry, block: Block, data: Bytes) -> NDArray[Any]:
+        """See the bytes of a block as an array."""
+        raw = raw_dtype(entry.dtype, self.raw)
+        values = np.ndarray(block.shape, raw, data, 0, self.strides)
+        return values if raw.kind == entry.dtype.kind else values.view(entry.dtype)
+
+
+@functools.cache
+def raw_dtype(dtype: DType, raw: str | None = None) -> DType:
+    """Return the dtype that a file has for values of ``dtype``."""
+    return np.dtype(raw or as_bits(dtype).newbyteorder("<"))
+
+
+def _flat_index(point: Iterable[int], shape: Shape) -> int:
+    index = 0
+    for at, extent in zip(point, shape, strict=True):
+        index = index * extent + at
+    return index

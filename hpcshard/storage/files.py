@@ -1,0 +1,72 @@
+"""Paths and descriptors, and the error that says why a file could not be used."""
+
+import errno
+import os
+import stat
+from typing import Any
+
+
+class CheckpointError(OSError):
+    """A file is missing or damaged, or reading or writing it failed on some rank.
+
+    All ranks of the call raise it, and the job can go on. A failed save has harmed no file.
+    """
+
+    __module__ = "hpcshard"
+
+
+def reason(error: Exception) -> str:
+    """Say in a few words why a file could not be used."""
+    if isinstance(error, CheckpointError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror + (f": {error.filename!r}" if error.filename else "")
+    return f"{type(error).__name__}: {error}"
+
+
+def as_path(path: Any) -> str:
+    """Accept a path, and fix its meaning against later changes of directory."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"path must be a string or a Path, not {type(path).__name__}")
+    text = os.path.expanduser(os.fsdecode(path))
+    return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
+
+
+def open_shared(path: str, flags: int) -> int:
+    """Open a file that another rank has made or seen."""
+    try:
+        return os.open(path, flags)
+    except FileNotFoundError:
+        raise CheckpointError(
+            f"this rank does not see {path!r}; all ranks need the same file system"
+        ) from None
+
+
+def write_all(descriptor: int, data: Any, offset: int) -> None:
+    """Write all the bytes of a buffer; one pwrite may stop short."""
+    rest = memoryview(data)
+    while rest.nbytes:
+        done = os.pwrite(descriptor, rest, offset)
+        if not done:
+            raise OSError(errno.EIO, "the file system took no data")
+        rest, offset = rest[done:], offset + done
+
+
+def read_all(descriptor: int, buffer: Any, offset: int) -> None:
+    """Fill a buffer of bytes."""
+    rest = memoryview(buffer)
+    while rest.nbytes:
+        done = os.preadv(descriptor, [rest], offset)
+        if not done:
+            raise CheckpointError(f"it is truncated: it ends before byte {offset + rest.nbytes}")
+        rest, offset = rest[done:], offset + done
+
+
+def check_regular(path: str) -> int:
+    """Refuse what is not a regular file, and return the permissions of one that is."""
+    mode = os.stat(path).st_mode
+    if not stat.S_ISREG(mode):
+        raise CheckpointError(
+            "it is a directory" if stat.S_ISDIR(mode) else "it is not a regular file"
+        )
+    return stat.S_IMODE(mode)

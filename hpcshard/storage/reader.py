@@ -1,0 +1,111 @@
+"""What the readers of all formats have in common."""
+
+import abc
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+
+from ..plan.boxes import blocks
+from ..plan.description import format_boxes
+from ..plan.steps import slices
+from .blocks import Block, Bytes, Location
+from .contents import ArrayEntry, Contents
+from .files import CheckpointError, open_shared, read_all
+from .progress import progress_bar
+
+CHANGED = "it changed while it was being read; try again"
+
+_MOST_OPEN = 32  # an index may name thousands of files
+
+
+class Reader(contextlib.ExitStack):
+    """A file that is open for reading. It keeps to that file, even if another takes its name."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self.path = path
+        self.contents: Contents
+        self.locations: dict[str, Location] = {}
+        self.sizes: dict[str, int] = {}
+        """Of the files that were scanned, by which other processes tell that theirs differ."""
+        self.suits_mpio = False
+        self.checksum_digests: list[int] = []
+        self._files: dict[str, BinaryIO] = {}
+        self._stamps: dict[str, tuple[int, int, int]] = {}
+
+    @abc.abstractmethod
+    def scan(self, file: BinaryIO, thorough: bool) -> None:
+        """Find ``contents`` and ``locations``; if ``thorough``, by no shortcut."""
+
+    def hold(self, path: str, file: BinaryIO | None = None) -> BinaryIO:
+        """Return one of the files, which stays open: ``file``, if the caller has opened it."""
+        if path not in self._files:
+            if len(self._files) > _MOST_OPEN:
+                self._files.popitem()[1].close()
+            file = file or os.fdopen(open_shared(path, os.O_RDONLY), "rb")
+            self._files[path] = self.enter_context(file)
+            status = os.fstat(file.fileno())
+            self._stamps.setdefault(path, _stamp(status))
+            if self.sizes.setdefault(path, status.st_size) != status.st_size:
+                raise CheckpointError(CHANGED)
+        return self._files[path]
+
+    def read(self, entry: ArrayEntry, block: Block, data: Bytes, *, verify: bool = True) -> None:
+        """Fill ``data`` with a block's bytes, which the entry's location can see as values."""
+        if problem := self.locations[entry.path].problem:
+            raise CheckpointError(f"the dataset {entry.path!r} {problem}")
+        try:
+            self._fill(entry, block, data)
+            sound = not verify or self._is_sound(entry, block, data)
+        except (OSError, RuntimeError) as error:
+            self.check_unchanged()
+            raise CheckpointError(f"reading {_named(entry, block)} failed: {error}") from error
+        if not sound:
+            self.check_unchanged()
+            raise CheckpointError(f"{_named(entry, block)} is damaged: its checksum is wrong")
+
+    def find_damage(self) -> Iterator[tuple[str, str]]:
+        """Read every block; yield the path and the problem of each that is not sound."""
+        arrays = [e for e in self.contents.arrays if not self.locations[e.path].unwritten]
+        with progress_bar(None, "verifying", self.path, sum(e.nbytes for e in arrays)) as advance:
+            for entry in arrays:
+                for start, shape in blocks(entry.shape, entry.block):
+                    data = np.empty(math.prod(shape) * entry.dtype.itemsize, np.uint8)
+                    try:
+                        self.read(entry, Block(start, shape), data)
+                    except CheckpointError as error:
+                        yield entry.path, str(error)
+                        if self.locations[entry.path].problem:
+                            break
+                    advance(data.nbytes)
+
+    def check_not_replaced(self) -> None:
+        """Raise unless whoever has opened the path since this reader did has got the same file."""
+        if not os.path.samestat(os.stat(self.path), os.fstat(self.hold(self.path).fileno())):
+            raise CheckpointError(CHANGED)
+
+    def check_unchanged(self) -> None:
+        """Raise if the file has been written to, or one that it names written to or replaced."""
+        for path, stamp in self._stamps.items():
+            if _stamp(os.stat(self.hold(path).fileno() if path == self.path else path)) != stamp:
+                raise CheckpointError(CHANGED)
+
+    def _fill(self, entry: ArrayEntry, block: Block, data: Bytes) -> None:
+        location = self.locations[entry.path]
+        file = self.hold(location.file or self.path)
+        read_all(file.fileno(), data, location.offset_of(entry, block))
+
+    def _is_sound(self, entry: ArrayEntry, block: Block, data: Bytes) -> bool:
+        return True
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _named(entry: ArrayEntry, block: Block) -> str:
+    return f"{entry.path!r}{format_boxes([slices(block.start, block.shape)])}"

@@ -1,0 +1,175 @@
+"""safetensors: a JSON header, then the arrays. Large models come as several files and an index."""
+
+import json
+import math
+import os
+from collections import defaultdict
+from typing import Any, BinaryIO
+
+from ..layout.dtypes import DTYPES, NAMES
+from ..layout.values import as_shape
+from .blocks import Location
+from .contents import ArrayEntry, ContainerEntry, Contents, Entry, array_entry
+from .files import CheckpointError, reason
+from .names import plain, shown
+from .reader import Reader
+from .sink import Pieces, Sink
+
+LARGEST_HEADER = 100_000_000
+
+_METADATA = "__metadata__"
+_CODES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+_DTYPES = {code: DTYPES[name] for name, code in _CODES.items()}
+
+
+class SafetensorsReader(Reader):
+    """Reads one file."""
+
+    def scan(self, file: BinaryIO, thorough: bool) -> None:
+        self.contents = Contents("safetensors", [ContainerEntry((), "")])
+        self._add_file(self.path, None)
+
+    def _add_file(self, path: str, names: set[str] | None) -> None:
+        """Read and check a header, and take the arrays with those names, or all."""
+        file, size = self.hold(path), self.sizes[path]
+        file.seek(0)
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if start > size:
+            raise CheckpointError(f"it is truncated: its header ends at byte {start} of {size}")
+        header = _parse(file, start - 8, "header")
+        metadata = header.pop(_METADATA, None) or {}
+        if not isinstance(metadata, dict):
+            raise CheckpointError(f"its {_METADATA} is not a JSON object")
+        self.contents.attrs.update(metadata)
+        spans = []
+        for name, fields in header.items():
+            code, shape, begin, end = _fields(name, fields)
+            spans.append((begin, end, name))
+            if code not in _DTYPES:
+                self.contents.skipped.append(f"{name!r} (dtype {code!r})")
+            elif end - begin != math.prod(shape) * _DTYPES[code].itemsize:
+                raise CheckpointError(
+                    f"{name!r} has {end - begin} bytes, which is not {code} {shape}"
+                )
+            elif names is None or name in names:
+                self.contents.entries.append(
+                    array_entry((name,), name, "tensor", shape, _DTYPES[code])
+                )
+                self.locations[name] = Location(start + begin, file=path)
+        reached = 0
+        for begin, end, name in sorted(spans):
+            if begin != reached or end < begin:
+                raise CheckpointError(f"the data of {name!r} overlap others, or follow a hole")
+            reached = end
+        if start + reached != size:
+            problem = "it is truncated" if start + reached > size else "it is too long"
+            raise CheckpointError(f"{problem}: its data end at byte {start + reached} of {size}")
+
+
+class IndexReader(SafetensorsReader):
+    """Reads the files that a ``*.index.json`` names."""
+
+    def scan(self, file: BinaryIO, thorough: bool) -> None:
+        files = _parse(file, self.sizes[self.path], "index").get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise CheckpointError("it is JSON, but not a safetensors index: it has no weight_map")
+        self.contents = Contents("safetensors", [ContainerEntry((), "")])
+        keys_in = defaultdict(set)
+        for key, name in files.items():
+            keys_in[name].add(key)
+        for name, keys in keys_in.items():
+            part = os.path.join(os.path.dirname(self.path), name)
+            if not os.path.isfile(part):
+                raise CheckpointError(f"its part {name!r} is missing")
+            try:
+                self._add_file(part, keys)
+            except (OSError, ValueError) as error:
+                raise CheckpointError(f"its part {name!r}: {reason(error)}") from error
+            for key in sorted(keys.difference(self.locations)):
+                if not any(text.startswith(f"{key!r} (") for text in self.contents.skipped):
+                    raise CheckpointError(f"its index puts {key!r} in {name!r}, where it is not")
+
+
+class SafetensorsSink(Sink):
+    """Writes one file. Wide dtypes come first, so that every array is aligned."""
+
+    suffix, arrays_only = ".safetensors", True
+
+    def __init__(self, path: str, contents: Contents) -> None:
+        super().__init__(path, contents)
+        names = {_METADATA}
+        for entry in contents.entries:
+            what = NAMES[entry.dtype] if isinstance(entry, ArrayEntry) else entry.kind
+            if entry.kind in ("dict", "list", "tuple"):
+                continue
+            if not isinstance(entry, ArrayEntry) or what not in _CODES:
+                raise TypeError(
+                    f"{shown(entry.keys)} is {what}, which safetensors cannot hold; "
+                    "leave it out, or save to HDF5"
+                )
+            if (name := _name(entry)) in names:
+                raise ValueError(
+                    f"safetensors joins keys with dots, and the name {name!r} is taken"
+                )
+            names.add(name)
+
+    def _lay_out(self) -> tuple[int, Pieces, list[int]]:
+        header: dict[str, Any] = {_METADATA: self.contents.attrs} if self.contents.attrs else {}
+        arrays, end = self.contents.arrays, 0
+        for entry in sorted(arrays, key=lambda entry: -entry.dtype.itemsize):
+            fields = {"dtype": _CODES[NAMES[entry.dtype]], "shape": entry.shape}
+            header[_name(entry)] = fields | {"data_offsets": [end, end + entry.nbytes]}
+            end += entry.nbytes
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        text += b" " * (-len(text) % 8)
+        if len(text) > LARGEST_HEADER:
+            raise CheckpointError(f"its header would exceed the format's {LARGEST_HEADER} bytes")
+        start = 8 + len(text)
+        offsets = [start + header[_name(entry)]["data_offsets"][0] for entry in arrays]
+        return start + end, [(0, len(text).to_bytes(8, "little") + text)], offsets
+
+
+def _name(entry: Entry) -> str:
+    return ".".join(map(plain, entry.keys))
+
+
+def _parse(file: Any, length: int, what: str) -> dict[str, Any]:
+    if length > LARGEST_HEADER:
+        raise CheckpointError(f"its {what} has {length} bytes, but the limit is {LARGEST_HEADER}")
+    try:
+        parsed = json.loads(file.read(length), object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise CheckpointError(f"its {what} is nested too deeply") from None
+    except ValueError as error:
+        raise CheckpointError(f"its {what} is not valid JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise CheckpointError(f"its {what} is not a JSON object")
+    return parsed
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a name appears twice")
+    return found
+
+
+def _fields(name: str, fields: Any) -> tuple[str, tuple[int, ...], int, int]:
+    try:
+        code, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+        if type(code) is str and type(shape) is list and type(begin) is type(end) is int:
+            return code, as_shape(shape), begin, end
+    except (TypeError, ValueError, KeyError):
+        pass
+    raise CheckpointError(f"the header has no valid dtype, shape and data_offsets for {name!r}")
