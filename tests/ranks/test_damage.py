@@ -81,6 +81,28 @@ def test_a_truncated_file(shared, size):
         hs.load(path)
 
 
+def test_a_truncation_is_named_as_the_cause(shared):
+    hs.save(path := shared / "a.h5", state())
+    with alone() as leads:
+        if leads:
+            os.truncate(path, 5_000_000)
+    with pytest.raises(hs.CheckpointError, match="truncated"):
+        hs.load(path)
+
+
+def test_each_of_many_checksums_belongs_to_its_block(shared, driver):
+    """Ranks read them some hundreds at a time."""
+    arrays = [hs.shard_tensor(np.full(3, k), line(), [S0]) for k in range(1100)]
+    hs.save(path := shared / "a.h5", arrays)
+    with h5py.File(path) as file:
+        offset = file["1030"].id.get_offset()
+    for k, x in enumerate(hs.load(path, driver=driver)):
+        check_tensor(x, np.full(3, k))
+    flip(path, 8 * offset)
+    with pytest.raises(hs.CheckpointError, match=r"'1030'\[0:3\] is damaged"):
+        hs.load(path, driver=driver)
+
+
 def test_paths_that_are_no_checkpoint(shared):
     with pytest.raises(hs.CheckpointError, match="nothing.h5': there is no such file"):
         hs.load(shared / "nothing.h5")

@@ -120,6 +120,22 @@ def test_convert(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.h5", "b.safetensors", "c.safetensors", "w.npy"]
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_convert_arrays_of_many_stretches_among_small_ones(tmp_path, ranks):
+    arrays = {f"small{k}": oracle.numbered((k, 3), "int16") for k in range(5)}
+    arrays |= {"large": oracle.numbered((3, 2001, 1100)), "scalar": np.array(2.5)}
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update(arrays)
+        arrays["chunked"] = oracle.numbered((1500, 900), "float32")
+        file.create_dataset("chunked", data=arrays["chunked"], chunks=(1500, 7))
+    succeed(ranks, *COMMAND, "convert", "a.h5", "a.h5", cwd=tmp_path)
+    succeed(ranks, *COMMAND, "convert", "a.h5", "b.safetensors", cwd=tmp_path)
+    found = safetensors.numpy.load_file(tmp_path / "b.safetensors")
+    assert found.keys() == arrays.keys()
+    for name, whole in arrays.items():
+        oracle.assert_same(found[name], whole)
+
+
 def test_doctor(tmp_path):
     found = json.loads(succeed(2, *COMMAND, "doctor", "--json", env=STANDIN, cwd=tmp_path))
     assert [found[name]["status"] for name in ("MPI", "launcher", "GPU", "exchange", "write")] == [
