@@ -61,7 +61,7 @@ class Reader(contextlib.ExitStack):
         try:
             self._fill(entry, block, data)
             sound = not verify or self._is_sound(entry, block, data)
-        except (OSError, RuntimeError) as error:
+        except (KeyError, OSError, RuntimeError, ValueError) as error:
             self.check_unchanged()
             raise CheckpointError(f"reading {_named(entry, block)} failed: {error}") from error
         if not sound:
@@ -85,7 +85,7 @@ class Reader(contextlib.ExitStack):
 
     def check_not_replaced(self) -> None:
         """Raise unless whoever has opened the path since this reader did has got the same file."""
-        if not os.path.samestat(os.stat(self.path), os.fstat(self.hold(self.path).fileno())):
+        if _stamp(os.stat(self.path)) != self._stamps[self.path]:
             raise CheckpointError(CHANGED)
 
     def check_unchanged(self) -> None:
