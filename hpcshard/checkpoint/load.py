@@ -13,6 +13,7 @@ import numpy as np
 from ..device.host import HOST
 from ..device.seam import Array, Device
 from ..device.selection import device_named
+from ..execute.tracing import as_one_call
 from ..layout.dist_attr import DistAttr
 from ..layout.layout import Layout, check_dtype
 from ..layout.mesh import ProcessMesh
@@ -130,6 +131,7 @@ class Loading(contextlib.ExitStack):
 
         self.agreed(prepare, lambda: {"path": self.ranks.path, "driver": driver})
         ranks, self._driver = self.ranks, driver
+        self.enter_context(as_one_call(self.operation, ranks.channel))
         text = ranks.from_leader(scan)
         if not ranks.leads:
             self.reader = self.enter_context(reader_from_text(ranks.path, text))

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..device.arrays import as_data, copy_to, on_host
-from ..device.host import HOST
+from ..device.arrays import as_data, on_host, snapshot
 from ..device.seam import Array
+from ..execute.tracing import as_one_call
 from ..layout.layout import Layout, pending_op
 from ..plan.boxes import blocks
 from ..plan.steps import slices
@@ -95,9 +95,12 @@ def _taken(state: Any, group: Group, *, copy: bool) -> tuple[list[Entry], dict[K
                 entry, array = _described(keys, item)
                 entries.append(entry)
                 if isinstance(entry, ArrayEntry):
-                    arrays[keys] = copy_to(HOST, array, entry.dtype) if copy else array
+                    arrays[keys] = array
         except (TypeError, ValueError) as error:
             raise type(error)(f"{shown(keys)}: {error}") from None
+    if copy:
+        copies = snapshot([(arrays[e.keys], e.dtype) for e in entries if isinstance(e, ArrayEntry)])
+        arrays = dict(zip(arrays, copies, strict=True))
     return entries, arrays
 
 
@@ -132,7 +135,8 @@ def _write(
             entry = item._replace(keys=keys, path=name)
         contents.entries.append(entry)
     try:
-        write_file(ranks, contents, [(parts, arrays)], options)
+        with as_one_call("save", channel):
+            write_file(ranks, contents, [(parts, arrays)], options)
     finally:
         arrays.clear()
 
