@@ -9,11 +9,10 @@ from collections import Counter, defaultdict, deque
 import numpy as np
 from oracle import combine, is_narrow
 
-from hpcshard.device.host import HOST
 from hpcshard.plan.schedule import ON_HOST, Leg, schedule_of
 from hpcshard.plan.steps import ALL_GATHER, BROADCAST, Copy, Reduce, Region
 from hpcshard.transport.choice import Choice
-from hpcshard.transport.seam import Transport
+from hpcshard.transport.seam import run_in_array
 
 
 class Rank:
@@ -37,8 +36,7 @@ class Rank:
         self.open = len(now.sends) + len(now.receives)
         self.do([op for op in now.before if isinstance(op.target, Region)] + now.meanwhile)
         if now.way.in_step and now.way.whole:
-            transport = Transport(None, HOST, self.arrays)
-            assert all(map(transport.run_in_array, now.sends + now.receives))
+            assert all(run_in_array(m, self.arrays) for m in now.sends + now.receives)
         if now.way.pattern:
             self.check_collective(now.way.pattern)
 

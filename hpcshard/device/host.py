@@ -10,7 +10,7 @@ import numpy as np
 
 from ..layout.dtypes import UFUNCS, DType, accumulator
 from ..layout.values import Shape
-from ..plan.steps import Copy, Reduce, Reduction, Region, Span, Work
+from ..plan.steps import Fill, Reduce, Reduction, Region, Span, Work
 from .seam import Array, Buffers, Place
 
 _FEW_ELEMENTS = 2048
@@ -75,17 +75,30 @@ class Host:
         return array if array.flags.c_contiguous and array.dtype.isnative else None
 
     def do(self, work: Work, arrays: Sequence[Array], places: Sequence[Place] = ()) -> None:
-        locate = self.locate
-        for op in work:
-            if isinstance(op, Copy):
-                packed = op.target if isinstance(op.target, Span) else op.source
-                if isinstance(packed, Region) or places[packed.message] is not None:
-                    self.copy(locate(op.target, arrays, places), locate(op.source, arrays, places))
-            elif isinstance(op, Reduce):
-                terms = [locate(term, arrays, places) for term in op.terms]
-                self.reduce(locate(op.target, arrays, places), terms, op.reduction)
+        op: Any
+        for op in work:  # without a call for each operand, which small boxes would feel
+            if type(op) is Reduce:
+                terms = [self.locate(term, arrays, places) for term in op.terms]
+                self.reduce(arrays[op.target.array][op.target.index], terms, op.reduction)
+            elif type(op) is Fill:
+                arrays[op.target.array][op.target.index] = op.value
             else:
-                locate(op.target, arrays, places)[...] = op.value
+                target, source = op
+                if type(target) is Span:
+                    if place := places[target.message]:
+                        packed = np.ndarray(
+                            target.shape, target.dtype, place[0], place[1] + target.offset
+                        )
+                        self.copy(packed, arrays[source.array][source.index])
+                elif type(source) is not Span:
+                    self.copy(
+                        arrays[target.array][target.index], arrays[source.array][source.index]
+                    )
+                elif place := places[source.message]:
+                    packed = np.ndarray(
+                        source.shape, source.dtype, place[0], place[1] + source.offset
+                    )
+                    self.copy(arrays[target.array][target.index], packed)
 
     def fence(self) -> None:
         return None

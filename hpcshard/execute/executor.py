@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ..device.seam import Array, Worker
-from ..plan.steps import MESSAGES
 from ..runtime.channel import Channel
 from ..runtime.tasks import Steps
 from ..runtime.watch import NOTHING
@@ -32,7 +31,6 @@ class Executor:
         if schedule.scratch:
             scratch = [worker.view(self._buffers.scratch, span) for span in schedule.scratch]
             self._arrays = [*arrays[: schedule.arrays], *scratch]
-        self._transports: dict[str, Transport] = {}
 
     def run(self, first: int = 0) -> Steps[None]:
         """Run the rounds from number ``first`` on."""
@@ -40,22 +38,28 @@ class Executor:
         size, wire = schedule.round_bytes, self._buffers.wire
         halves = wire[:size], wire[size : 2 * size]
         under_way: tuple[Transport, Delivery] | None = None
-        in_use: Transport | None = None
+        transport: Transport | None = None
+        name = ""
         for number, now in enumerate(schedule.rounds[first:]):
-            if under_way and (now.barrier or not under_way[0].overlaps):
+            is_local = not (now.sends or now.receives or now.way.pattern)
+            if under_way and (now.barrier or is_local or not under_way[0].overlaps):
                 yield from self._land(*under_way)
                 under_way = None
-            communicates = bool(now.sends or now.receives or now.way.pattern)
-            transport = self._transport(now.way.transport if communicates else MESSAGES)
-            if communicates and transport is not in_use:
-                if in_use:
-                    yield from in_use.finish()
-                in_use = transport
-            delivery = Delivery(now, halves[number % 2])
+            if is_local:
+                for work in filter(None, (now.before, now.meanwhile, now.afterwards)):
+                    worker.do(work, arrays)
+                continue
+            if now.way.transport != name:
+                if transport:
+                    yield from transport.finish()
+                name = now.way.transport
+                transport = self._arrangement.transport(name, self._channel, worker, arrays)
+            assert transport is not None
+            delivery = Delivery(now, halves[number % 2], [], [], [])
             transport.prepare(delivery)
             worker.do(now.before, arrays, delivery.outgoing)
             # Peers ignore streams: what they read must be complete, and what they overwrite read.
-            if communicates and (fence := worker.fence()) is not None:
+            if (fence := worker.fence()) is not None:
                 while not fence.done:
                     if under_way:
                         self._channel.test_all(under_way[1].waiting[0])
@@ -68,8 +72,8 @@ class Executor:
             under_way = transport, delivery
         if under_way:
             yield from self._land(*under_way)
-        if in_use:
-            yield from in_use.finish()
+        if transport:
+            yield from transport.finish()
         worker.release(self._buffers)
 
     def _land(self, transport: Transport, delivery: Delivery) -> Steps[None]:
@@ -79,10 +83,3 @@ class Executor:
         transport.close(delivery)
         if self._tally:
             self._tally.count(delivery.round, delivery.shared_bytes)
-
-    def _transport(self, name: str) -> Transport:
-        transport = self._transports.get(name)
-        if transport is None:
-            transport = self._arrangement.transport(name, self._channel, self._worker, self._arrays)
-            self._transports[name] = transport
-        return transport

@@ -56,7 +56,9 @@ class Move:
             leaving = held.volumes[:, None, None] * self.copies - own[held.ranks]
             packed = min(packed, int(leaving.max()))
             received = int((wanted.volumes * terms - own[wanted.ranks.ravel()]).max())
-        if self.pattern and self.pattern.kind != ALL_TO_ALL:  # all peers get the same, which is packed once
+        if (
+            self.pattern and self.pattern.kind != ALL_TO_ALL
+        ):  # all peers get the same, which is packed once
             packed = min(held.heaviest, wanted.heaviest)
         return packed, received
 

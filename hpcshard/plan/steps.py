@@ -254,6 +254,8 @@ class Round:
     outbox_bytes: int = 0
     own: list[Region] = field(default_factory=list)
     """In an all-gather, where the boxes that this rank sends lie among those that it receives."""
+    prepared: Any = None
+    """What a transport has worked out about it, for the next run."""
 
     def add_send(self, peer: int, pieces: Sequence[Piece]) -> None:
         """Add a message, and its packing."""

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from ..device.seam import Array, Place, Worker
 from ..plan.lockstep import LARGEST_WHOLE
-from ..plan.steps import ALL_GATHER, ALL_TO_ALL, BROADCAST, Message, Pattern
+from ..plan.steps import ALL_GATHER, ALL_TO_ALL, BROADCAST, Message, Pattern, Round
 from ..runtime.channel import Channel
 from ..runtime.job import current_job
 from ..runtime.watch import InCollective
-from .seam import Delivery, Transport
+from .seam import Delivery, Transport, run_in_array
 
 _METHODS = {
     ALL_TO_ALL: ("Alltoallv", "Ialltoallv"),
@@ -37,7 +37,7 @@ class Collectives(Transport):
 
     Args:
         sub_meshes: By `name_of`, for the patterns that this rank takes part in.
-        blocking: Whether all members are known to be blocked in this call.
+        blocking: Whether to use the blocking forms. All members must be blocked in this call.
     """
 
     def __init__(
@@ -56,21 +56,19 @@ class Collectives(Transport):
         assert pattern is not None
         if (sub_mesh := self._sub_meshes.get(name_of(pattern))) is None:
             return
+        if now.prepared is None:
+            now.prepared = [
+                _Side(part, self.arrays, sub_mesh) for part in self._sides(now, pattern)
+            ]
+        places, buffers = zip(*(self._buffer(side, delivery) for side in now.prepared), strict=True)
+        delivery.outgoing = [places[0]] * len(now.sends)
+        delivery.incoming = [places[-1]] * len(now.receives)
         if pattern.kind == ALL_TO_ALL:
-            packed, sent = self._lay_out(delivery, now.sends, sub_mesh)
-            unpacked, received = self._lay_out(delivery, now.receives, sub_mesh)
-            delivery.payloads = [sent, received]
-        elif pattern.kind == ALL_GATHER:
-            own = [m._replace(peer=self.channel.rank, regions=now.own) for m in now.sends[:1]]
-            packed, gathered = self._lay_out(delivery, own + now.receives, sub_mesh)
-            unpacked, delivery.payloads = packed, [current_job().mpi.IN_PLACE, gathered]
+            delivery.payloads = list(buffers)
+        elif pattern.root is None:
+            delivery.payloads = [current_job().mpi.IN_PLACE, buffers[0]]
         else:
-            assert pattern.root is not None
-            packed, (data, *_) = self._lay_out(delivery, now.sends[:1] + now.receives, sub_mesh)
-            unpacked = packed
-            delivery.payloads = [(data, self.channel.byte), sub_mesh.places[pattern.root]]
-        delivery.outgoing = [packed] * len(now.sends)
-        delivery.incoming = [unpacked] * len(now.receives)
+            delivery.payloads = [(buffers[0][0], self.channel.byte), sub_mesh.places[pattern.root]]
 
     def start(self, delivery: Delivery) -> None:
         pattern = delivery.round.way.pattern
@@ -85,34 +83,50 @@ class Collectives(Transport):
             peers = [rank for rank in sub_mesh.places if rank != self.channel.rank]
             delivery.waiting = InCollective([request], peers)
 
-    def _lay_out(
-        self, delivery: Delivery, messages: Sequence[Message], sub_mesh: SubMesh
-    ) -> tuple[Place, list[Any]]:
-        """Return where messages lie, and MPI's buffer, counts and displacements for them."""
-        place: Place = None
-        if found := self._in_one_array(messages):
-            number, starts = found
-        else:
-            place, starts = (delivery.buffer, 0), [message.offset for message in messages]
-        first = min(starts, default=0)
-        end = max((s + m.nbytes for s, m in zip(starts, messages, strict=True)), default=0)
-        assert found or end <= len(delivery.buffer)
-        data = self.bytes_of_array(number, first, end) if found else delivery.buffer[first:end]
-        counts, displacements = [0] * len(sub_mesh.places), [0] * len(sub_mesh.places)
-        for start, message in zip(starts, messages, strict=True):
-            member = sub_mesh.places[message.peer]
-            counts[member], displacements[member] = message.nbytes, start - first
-        return place, [data, counts, displacements, self.channel.byte]
+    def _sides(self, now: Round, pattern: Pattern) -> list[list[Message]]:
+        """List the messages in each buffer of a collective. Only an all-to-all has two."""
+        if pattern.kind == ALL_TO_ALL:
+            return [now.sends, now.receives]
+        own = [message._replace(peer=self.channel.rank) for message in now.sends[:1]]
+        if pattern.kind == ALL_GATHER:
+            own = [message._replace(regions=now.own) for message in own]
+        return [own + now.receives]
 
-    def _in_one_array(self, messages: Sequence[Message]) -> tuple[int, list[int]] | None:
-        """If all messages are runs of one array, within MPI's reach, say where they start."""
-        numbers, starts, end = set(), [], 0
-        for message in messages:
-            if (run := self.run_in_array(message)) is None:
-                return None
-            numbers.add(run[0])
-            starts.append(run[1])
-            end = max(end, run[1] + message.nbytes)
-        if len(numbers) != 1 or end - min(starts) > LARGEST_WHOLE:
-            return None
-        return numbers.pop(), starts
+    def _buffer(self, side: _Side, delivery: Delivery) -> tuple[Place, list[Any]]:
+        """Return where some messages lie, and MPI's buffer, counts and displacements for them."""
+        if side.in_array is not None:
+            start, stop, displacements = side.in_array
+            if (data := self.bytes_of_array(side.array, start, stop)) is not None:
+                return None, [data, side.counts, displacements, self.channel.byte]
+        start, stop, displacements = side.packed
+        assert stop <= len(delivery.buffer)
+        data = delivery.buffer[start:stop]
+        return (delivery.buffer, 0), [data, side.counts, displacements, self.channel.byte]
+
+
+class _Side:
+    """How some messages lie in the round's buffer; and in one array, if they are runs of that."""
+
+    def __init__(self, messages: list[Message], arrays: Sequence[Array], sub_mesh: SubMesh) -> None:
+        self._messages, self._places = messages, sub_mesh.places
+        self.counts = self._by_member([message.nbytes for message in messages])
+        self.packed = self._lay_out([message.offset for message in messages])
+        self.in_array = None
+        runs = [run for message in messages if (run := run_in_array(message, arrays))]
+        if len(runs) == len(messages) and len({array for array, _ in runs}) == 1:
+            self.array = runs[0][0]
+            start, stop, displacements = self._lay_out([start for _, start in runs])
+            if stop - start <= LARGEST_WHOLE:
+                self.in_array = start, stop, displacements
+
+    def _lay_out(self, starts: list[int]) -> tuple[int, int, list[int]]:
+        """Return the range of bytes that holds the messages, and where each lies within it."""
+        ends = [at + message.nbytes for at, message in zip(starts, self._messages, strict=True)]
+        first = min(starts, default=0)
+        return first, max(ends, default=0), self._by_member([at - first for at in starts])
+
+    def _by_member(self, numbers: list[int]) -> list[int]:
+        listed = [0] * len(self._places)
+        for message, number in zip(self._messages, numbers, strict=True):
+            listed[self._places[message.peer]] = number
+        return listed

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..device.seam import Array, Place
 from ..plan.steps import Message
-from .seam import Delivery, Transport
+from .seam import Delivery, Transport, run_in_array
 
 
 class Messages(Transport):
@@ -31,7 +31,7 @@ class Messages(Transport):
 
     def outgoing(self, delivery: Delivery, message: Message) -> tuple[Place, Any]:
         """Return where to pack a message, and what MPI is to send."""
-        own = self.exposed(message)
+        own = self.exposed(delivery, message)
         return self.in_buffer(delivery, message) if own is None else (None, own)
 
     incoming = outgoing
@@ -43,10 +43,11 @@ class Messages(Transport):
         assert stop <= len(delivery.buffer)
         return (delivery.buffer, 0), delivery.buffer[message.offset : stop]
 
-    def exposed(self, message: Message) -> Array | None:
+    def exposed(self, delivery: Delivery, message: Message) -> Array | None:
         """Return the part of an array that a message is, if MPI can use it as it is."""
         if len(message.regions) == 1:
             array, index = message.regions[0]
             return self.worker.exposed(self.arrays[array][index])
-        run = self.run_in_array(message)
+        # Only rounds in step cut a box into runs, which may take several regions.
+        run = run_in_array(message, self.arrays) if delivery.round.way.in_step else None
         return None if run is None else self.bytes_of_array(*run, run[1] + message.nbytes)

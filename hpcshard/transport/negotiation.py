@@ -136,17 +136,18 @@ class Negotiator:
         devices = self._job.devices
         all_on_gpu = flags & (ON_GPU | ON_HOST) == ON_GPU
         mpi_sees_gpu = all_on_gpu and devices.aware
-        blocking = not flags & (MAY_LEAVE | HAS_TIMEOUT)
-        if mpi_sees_gpu and devices.aware_without_blocking:
-            blocking = False  # under smcuda, Alltoallv takes 500 times as long as Ialltoallv
-        possible = blocking or not mpi_sees_gpu or devices.aware_without_blocking
+        may_block = not flags & (MAY_LEAVE | HAS_TIMEOUT)
+        if mpi_sees_gpu:  # under smcuda, Alltoallv takes 500 times as long as Ialltoallv
+            blocking = not devices.aware_without_blocking
+        else:
+            blocking = may_block and self._job.transports.blocking_is_faster
         terms = Terms(
             GPU_BUDGET if all_on_gpu and not flags & OWN_BUDGET else self._host_budget,
             any_on_gpu=bool(flags & ON_GPU),
             all_on_gpu=all_on_gpu,
             mpi_sees_gpu=mpi_sees_gpu,
             dense=not flags & STRIDED,
-            collectives=possible and self._has_patterns,
+            collectives=self._has_patterns and (may_block or not blocking),
         )
         sub_meshes = yield from self._find_sub_meshes(terms, flags, cleanup)
         terms = terms._replace(collectives=sub_meshes is not None)

@@ -37,6 +37,9 @@ class Transports:
             ]
             raise ValueError(f"HPCSHARD_TRANSPORT has to be one for all, not {', '.join(settings)}")
         self.preference = PREFERENCES[wish]
+        # Open MPI tunes only its blocking collectives, whereas MPICH's Allgatherv takes three
+        # times as long as its Iallgatherv.
+        self.blocking_is_faster = job.mpi.get_vendor()[0] == "Open MPI"
         self.host_outboxes: HostOutboxes | None = None
         self.gpu_outboxes: GpuOutboxes | None = None
         if sharers.all() and self.preference in (AUTO, SHARED):

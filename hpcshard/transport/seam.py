@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,9 +24,9 @@ class Delivery:
     round: Round
     buffer: Array
     """The round's bytes, in memory that MPI may see."""
-    outgoing: list[Place] = field(default_factory=list)
-    incoming: list[Place] = field(default_factory=list)
-    payloads: list[Any] = field(default_factory=list)
+    outgoing: list[Place]
+    incoming: list[Place]
+    payloads: list[Any]
     """What MPI is to be given."""
     waiting: Waiting = NOTHING
     shared_bytes: int = 0
@@ -63,25 +64,10 @@ class Transport:
         """Settle all with the peers, before another transport's round or the end of the call."""
         yield from ()
 
-    def run_in_array(self, message: Message) -> tuple[int, int] | None:
-        """If MPI can use a message where it lies, return the array's number and the first byte."""
-        if not message.regions or any(r.array != message.regions[0].array for r in message.regions):
-            return None
-        array = self.arrays[message.regions[0].array]
-        if self.worker.exposed(array) is None:
-            return None
-        runs = [_run_of(array.shape, region.index) for region in message.regions]
-        first = end = runs[0][0]
-        for start, stop, count in runs:
-            if start != end or stop - start != count:
-                return None
-            end = stop
-        return message.regions[0].array, first * array.dtype.itemsize
-
-    def bytes_of_array(self, number: int, start: int, stop: int) -> Array:
-        """Return some bytes of an array that MPI can use as it is."""
-        whole: Any = self.worker.exposed(self.arrays[number])
-        return whole.reshape(-1).view(np.uint8)[start:stop]
+    def bytes_of_array(self, number: int, start: int, stop: int) -> Array | None:
+        """Return some bytes of one of the call's arrays, if MPI can use that as it is."""
+        whole = self.worker.exposed(self.arrays[number])
+        return None if whole is None else whole.reshape(-1).view(np.uint8)[start:stop]
 
 
 def settle(worker: Worker) -> Steps[None]:
@@ -91,9 +77,21 @@ def settle(worker: Worker) -> Steps[None]:
         yield NOTHING
 
 
-def _run_of(shape: Sequence[int], index: Sequence[Any]) -> tuple[int, int, int]:
-    """Return where a box starts and ends in its array's C order, and how many elements it has."""
-    first = last = 0
-    for extent, part in zip(shape, index, strict=False):
-        first, last = first * extent + part.start, last * extent + part.stop - 1
-    return first, last + 1, math.prod(part.stop - part.start for part in index[: len(shape)])
+def run_in_array(message: Message, arrays: Sequence[Array]) -> tuple[int, int] | None:
+    """If a message is one run of an array in C order, return the array and the run's first byte."""
+    if not message.regions:
+        return None
+    number, runs = message.regions[0].array, []
+    if any(region.array != number for region in message.regions):
+        return None
+    for region in message.regions:
+        first = last = 0
+        parts = region.index[: arrays[number].ndim]
+        for extent, part in zip(arrays[number].shape, parts, strict=True):
+            first, last = first * extent + part.start, last * extent + part.stop - 1
+        if last + 1 - first != math.prod(part.stop - part.start for part in parts):
+            return None
+        runs.append(range(first, last + 1))
+    if any(one.stop != other.start for one, other in itertools.pairwise(runs)):
+        return None
+    return number, runs[0].start * arrays[number].dtype.itemsize

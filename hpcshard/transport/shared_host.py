@@ -43,7 +43,7 @@ class SharedHost(Messages):
         self._borrowed: list[tuple[int, int, int]] = []
 
     def outgoing(self, delivery: Delivery, message: Message) -> tuple[Place, Any]:
-        own = self.exposed(message)
+        own = self.exposed(delivery, message)
         to_pack = own is None or self._outboxes.insisting
         if to_pack and (room := self._outboxes.take(message.peer, message.nbytes)):
             outbox, start, notice = room
