@@ -5,7 +5,7 @@ VENV ?= .venv
 # "auto" takes the site's MPI if there is one; "wheel" always installs MPICH into $(VENV).
 MPI ?= auto
 MPIEXEC ?= mpiexec
-TEST_RANKS ?= 1 2 3 4 8
+TEST_RANKS ?= 1 2 4 8
 BENCH_RANKS ?= 2
 # For parallel-h5py: the pkg-config name of a parallel HDF5. Set HDF5_DIR instead if there is none.
 HDF5_PKGCONFIG_NAME ?= $(if $(HDF5_DIR),,hdf5-openmpi)
@@ -16,6 +16,10 @@ PIP := python -m pip install --quiet --disable-pip-version-check
 RUN := export PATH="$(BIN):$$PATH" &&
 # One rank's failure aborts the others.
 ON_RANKS := python -m mpi4py -m pytest -x -q --color=no -p no:cacheprovider tests/ranks
+AGAIN := $(ON_RANKS) --repeat
+# For a mode of the form ranks:device:transport.
+ON_STANDIN = echo "stand-in, $$mode"; set -- $$(echo $$mode | tr : ' '); \
+	HPCSHARD_TRANSPORT=$$3 $(MPIEXEC) -n $$1 $(AGAIN) --device standin-$$2 || exit
 
 export MPIEXEC INPUT
 # Open MPI refuses root, and more ranks than cores, unless it is told otherwise.
@@ -26,36 +30,58 @@ export PRTE_MCA_rmaps_default_mapping_policy = :oversubscribe
 # Ranks that share cores need one BLAS thread each.
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: help run test test-nodes test-peers test-cupy test-mpio test-slow test-slurm test-gpu \
+.PHONY: help run test test-quick test-planning test-tools test-ranks test-standin test-transports \
+	test-nodes test-peers test-cupy test-mpio test-slow test-slurm test-gpu \
 	parallel-h5py bench bench-gpu lint docs clean
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
 help:
-	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "%-14s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "%-16s %s\n", $$1, $$2}'
 
 run: $(VENV)/.base ## Reshard and save on 4 ranks, restore on 3; INPUT=file takes your data
 	@$(RUN) sh jobs/roundtrip.sh "$$INPUT"
 
-test: $(VENV)/.extra-test ## The serial tests, then real ranks on the host and on the stand-in for CuPy
-	$(RUN) python -m pytest -q --ignore tests/ranks
-	$(RUN) for n in $(TEST_RANKS); do echo "$$n ranks"; $(MPIEXEC) -n $$n $(ON_RANKS) || exit; done
-	$(RUN) for mode in 2:staged 3:aware 2:mixed; do echo "stand-in, $$mode"; \
-		$(MPIEXEC) -n $${mode%:*} $(ON_RANKS) --device standin-$${mode#*:} || exit; done
+test: test-planning test-tools test-ranks test-standin ## The serial tests, then real ranks on the host and on the stand-in for CuPy
 
-test-nodes: $(VENV)/.extra-test ## 4 ranks on two "nodes" of this machine (MPICH only)
+test-quick: $(VENV)/.extra-test ## The planning tests, and one pass on 3 ranks: about a minute
+	$(RUN) python -m pytest -q tests/planning && $(MPIEXEC) -n 3 $(ON_RANKS)
+
+test-planning: $(VENV)/.extra-test
+	$(RUN) python -m pytest -q tests/planning
+
+test-tools: $(VENV)/.extra-test
+	$(RUN) python -m pytest -q tests/tools tests/launched
+
+test-ranks: $(VENV)/.extra-test
+	$(RUN) echo "3 ranks" && $(MPIEXEC) -n 3 $(ON_RANKS)
+	$(RUN) for n in $(TEST_RANKS); do echo "$$n ranks"; $(MPIEXEC) -n $$n $(AGAIN) || exit; done
+	$(RUN) echo "4 ranks, collectives" && HPCSHARD_TRANSPORT=collectives $(MPIEXEC) -n 4 $(AGAIN)
+
+test-standin: $(VENV)/.extra-test
+	$(RUN) python -m pytest -q tests/kernels --device standin-staged
+	$(RUN) for mode in 2:staged:auto 3:aware:collectives 2:staged:messages 2:mixed:auto; do $(ON_STANDIN); done
+
+test-transports: $(VENV)/.extra-test ## The rest of: every transport, on one node and on two, on the host and the stand-in (MPICH only)
+	$(RUN) for way in shared messages; do echo "one node, $$way"; \
+		HPCSHARD_TRANSPORT=$$way $(MPIEXEC) -n 2 $(AGAIN) || exit; done
+	$(RUN) for mode in 2:aware-blocking:shared; do $(ON_STANDIN); done
 	$(RUN) export MPIR_CVAR_NUM_CLIQUES=2 && $(MPIEXEC) -n 4 hpcshard doctor | grep "4 ranks on 2 nodes" && \
-		$(MPIEXEC) -n 4 $(ON_RANKS)
+		for way in 4:auto 3:collectives 3:shared 2:messages; do echo "two nodes, $$way"; \
+		HPCSHARD_TRANSPORT=$${way#*:} $(MPIEXEC) -n $${way%:*} $(AGAIN) || exit; done && \
+		for mode in 3:aware-blocking:auto 2:staged:collectives 3:staged:shared 2:aware:messages; do $(ON_STANDIN); done
+
+test-nodes: test-transports
 
 test-peers: $(VENV)/.extra-test $(VENV)/.extra-peers ## Compare results with torch.distributed and DTensor
 	$(RUN) for n in 3 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m peer || exit; done
 
-test-cupy: $(VENV)/.extra-test $(VENV)/.extra-cuda12 ## Without a GPU: names against the real CuPy, the examples, every fence
+test-cupy: $(VENV)/.extra-test $(VENV)/.extra-cuda12 $(VENV)/.extra-nvrtc ## Without a GPU: real CuPy's names, NVRTC, waits and launches, every fence
 	$(RUN) python -m pytest -q -m cupy tests/tools tests/launched
 
 test-mpio: $(VENV)/.extra-test parallel-h5py ## The checkpoint tests with both drivers; needs h5dump and h5repack
 	$(RUN) python -m pytest -q -m mpio tests/tools
-	$(RUN) for n in 1 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m "not peer" -k "checkpoint or damage or foreign or manager" || exit; done
+	$(RUN) for n in 1 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m "not peer" -k "checkpoint or damage or foreign or manager or replaced" || exit; done
 
 test-slow: $(VENV)/.extra-test ## Move and save more than 2 GiB; needs 16 GiB of memory
 	$(RUN) python -m pytest -q tests/launched -m "slow $$(test -e "$(VENV)/.parallel-h5py" || echo and not mpio)"
@@ -64,8 +90,9 @@ test-slurm: $(VENV)/.extra-test ## Submit jobs/ to a private SLURM; needs root, 
 	$(RUN) python -m pytest -q -m slurm tests/launched
 
 test-gpu: $(VENV)/.extra-test ## The tests on real CuPy; fails without a GPU
-	$(RUN) for mode in 1:gpu 2:gpu 4:gpu 2:gpu-staged; do \
-		$(MPIEXEC) -n $${mode%:*} $(ON_RANKS) --device $${mode#*:} || exit; done
+	$(RUN) python -m pytest -q tests/kernels --device gpu
+	$(RUN) for mode in 1:gpu:auto 2:gpu:auto 4:gpu:auto 3:gpu:collectives 2:gpu:messages 2:gpu-staged:messages; do \
+		set -- $$(echo $$mode | tr : ' '); HPCSHARD_TRANSPORT=$$3 $(MPIEXEC) -n $$1 $(ON_RANKS) --device $$2 || exit; done
 
 parallel-h5py: $(VENV)/.parallel-h5py ## Build h5py against the site's MPI and parallel HDF5
 
@@ -75,7 +102,7 @@ bench: $(VENV)/.extra-plot $(VENV)/.extra-peers ## Time hpcshard beside its peer
 	$(RUN) python -m benchmarks.report out/bench.png out/bench.json
 	$(RUN) python -m benchmarks.scale && python -m benchmarks.planners
 
-bench-gpu: $(VENV)/.base ## Time packing, reducing and resharding on a GPU
+bench-gpu: $(VENV)/.base ## Time packing, reducing, resharding and saving on a GPU
 	$(RUN) $(MPIEXEC) -n $(BENCH_RANKS) python -m benchmarks --json out/bench-gpu.json gpu
 
 lint: $(VENV)/.extra-lint ## ruff on all code, and mypy on the package

@@ -102,12 +102,14 @@ def size_of(tensors: dict[str, hs.DistTensor]) -> int:
 def timed(what: str, nbytes: int) -> Iterator[None]:
     hs.barrier()
     started = time.perf_counter()
-    yield
+    with hs.trace() as calls:
+        yield
     hs.barrier()
     seconds = time.perf_counter() - started
     size = f"{nbytes / 2**20:.1f} MiB" if nbytes >= 2**20 else f"{nbytes} bytes"
     speed = f"{nbytes / 2**20 / seconds:.1f} MiB/s"
     say(f"{hs.get_world_size()} ranks {what} {size} in {seconds * 1e3:.0f} ms ({speed})")
+    say(f"  transport: {', '.join(dict.fromkeys(call.transport for call in calls)) or 'none'}")
 
 
 def say(*words: object) -> None:

@@ -17,6 +17,11 @@ DEVICES = "cpu", *STANDINS, "gpu", "gpu-staged"
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=DEVICES, default="cpu")
+    parser.addoption(
+        "--repeat",
+        action="store_true",
+        help="leave out the tests of ranks/ that no rank count, device or transport affects",
+    )
 
 
 @pytest.hookimpl(trylast=True)
@@ -54,7 +59,10 @@ def pytest_runtest_logreport(report):
         print(f"\nrank {RANK}: FAILED {report.nodeid}\n{report.longreprtext}", file=sys.stderr)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("repeat"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("once")])
+        items[:] = [item for item in items if not item.get_closest_marker("once")]
     for item in items:
         if item.path.parent.name == "ranks":
             item.add_marker(pytest.mark.mpi)
@@ -84,8 +92,8 @@ def shared():
 
 @pytest.fixture
 def cases():
-    """The folder of recorded cases that may lie next to the checkout."""
+    """The folder of other projects' files that may lie next to the checkout."""
     folder = TESTS.parent.parent / "shared" / "cases"
     if not folder.is_dir():
-        pytest.skip("there are no recorded cases next to this checkout")
+        pytest.skip("there are no such files next to this checkout")
     return folder

@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
 STANDIN = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests' / 'standin'}", "HPCSHARD_DEVICE": "cuda"}
 PRELUDE = "import os, signal, sys, threading, time\nimport numpy as np\nimport hpcshard as hs\n"
 

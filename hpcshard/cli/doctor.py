@@ -14,6 +14,7 @@ import numpy as np
 import hpcshard as hs
 
 from ..device.arrays import on_host
+from ..device.selection import can_tell_awareness
 from ..runtime import environment
 from ..runtime.job import Job, current_job
 from ..runtime.library import library_name
@@ -46,6 +47,8 @@ def doctor(args: argparse.Namespace) -> int:
             findings["exchange"] = _guarded(
                 _exchange, "try HPCSHARD_CUDA_AWARE=0 or HPCSHARD_DEVICE=cpu"
             )
+            if job.devices.any_gpu:
+                findings["CUDA IPC"] = _guarded(_ipc, "try HPCSHARD_SHARED_MEMORY=0")
             remedy = "pass a --directory that all nodes share and may write to"
             findings["write"] = _guarded(lambda: _write(args.directory), remedy)
     if job is None or job.rank == 0:
@@ -102,13 +105,15 @@ def _awareness() -> Finding:
     devices = current_job().devices
     if devices.gpu is None:
         return Finding("ok", "not needed without a GPU")
-    if current_job().devices.aware:
+    if devices.aware:
         return Finding("ok", "GPU buffers go straight to MPI")
     remedy = (
         "load an MPI built with CUDA; "
         "on Cray set MPICH_GPU_SUPPORT_ENABLED=1, on MVAPICH MVP_ENABLE_GPU=1"
     )
-    return Finding("note", "no, so GPU buffers pass through pinned host memory", remedy)
+    if not can_tell_awareness(*current_job().mpi.get_vendor()):
+        remedy = "this Open MPI cannot say whether it is; if so, set HPCSHARD_CUDA_AWARE=1"
+    return Finding("note", "no, so GPU buffers reach MPI through pinned host memory", remedy)
 
 
 def _hdf5() -> Finding:
@@ -137,8 +142,23 @@ def _check_columns(x: hs.DistTensor) -> None:
 
 def _exchange() -> Finding:
     mesh, x = _numbered()
-    _check_columns(hs.reshard(x, mesh, [hs.Shard(1)]))
-    return Finding("ok", f"8 MiB resharded on {x.device}")
+    with hs.trace() as calls:
+        columns = hs.reshard(x, mesh, [hs.Shard(1)])
+    _check_columns(columns)
+    return Finding("ok", f"8 MiB resharded on {x.device}; transport: {calls[0].transport}")
+
+
+def _ipc() -> Finding:
+    outboxes = current_job().transports.gpu_outboxes
+    if outboxes is None:
+        return Finding("note", "turned off by HPCSHARD_SHARED_MEMORY or HPCSHARD_TRANSPORT")
+    hs.exchange_halo(_numbered()[1], 1)  # across nodes, the reshard was a collective
+    if outboxes.failure:
+        remedy = "let each rank see all GPUs of its node; with srun, --gpus-per-node does that"
+        return Finding("note", f"no, so GPU arrays go as messages: {outboxes.failure}", remedy)
+    if not outboxes.in_use:
+        return Finding("ok", "not needed: rank 0 has no neighbour, or some rank has no GPU")
+    return Finding("ok", "the ranks of a node read each other's GPU memory")
 
 
 def _write(directory: str) -> Finding:

@@ -108,11 +108,11 @@ class CudaWorker:
 
     def _launch(self, recipe: Recipe, addresses: list[int], places: Sequence[Place]) -> None:
         """Do the boxes that are on the GPU. Messages in pinned memory pass through a copy."""
-        if recipe.staging_bytes:
+        if recipe.uploads or recipe.downloads:
             wire = next(place[0] for place in places if place and on_host(place[0]))
-            if self._staging is None or self._staging.size < recipe.staging_bytes:
+            if self._staging is None or self._staging.size < wire.size:
                 self._staging = None  # freed first, so that there never are both
-                self._staging = cupy.empty(recipe.staging_bytes, np.uint8)
+                self._staging = cupy.empty(wire.size, np.uint8)
         for part in recipe.uploads:
             self._staging[part].set(wire[part])
         launches = recipe.launches(addresses)

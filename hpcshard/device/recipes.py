@@ -74,7 +74,6 @@ class Recipe:
             (written if type(op.target) is Span else read).extend(pinned)
             self._boxes.append(self._box(op, arrays, places))
         self.uploads, self.downloads = _joined(read), _joined(written)
-        self.staging_bytes = max((part.stop for part in self.uploads + self.downloads), default=0)
         self._twins = [
             (number, *box.views[0][:2], *box.views[1][:2])
             for number, box in enumerate(self._boxes)

@@ -46,6 +46,11 @@ class GpuOutboxes:
         self._claims: list[range] = []
         self._lock = threading.Lock()
 
+    @property
+    def in_use(self) -> bool:
+        """Whether this rank has passed a trial with any neighbour."""
+        return any(self._sizes.values()) and bool(self.blocks.peers)
+
     def connect(
         self, channel: Channel, near: Sequence[int], worker: Worker
     ) -> Steps[tuple[int, str]]:

@@ -84,38 +84,119 @@ def test_without_a_gpu_the_host_is_the_quiet_default(before, env, message):
         assert status and re.search(f"device 'cuda' is not available.*{message}", output)
 
 
-def fences():
-    """List every statement that waits for the GPU, or makes one stream wait for another."""
-    waits = re.compile(
-        r"^ +(\S+\.(synchronize|wait_event)\(.*|while (fence is not None and )?not fence.done:)$",
-        re.M,
-    )
-    return [
-        pytest.param(path, found.span(1), id=f"{path.name}:{found[1][:40]}")
-        for path in sorted((ROOT / "hpcshard").rglob("*.py"))
-        for found in waits.finditer(path.read_text())
-    ]
+def test_open_mpi_4_is_not_taken_at_its_word():
+    says_yes = "import hpcshard.device.selection as s; s.ask_library = lambda name: 1; "
+    vendor = "from mpi4py import MPI; MPI.get_vendor = lambda: ('Open MPI', (%d, 1, 4))"
+    assert shown(None, says_yes + vendor % 4) == ["0 cuda (0, False)"]
+    assert shown(None, says_yes + vendor % 4, HPCSHARD_CUDA_AWARE="1") == ["0 cuda (0, True)"]
+    assert shown(None, says_yes + vendor % 5) == ["0 cuda (0, True)"]
+
+
+ONE_RANK = "if os.environ.get('PMI_RANK', os.environ.get('OMPI_COMM_WORLD_RANK')) == '1': "
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("no handle", "CUDA error 801"), ("no access", "CUDA error 217"), ("stale", "wrong values")],
+)
+def test_if_cuda_ipc_fails_on_one_rank_all_use_messages_with_one_warning(fault, reason):
+    text = f"""
+        import warnings; warnings.simplefilter("always")
+        {ONE_RANK}os.environ["STANDIN_IPC"] = {fault!r}
+        mesh, whole = hs.create_mesh({{"x": -1}}), np.arange(90.0).reshape(9, 10)
+        with hs.trace() as calls:
+            for ranks in mesh, mesh, mesh[1:]:
+                y = hs.reshard(hs.shard_tensor(whole, ranks, [hs.Shard(0)]), ranks, [hs.Shard(1)])
+                assert y.local is None or (y.local.get() == whole[y.box]).all()
+        assert {{call.transport for call in calls}} == {{"messages"}}
+        from hpcshard.cli import main
+        main(["doctor"])
+    """
+    output = succeed(3, *code(text), env=STANDIN)
+    assert len(re.findall(f"cannot use CUDA IPC.*rank 1 failed with.*{reason}", output)) == 1
+    assert re.search(f"note +CUDA IPC +no, so GPU arrays go as messages.*{reason}", output)
+    assert "transport: messages" in output
+
+
+def test_doctor_shows_cuda_ipc_and_a_small_card_gets_a_small_outbox():
+    text = """
+        from hpcshard.cli import main
+        from hpcshard.runtime.job import current_job
+        main(["doctor"])
+        assert current_job().transports.gpu_outboxes.blocks.own.size >> 20 == 64 + 1
+    """
+    output = succeed(2, *code(text), env=STANDIN | {"STANDIN_GPU_BYTES": str(2 << 30)})
+    assert "on cuda; transport: shared" in output and re.search("ok +CUDA IPC +the ranks", output)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("HPCSHARD_TRANSPORT", "nccl", "must be one of auto, collectives, shared, messages"),
+        ("HPCSHARD_TRANSPORT", " Shared", "auto on rank 0, shared on rank 1"),
+        ("HPCSHARD_GPU_OUTBOX_MIB", "1G", "must be a whole number"),
+    ],
+)
+def test_a_bad_setting_on_one_rank_fails_the_start_on_all(name, value, message):
+    text = f"""
+        {ONE_RANK}os.environ[{name!r}] = {value!r}
+        try:
+            hs.init()
+        except ValueError as error:
+            os.write(1, f"{{error}}\\n".encode())
+        os.environ.pop({name!r}, None)
+        hs.barrier()
+    """
+    assert succeed(2, *code(text), env={"HPCSHARD_TRANSPORT": None}).count(message) == 2
+
+
+WAITS = re.compile(
+    r"^ +(\S+\.(synchronize|wait_event)\(.*|while .*not fence.done:|yield from settle\(.*)$", re.M
+)
+# For each wait in a file, in order: the test that needs it, and the transport.
+NEEDED_BY = {
+    "device/cuda.py": [("async_save", "auto"), ("conversion_tables", "auto")],
+    "device/cuda_worker.py": [
+        ("buffers_are_not_reused and larger", "messages"),
+        ("buffers_are_not_reused and equal", "messages"),
+        ("buffers_are_not_reused and host", "messages"),
+        ("pinned_array", "auto"),
+    ],
+    "execute/call.py": [("task_keeps_its_stream", "messages")],
+    "execute/executor.py": [("ordered_after", "auto")],
+    "transport/gpu_outboxes.py": [("ordered_after", "auto")],
+    "transport/seam.py": [("task_keeps_its_stream", "messages")],
+    "transport/shared_gpu.py": [("left_alone and one", "auto")],
+}
+RECEIPTS = {
+    "[*requests, *earlier_requests], [*peers, *earlier_peers]": ("requests, peers", "many"),
+    "yield from self.channel.wait(self._exchange_receipts())": ("self._exchange_receipts()", "one"),
+}
+
+
+def mutants():
+    """Leave out, in turn, every wait for the GPU and every wait for a reader of an outbox."""
+    for path in sorted((ROOT / "hpcshard").rglob("*.py")):
+        text, name = path.read_text(), str(path.relative_to(ROOT / "hpcshard"))
+        pairs = zip(WAITS.finditer(text), NEEDED_BY.get(name, []), strict=True)
+        for number, (found, needed_by) in enumerate(pairs):
+            nothing = "while False:" if found[1].startswith("while") else "yield from ()"
+            nothing = nothing if "yield" in found[1] or "while" in found[1] else "pass"
+            mutant = text[: found.start(1)] + nothing + text[found.end(1) :]
+            yield pytest.param(name, mutant, *needed_by, id=f"{name}:{number}")
+    name = "transport/shared_gpu.py"
+    for wait, (without, case) in RECEIPTS.items():
+        mutant = (ROOT / "hpcshard" / name).read_text().replace(wait, without)
+        yield pytest.param(name, mutant, f"left_alone and {case}", "auto", id=f"receipts:{case}")
 
 
 @pytest.mark.cupy
-@pytest.mark.parametrize(("path", "span"), fences())
-def test_removing_any_fence_fails_a_test(tmp_path, path, span):
-    for name in ("hpcshard", "tests"):
-        shutil.copytree(ROOT / name, tmp_path / name)
-    shutil.copy(ROOT / "setup.cfg", tmp_path)
-    text, (start, stop) = path.read_text(), span
-    nothing = "while False:" if text[start:stop].startswith("while") else "pass"
-    (tmp_path / path.relative_to(ROOT)).write_text(text[:start] + nothing + text[stop:])
-    args = (
-        "-m",
-        "mpi4py",
-        "-m",
-        "pytest",
-        "-x",
-        "--device=standin-staged",
-        "tests/ranks/test_device.py",
-    )
-    status, output = launch(
-        2, *args, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path), "HPCSHARD_DEVICE": None}
-    )
-    assert status and "Arrays are not equal" in output, output
+@pytest.mark.parametrize(("name", "mutant", "test", "transport"), list(mutants()))
+def test_removing_any_fence_fails_a_test(tmp_path, name, mutant, test, transport):
+    shutil.copytree(ROOT / "hpcshard", tmp_path / "hpcshard")
+    (tmp_path / "hpcshard" / name).write_text(mutant)
+    runner = "import hpcshard, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    args = "-x", "--device=standin-staged", ROOT / "tests/ranks/test_device.py", "-k", test
+    env = {"PYTHONPATH": str(tmp_path), "HPCSHARD_DEVICE": None, "HPCSHARD_TRANSPORT": transport}
+    status, output = launch(2, "-m", "mpi4py", *code(runner), *args, cwd=tmp_path, env=env)
+    assert status and re.search("Arrays are not equal|exchange gave wrong values", output), output

@@ -7,6 +7,7 @@ import random
 import numpy as np
 import oracle
 import pytest
+from launching import DATA
 
 import hpcshard as hs
 from hpcshard.layout.mesh import row_major_mesh
@@ -17,7 +18,7 @@ MESH = hs.ProcessMesh([[2, 4, 5], [0, 1, 3]], ["x", "y"])
 R, S0, S1 = hs.Replicate(), hs.Shard(0), hs.Shard(1)
 
 
-def test_meshes_behave_as_paddles(cases):
+def test_meshes_behave_as_paddles():
     def decode(arg):
         if not isinstance(arg, dict):
             return arg
@@ -33,7 +34,7 @@ def test_meshes_behave_as_paddles(cases):
         method = {"getitem": "__getitem__", "eq": "__eq__"}.get(case["op"], case["op"])
         return mesh if method == "construct" else getattr(mesh, method)(*args)
 
-    for case in json.loads((cases / "paddle_meshes.json").read_text())["cases"]:
+    for case in json.loads((DATA / "paddle_meshes.json").read_text())["cases"]:
         if "rank" in case:  # these run on 32 real ranks
             continue
         if case["expect"] == "error":

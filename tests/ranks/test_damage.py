@@ -14,6 +14,8 @@ from job import LAST, RANK, S0, S1, SIZE, WORLD, check_tensor, line
 
 import hpcshard as hs
 
+pytestmark = pytest.mark.once
+
 WHOLE = oracle.numbered((1200, 1000))
 
 

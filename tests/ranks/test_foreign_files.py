@@ -12,6 +12,8 @@ from job import RANK, S0, S1, WORLD, R, check, check_tensor, grid, line
 
 import hpcshard as hs
 
+pytestmark = pytest.mark.once
+
 WHOLE = oracle.numbered((3, 900, 700), "float32")
 
 

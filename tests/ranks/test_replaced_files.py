@@ -12,6 +12,8 @@ from job import RANK, S1, check_tensor, line
 
 import hpcshard as hs
 
+pytestmark = pytest.mark.once
+
 OLD = oracle.numbered((1200, 1000))
 CHANGED = "it changed while it was being read"
 

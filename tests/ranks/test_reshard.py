@@ -23,6 +23,7 @@ from job import (
     ranks,
     tensor,
 )
+from launching import DATA
 
 import hpcshard as hs
 from hpcshard.device.selection import device_named
@@ -218,13 +219,13 @@ def test_memory_stays_within_the_budget():
 
 
 @ranks(2)
-def test_paddles_own_cases(cases):
+def test_paddles_own_cases():
     def layout(case, side):
         ids = np.array(case[f"{side}_mesh"])
         placements = parse_placements(",".join(case[f"{side}_placements"]))
         return hs.Layout(case["shape"], hs.ProcessMesh(ids, ["x", "y"][: ids.ndim]), placements)
 
-    for case in json.loads((cases / "paddle_reshards.json").read_text())["cases"]:
+    for case in json.loads((DATA / "paddle_reshards.json").read_text())["cases"]:
         scenario = oracle.Scenario(layout(case, "src"), layout(case, "dst"), "float32")
         y = hs.reshard(start(scenario), scenario.dst.mesh, scenario.dst.placements)
         check(y.local, scenario.after(RANK))

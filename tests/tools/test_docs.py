@@ -32,5 +32,5 @@ def test_the_examples_in_docstrings():
 
 
 def test_the_gpu_benchmark_runs_on_the_stand_in():
-    text = "from benchmarks.gpu import gpu; assert len(list(gpu(side=32, rounds=1))) == 10"
+    text = "from benchmarks.gpu import gpu; assert len(list(gpu(side=32, rounds=1))) == 13"
     succeed(2, *code(text), env=STANDIN)

@@ -6,6 +6,7 @@ kernels run from their real source. STANDIN_GPUS is the number of GPUs. With STA
 lacks bfloat16, and with "stored" it cannot compile kernels for it.
 """
 
+import ctypes
 import operator
 import os
 import sys
@@ -32,6 +33,14 @@ def _storable(dtype):
     return dtype
 
 
+class _Pointer:
+    def __init__(self, data):
+        self._data, self.ptr = data, data.ctypes.data
+
+    def copy_from_device_async(self, src, size):
+        cuda.get_current_stream()._add(lambda: ctypes.memmove(self.ptr, src.ptr, size))
+
+
 class ndarray:
     __hash__ = None
 
@@ -55,7 +64,7 @@ class ndarray:
     nbytes = property(lambda self: self._data.nbytes)
     real = property(lambda self: self._view(self._data.real))
     T = property(lambda self: self.transpose())
-    data = property(lambda self: types.SimpleNamespace(ptr=self._data.ctypes.data))
+    data = property(lambda self: _Pointer(self._data))
     flags = property(lambda self: types.SimpleNamespace(c_contiguous=self._data.flags.c_contiguous))
 
     @property

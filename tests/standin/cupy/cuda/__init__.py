@@ -5,7 +5,8 @@ from collections import deque
 
 import numpy as np
 
-from .._memory import busy_streams, counts, empty_pinned
+from .. import _memory
+from .._memory import busy_streams, counts
 from . import compiler, function, nvtx, runtime
 
 __all__ = ["compiler", "function", "nvtx", "runtime"]
@@ -120,7 +121,7 @@ class MemoryPointer:
 
 class PinnedMemory:
     def __init__(self, size):
-        self.size, self._data = size, empty_pinned(size, np.uint8)
+        self.size, self._data = size, _memory.empty_pinned(size, np.uint8)
 
 
 def PinnedMemoryPointer(mem, offset):
