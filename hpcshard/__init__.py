@@ -8,18 +8,7 @@ from .checkpoint.load_into import load_into
 from .checkpoint.manager import CheckpointManager
 from .checkpoint.save import save
 from .checkpoint.state import PerRank
-from .execute.tracing import trace
-from .layout.dist_attr import DistAttr
-from .layout.layout import Layout
-from .layout.mesh import ProcessMesh, create_mesh, get_mesh, set_mesh
-from .layout.placements import Partial, ReduceOp, Replicate, Shard
-from .plan.reshard_plan import ReshardPlan, plan_reshard
-from .runtime import shutdown as _shutdown
-from .runtime.agreement import RankError
-from .runtime.tasks import Task
-from .startup import init
-from .storage.files import CheckpointError
-from .tensor.collectives import (
+from .collectives.arrays import (
     all_gather_into_tensor,
     all_reduce,
     barrier,
@@ -27,6 +16,24 @@ from .tensor.collectives import (
     reduce,
     reduce_scatter_tensor,
 )
+from .collectives.groups import get_local_rank, get_rank, get_world_size
+from .collectives.lists import all_gather, all_to_all, reduce_scatter
+from .collectives.point_to_point import recv, send
+from .compute.products import matmul
+from .compute.random import random
+from .compute.shard_op import shard_op
+from .execute.tracing import trace
+from .layout.dist_attr import DistAttr
+from .layout.layout import Layout
+from .layout.mesh import ProcessMesh, create_mesh, get_mesh, set_mesh
+from .layout.placements import Partial, ReduceOp, Replicate, Shard
+from .plan.reshard_plan import ReshardPlan, plan_reshard
+from .program.program import Program
+from .runtime import shutdown as _shutdown
+from .runtime.agreement import RankError
+from .runtime.tasks import Task
+from .startup import init
+from .storage.files import CheckpointError
 from .tensor.creation import (
     dtensor_from_fn,
     dtensor_from_local,
@@ -36,15 +43,8 @@ from .tensor.creation import (
     zeros,
 )
 from .tensor.dist_tensor import DistTensor
-from .tensor.groups import get_local_rank, get_rank, get_world_size
 from .tensor.halo import exchange_halo
-from .tensor.lists import all_gather, all_to_all, reduce_scatter
-from .tensor.point_to_point import recv, send
-from .tensor.products import matmul
-from .tensor.program import Program
-from .tensor.random import random
 from .tensor.reshard import reshard, reshard_many, unshard_dtensor
-from .tensor.shard_op import shard_op
 
 __version__ = "0.1.0"
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..collectives.groups import GroupLike, as_group
 from ..device.host import HOST
 from ..device.seam import Array, Device
 from ..device.selection import device_named
@@ -26,7 +27,6 @@ from ..storage.formats import open_reader, reader_from_text, reader_to_text, rea
 from ..storage.hdf5 import Hdf5Reader, has_parallel_hdf5
 from ..storage.progress import progress_bar
 from ..tensor.dist_tensor import DistTensor
-from ..tensor.groups import GroupLike, as_group
 from .background import finish_background_work
 from .merging import Merger
 from .ranks import FileRanks, check_driver

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..collectives.groups import GroupLike
 from ..device.arrays import as_array
 from ..plan.reshard_plan import ReshardPlan
 from ..storage.contents import DEEPEST, ArrayEntry, ContainerEntry, Entry, Keys
 from ..storage.files import CheckpointError
 from ..storage.names import matches, plain, shown
 from ..tensor.dist_tensor import DistTensor
-from ..tensor.groups import GroupLike
 from .load import Loading
 from .rules import Selector, chosen, shape_of
 from .state import PerRank, as_key, has_data, walk

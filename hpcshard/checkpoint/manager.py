@@ -17,14 +17,14 @@ from typing import Any
 
 import numpy as np
 
+from ..collectives.arrays import all_reduce
+from ..collectives.groups import GroupLike, as_group
 from ..execute.call import together
 from ..layout.values import as_int
 from ..runtime.agreement import agree
 from ..runtime.tasks import Task
 from ..storage.files import CheckpointError, as_path
 from ..storage.sink import TEMPORARY
-from ..tensor.collectives import all_reduce
-from ..tensor.groups import GroupLike, as_group
 from .background import finish_background_work
 from .deadline import Deadline, slurm_seconds_left
 from .load import load

@@ -9,8 +9,8 @@ import xxhash
 from ..runtime.agreement import compare, list_errors
 from ..runtime.cartesian import cartesian_comm
 from ..runtime.channel import Channel
+from ..runtime.pooling import Answers, pool_answers, receive_bytes, send_bytes
 from ..runtime.ranks import name_ranks
-from ..runtime.survey import Answers, receive_bytes, send_bytes, survey
 from ..storage.files import CheckpointError, reason
 from ..storage.hdf5 import Datasets, has_parallel_hdf5
 
@@ -51,7 +51,7 @@ class FileRanks:
         """Pool what the ranks have to say, or raise on all if any has failed."""
         if self.failure:
             mine = {_FAILURE: reason(self.failure)}
-        answers = self.channel.run(self.operation, survey(self.channel, mine))
+        answers = self.channel.run(self.operation, pool_answers(self.channel, mine))
         if _FAILURE in answers:
             failures = answers[_FAILURE]
             text = list_errors(failures)

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ..collectives.groups import Group, GroupLike, as_group
 from ..device.arrays import as_data, on_host, snapshot
 from ..device.seam import Array
 from ..execute.tracing import as_one_call
 from ..layout.layout import Layout, pending_op
+from ..layout.placements import resolved
 from ..plan.boxes import blocks
 from ..plan.steps import slices
 from ..runtime.agreement import agree, object_to
@@ -25,8 +27,6 @@ from ..storage.formats import sink_for
 from ..storage.names import paths_of, shown
 from ..storage.native import NativeSink
 from ..tensor.dist_tensor import DistTensor
-from ..tensor.elementwise import resolved
-from ..tensor.groups import Group, GroupLike, as_group
 from .background import BackgroundTask, finish_background_work
 from .merging import Merger
 from .ranks import FileRanks, check_driver

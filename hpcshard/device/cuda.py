@@ -67,7 +67,7 @@ class Cuda:
         return cupy.take(self._table(to)[1], index).view(self.storage(to))
 
     def matmul(self, left: Array, right: Array, dtypes: tuple[DType, DType], to: DType) -> Array:
-        # CuPy 14 does only products of two matrices in bfloat16; batched ones may crash.
+        # CuPy 14 does only products of two matrices in bfloat16; stacks of them may crash.
         if {*dtypes, to} == {_BFLOAT16} and right.ndim == 2 and self._computes_bfloat16:
             rows = left.reshape(math.prod(left.shape[:-1]), left.shape[-1])
             return cupy.matmul(rows, right).reshape(*left.shape[:-1], right.shape[1])

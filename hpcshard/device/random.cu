@@ -1,4 +1,4 @@
-// Random values that are a function of the seed and the global index, as in tensor/random.py.
+// Random values that are a function of the seed and the global index, as in compute/random.py.
 // Define AXES and KIND first.
 
 struct Request {

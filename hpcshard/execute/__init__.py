@@ -1,1 +1,1 @@
-"""The executor: it runs a schedule on real arrays, over MPI."""
+"""Operations, and the executor that runs their schedules on real arrays."""

@@ -122,6 +122,11 @@ def on_axis(shard: Shard, axis: int) -> Shard:
     return Shard(axis, sizes=shard.sizes, sections=shard.sections, order=shard.order)
 
 
+def resolved(placements: Iterable[Placement]) -> list[Placement]:
+    """Replace each Partial with Replicate."""
+    return [Replicate() if isinstance(p, Partial) else p for p in placements]
+
+
 def format_placements(placements: Iterable[Placement]) -> str:
     """Write placements in the short form that `parse_placements` reads."""
     return f"[{', '.join(map(str, placements))}]"

@@ -99,7 +99,11 @@ class Move:
         receivers = wanted.ranks.ravel()
         rows = row_of[receivers]
         common = np.minimum(held.hi[rows], wanted.hi) - np.maximum(held.lo[rows], wanted.lo)
-        meet = (rows >= 0) & (held.kept[rows] == wanted.kept) & (held.team[rows] == wanted.team)
+        meet = (
+            (rows >= 0)
+            & (held.kept[rows] == wanted.kept)
+            & (held.subgroup[rows] == wanted.subgroup)
+        )
         own = np.zeros_like(row_of)
         own[receivers] = np.where(meet, common.clip(0).prod(axis=1), 0)
         return own

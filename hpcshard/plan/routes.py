@@ -21,12 +21,12 @@ from ..layout.dtypes import IDENTITIES, DType, accumulator
 from ..layout.layout import Ints, Layout, pending_op
 from ..layout.placements import Partial
 from ..layout.values import Shape
-from . import teams
+from . import trees
 from .moves import Move
 from .schedule import DEFAULT_BUDGET
 from .steps import Copy, Fill, LocalSteps, Reduction, Region, Route, bundle_limit, weight_of
 from .tables import INPUT, OUTPUT, Table, table_of
-from .teams import RADIX, Level
+from .trees import RADIX, Level
 
 SMALL = 8192
 """A message of fewer bytes costs mostly latency, so it pays to send fewer."""
@@ -82,9 +82,9 @@ class Spread:
         self.width = max(sources, cell_bytes // SMALL)
         self._cells, self._dtype, self._nodes, self._sources = cells, dtype, nodes, sources
         self._axes = _axes_to_cut(cells, cells.replicas, first_axes)
-        cells, node = teams.by_node(cells, nodes)
+        cells, node = trees.by_node(cells, nodes)
         self._members = cells.per_replica()
-        self.levels = teams.spreading_levels(node, gradual=self.small)
+        self.levels = trees.spreading_levels(node, gradual=self.small)
 
     def start(self, senders: int) -> int:
         """Return the last level that so many senders can serve directly."""
@@ -100,14 +100,14 @@ class Spread:
                 break
         return start
 
-    def table(self, level: Level, teams_of: Level | None = None) -> Table:
-        """Make the table of a level's parts, with its rows confined to the teams of a level."""
+    def table(self, level: Level, subgroups_of: Level | None = None) -> Table:
+        """Make the table of a level's parts, with its rows confined to the subgroups of a level."""
         members = self._members
-        if teams_of is not None:
-            members = replace(members, team=teams.team_ids(teams_of))
+        if subgroups_of is not None:
+            members = replace(members, subgroup=trees.subgroup_ids(subgroups_of))
         if level is self.levels[-1]:
             return members
-        return teams.parts_of(members, teams.team_ids(level), self.width, self._axes)
+        return trees.parts_of(members, trees.subgroup_ids(level), self.width, self._axes)
 
     def moves(self, first: int, source: Sequence[Table]) -> list[Move]:
         """List the moves from level ``first`` on, for ranks that also have ``source``."""
@@ -153,7 +153,7 @@ class _Chain:
         readers, first_axes = _overlap(self.cells, terms)
         width = max(readers, cell_bytes // SMALL)
         steps = list(
-            teams.merging_levels(terms, width, _axes_to_cut(terms, terms.terms, first_axes))
+            trees.merging_levels(terms, width, _axes_to_cut(terms, terms.terms, first_axes))
         )
         for depth, (held, wanted) in enumerate(steps, start=1):
             last = depth == len(steps)
@@ -189,32 +189,32 @@ class _Chain:
 
     def deliver(self) -> None:
         replicas = self.cells.replicas
-        direct = Move(
+        in_one = Move(
             self.held, self.cells.per_replica(), self.dtype, self.reduction, replicas, self.nodes
         )
-        if replicas == 1 or self._each_replica_reduces(direct):
-            self.moves.append(direct)
+        if replicas == 1 or self._each_replica_reduces(in_one):
+            self.moves.append(in_one)
             return
         sources, first_axes = _overlap(self.held, self.cells)
         spread = Spread(self.cells, self.dtype, self.nodes, sources, first_axes)
         first = 0 if self.reduction else spread.start(len(np.unique(self.held.ranks)))
         level = spread.levels[first]
-        self.moves.append(replace(direct, wanted=spread.table(level), copies=level.count))
+        self.moves.append(replace(in_one, wanted=spread.table(level), copies=level.count))
         self.moves += spread.moves(first, [] if self.reduction else [self.held])
 
-    def _each_replica_reduces(self, direct: Move) -> bool:
+    def _each_replica_reduces(self, in_one: Move) -> bool:
         """Tell whether one exchange of whole terms beats two of parts, and is safe."""
         if self.reduction is None or self.cells.replicas > RADIX:
             return False
         op, kind = self.reduction.op, self.dtype.kind
         # Others' bits depend on the code path: fused complex products, the sign of max(0, -0).
         same_bits = kind in "biu" or op == "sum" or (kind != "c" and op in ("prod", "avg"))
-        nbytes = direct.wanted.heaviest * self.reduction.terms * self.dtype.itemsize
+        nbytes = in_one.wanted.heaviest * self.reduction.terms * self.dtype.itemsize
         # In place, all of a term must have left before the result overwrites it: one round.
         return (
             same_bits
             and nbytes <= _TINY_REDUCTION
-            and weight_of(direct) <= bundle_limit(self.budget)
+            and weight_of(in_one) <= bundle_limit(self.budget)
         )
 
     def _fits(self, shape: Shape, *dtypes: DType) -> bool:

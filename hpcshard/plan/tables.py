@@ -33,7 +33,7 @@ class Table:
     """What to add to a global index to get the local one."""
     kept: Ints
     """Which term of a Partial that moves unreduced, or which sub-mesh. Only equal ones meet."""
-    team: Ints
+    subgroup: Ints
     """Confines a move to groups of ranks. Only rows with equal values meet."""
 
     def __len__(self) -> int:
@@ -68,7 +68,7 @@ class Table:
 
     def take(self, rows: Any, **changes: Any) -> Table:
         """Select rows; ``changes`` replace whole fields."""
-        names = {"ranks", "lo", "hi", "shift", "kept", "team"} - changes.keys()
+        names = {"ranks", "lo", "hi", "shift", "kept", "subgroup"} - changes.keys()
         return replace(self, **{name: getattr(self, name)[rows] for name in names}, **changes)
 
     def filled(self) -> Table:
@@ -99,7 +99,7 @@ class Table:
     def meeting(self, other: Table, row: int) -> tuple[Ints, Ints, Ints]:
         """Find the rows that intersect a row of another table, and each intersection's corners."""
         lo, hi = other.lo[row], other.hi[row]
-        meets = (self.kept == other.kept[row]) & (self.team == other.team[row])
+        meets = (self.kept == other.kept[row]) & (self.subgroup == other.subgroup[row])
         for axis in range(len(lo)):
             meets &= (self.lo[:, axis] < hi[axis]) & (self.hi[:, axis] > lo[axis])
         rows = np.flatnonzero(meets)

@@ -12,8 +12,8 @@ import numpy as np
 import xxhash
 
 from .channel import Channel
+from .pooling import Answers, pool_answers
 from .ranks import Runs, from_runs, name_ranks
-from .survey import Answers, survey
 from .tasks import Steps
 
 Facts = Mapping[str, str]
@@ -153,13 +153,15 @@ def explain(channel: Channel, facts: Facts, offer: str = "") -> Steps[None]:
     It returns only if the reason is that some ranks `ask`. They have then been given ``offer``,
     and the comparison is to be repeated.
     """
-    _raise_any_fault(facts["operation"], (yield from survey(channel, {**facts, _OFFER: offer})))
+    _raise_any_fault(
+        facts["operation"], (yield from pool_answers(channel, {**facts, _OFFER: offer}))
+    )
 
 
 def ask(channel: Channel, operation: str, offer: str) -> Steps[list[str]]:
     """Take part in a call's check without knowing all its facts, and learn the others' offers."""
     yield from compare(channel, _OBJECTION)
-    answers = yield from survey(channel, {"operation": operation, _ASKS: "", _OFFER: offer})
+    answers = yield from pool_answers(channel, {"operation": operation, _ASKS: "", _OFFER: offer})
     _raise_any_fault(operation, answers)
     return list(answers[_OFFER])
 
@@ -172,7 +174,7 @@ def object_to(channel: Channel, operation: str, error: Exception) -> Steps[NoRet
     yield from compare(channel, _OBJECTION)
     kind = type(error).__name__
     mine = {"operation": operation, _KIND: kind, _ERROR: f"{kind}: {error}"}
-    answers = yield from survey(channel, mine)
+    answers = yield from pool_answers(channel, mine)
     if len(from_runs(answers[_KIND][kind])) == channel.size:
         raise error
     raise RankError(f"{operation}: {list_errors(answers[_ERROR])}") from error

@@ -1,1 +1,1 @@
-"""Distributed tensors, and everything that users call on arrays."""
+"""Distributed tensors: making them, resharding them, and their halos."""

@@ -32,12 +32,12 @@ from ..layout.values import Shape, ShapeLike, as_int, as_shape
 from ..runtime.agreement import agree
 from ..runtime.channel import Channel, channel_among, check_in_job
 from ..runtime.job import current_job
+from ..runtime.pooling import Answers, pool_answers
 from ..runtime.ranks import from_runs
-from ..runtime.survey import Answers, survey
 from ..runtime.tasks import Steps
 from .dist_tensor import DistTensor, handle
-from .launch import launch
-from .moving import ALONE, Ready, prepare
+from .handles import launch
+from .preparation import ALONE, Ready, prepare
 
 Mesh = ProcessMesh | DistAttr
 
@@ -244,7 +244,7 @@ def _pool_shapes(
         "placements": format_placements(placements),
     }
     yield from agree(channel, facts)
-    return (yield from survey(channel, {"shape": json.dumps(shape)}))
+    return (yield from pool_answers(channel, {"shape": json.dumps(shape)}))
 
 
 def _scatter(data: Any, mesh: Mesh, placements: Any, src: int, device: str | None) -> DistTensor:

@@ -110,13 +110,13 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
 
     def astype(self, dtype: Any) -> DistTensor:
         """Return a copy with another dtype. No communication."""
-        from .elementwise import astype
+        from ..compute.elementwise import astype
 
         return astype(self, dtype)
 
     def transpose(self, *axes: Any) -> DistTensor:
         """Permute the axes, as a view. The placements follow their axes, so nothing moves."""
-        from .elementwise import transpose
+        from ..compute.elementwise import transpose
 
         return transpose(self, axes)
 
@@ -127,7 +127,7 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
 
     def item(self) -> Any:
         """Return the value of a replicated tensor of one element. No communication."""
-        from .elementwise import item
+        from ..compute.elementwise import item
 
         return item(self)
 
@@ -160,8 +160,8 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
         return self._reduce("all", axis, keepdims, unset)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        from .elementwise import apply
-        from .products import matmul
+        from ..compute.elementwise import apply
+        from ..compute.products import matmul
 
         if ufunc is np.matmul and method == "__call__" and not options:
             return matmul(*inputs)
@@ -200,7 +200,7 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
         return f"<DistTensor {NAMES[self._dtype]} {self._layout}; {here}>"
 
     def _reduce(self, name: str, axis: Axes, keepdims: bool, unset: dict[str, None]) -> DistTensor:
-        from .reductions import reduce_axes
+        from ..compute.reductions import reduce_axes
 
         # np.sum(x) and its kin call these methods with dtype=None and out=None.
         if odd := [key for key in unset if key not in ("dtype", "out") or unset[key] is not None]:

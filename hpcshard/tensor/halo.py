@@ -13,7 +13,7 @@ from ..device.seam import Array
 from ..execute.call import Call, refuse
 from ..layout.dtypes import NAMES, DType, accumulator
 from ..layout.layout import Layout, pending_op
-from ..layout.placements import Shard, format_placements
+from ..layout.placements import Shard, format_placements, resolved
 from ..layout.values import Shape, as_int
 from ..plan.halo import BOUNDARIES, halo_route
 from ..plan.schedule import Leg
@@ -21,7 +21,6 @@ from ..runtime.channel import channel_among
 from ..runtime.job import current_job
 from ..runtime.tasks import Task
 from .dist_tensor import DistTensor, as_tensor
-from .elementwise import resolved
 
 _MOST_REGIONS = 20_000
 

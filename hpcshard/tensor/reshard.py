@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from ..device.arrays import overlapping_pairs
 from ..device.seam import Array
+from ..execute.symbols import Recorded, Symbol, record
 from ..layout.dist_attr import DistAttr
 from ..layout.layout import Layout, Placements
 from ..layout.mesh import ProcessMesh
@@ -16,9 +17,8 @@ from ..layout.values import as_int
 from ..plan.reshard_plan import ReshardPlan, given_budget
 from ..runtime.tasks import Task
 from .dist_tensor import DistTensor, as_tensor
-from .launch import launch, move, recover
-from .moving import ALONE, Moving, Ready, call_for_many, label, plan_for, prepare
-from .symbols import Recorded, Symbol, record
+from .handles import launch, move, recover
+from .preparation import ALONE, Moving, Ready, call_for_many, label, plan_for, prepare
 
 K = TypeVar("K")
 Target = ProcessMesh | DistAttr | ReshardPlan | Layout

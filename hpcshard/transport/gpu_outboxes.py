@@ -17,7 +17,7 @@ from ..plan.steps import Copy, Fill, Region, Work, region
 from ..runtime.agreement import list_errors
 from ..runtime.channel import Channel
 from ..runtime.job import Job
-from ..runtime.survey import survey
+from ..runtime.pooling import pool_answers
 from ..runtime.tasks import Steps
 from .seam import settle
 
@@ -69,7 +69,7 @@ class GpuOutboxes:
         mine = {"size": str(self._nbytes)}
         if problem:
             mine["known" if known else "new"] = problem
-        answers = yield from survey(channel, mine)
+        answers = yield from pool_answers(channel, mine)
         failed = "known" in answers or "new" in answers
         if "known" in answers:
             self.failure = next(iter(answers["known"]))

@@ -1,8 +1,8 @@
-"""Teams: the steps by which many ranks spread one box among them, or reduce their terms to one.
+"""Trees: the steps by which many ranks spread one box among them, or reduce their terms to one.
 
-A team holds a box between its members, each a part. Spreading splits teams until every rank is a
-team of its own; reducing merges them until one is left. A step changes the number of teams by at
-most `RADIX` where parts are small, so that a rank handles O(log p) messages, whatever p is.
+A subgroup holds a box between its members, each a part. Spreading splits subgroups until every rank
+is one of its own; reducing merges them until one is left. A step changes their number by at most
+`RADIX` where parts are small, so that a rank handles O(log p) messages, whatever p is.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ RADIX = 8
 
 @dataclass(frozen=True)
 class Level:
-    """One way to group the replicas of each box into teams."""
+    """One way to group the replicas of each box into subgroups."""
 
     labels: Ints
-    """The team of each replica within its box, by row and replica."""
+    """The subgroup of each replica within its box, by row and replica."""
     count: int
-    """The most teams that a box has."""
+    """The most subgroups that a box has."""
     by_node: bool = False
-    """Whether each team is one node's replicas."""
+    """Whether each subgroup is one node's replicas."""
 
 
 def by_node(cells: Table, nodes: Ints | None) -> tuple[Table, Ints]:
@@ -43,7 +43,7 @@ def by_node(cells: Table, nodes: Ints | None) -> tuple[Table, Ints]:
 
 
 def spreading_levels(node: Ints, *, gradual: bool) -> list[Level]:
-    """List the levels from one team per box, through one per node, to one per replica."""
+    """List the levels from one subgroup per box, through one per node, to one per replica."""
     rows, replicas = node.shape
     node_count = int(node.max()) + 1
     local = np.tile(np.arange(replicas), (rows, 1))
@@ -52,7 +52,7 @@ def spreading_levels(node: Ints, *, gradual: bool) -> list[Level]:
         local = rank_among_equals(label.ravel())[0].reshape(node.shape)
     local_count = int(local.max()) + 1
 
-    # Teams are interleaved, so that a member's next part contains its last.
+    # Subgroups are interleaved, so that a member's next part contains its last.
     levels = [Level(node % n, n) for n in _powers(node_count, gradual)]
     levels.append(Level(node, node_count, by_node=True))
     for n in [*_powers(local_count, gradual), local_count][1:]:
@@ -60,16 +60,16 @@ def spreading_levels(node: Ints, *, gradual: bool) -> list[Level]:
     return levels
 
 
-def team_ids(level: Level) -> Ints:
-    """Number the teams of all boxes apart, with one entry for each replica of each box."""
+def subgroup_ids(level: Level) -> Ints:
+    """Number the subgroups of all boxes apart, with one entry for each replica of each box."""
     rows = np.arange(len(level.labels))[:, None]
     ids: Ints = (level.labels + rows * (level.labels.max() + 1)).ravel()
     return ids
 
 
-def parts_of(members: Table, teams: Ints, width: int, axes: Sequence[int]) -> Table:
-    """Divide each team's box among at most ``width`` of its members, evenly spaced."""
-    position, size = rank_among_equals(teams)
+def parts_of(members: Table, subgroups: Ints, width: int, axes: Sequence[int]) -> Table:
+    """Divide each subgroup's box among at most ``width`` of its members, evenly spaced."""
+    position, size = rank_among_equals(subgroups)
     parts = np.minimum(size, width)
     part = -(-position * parts // size)
     active = part * size // parts == position
@@ -82,17 +82,17 @@ def merging_levels(terms: Table, width: int, axes: Sequence[int]) -> Iterator[tu
     while sizes[-1].max() > 1:
         sizes.append(((sizes[-1][:, None] + np.arange(RADIX - 1, -1, -1)) // RADIX).ravel())
     for above, below in zip(sizes[-2::-1], sizes[:0:-1], strict=True):
-        yield _teams(terms, below, RADIX, width, axes), _teams(terms, above, 1, width, axes)
+        yield _subgroups(terms, below, RADIX, width, axes), _subgroups(terms, above, 1, width, axes)
 
 
-def _teams(terms: Table, sizes: Ints, together: int, width: int, axes: Sequence[int]) -> Table:
-    """Make the table of teams of consecutive terms; ``together`` teams make the terms of a row."""
+def _subgroups(terms: Table, sizes: Ints, together: int, width: int, axes: Sequence[int]) -> Table:
+    """Make the table of subgroups of consecutive terms; ``together`` of them make a row."""
     parts = max(min(int(sizes.min()), width), 1)
     starts = sizes.cumsum() - sizes
     member = starts + np.arange(parts)[:, None] * sizes // parts
     ranks = np.where(sizes > 0, terms.ranks[:, np.minimum(member, terms.terms - 1), 0], -1)
-    row, part, team = np.indices((len(terms), parts, len(sizes) // together)).reshape(3, -1)
-    table = terms.take(row, ranks=ranks.reshape(-1, together, 1), team=team)
+    row, part, subgroup = np.indices((len(terms), parts, len(sizes) // together)).reshape(3, -1)
+    table = terms.take(row, ranks=ranks.reshape(-1, together, 1), subgroup=subgroup)
     return table.divided(part, parts, axes)
 
 

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from ..collectives.arrays import all_reduce_call
 from ..device.arrays import copy_into
 from ..device.host import HOST
 from ..device.seam import Array
 from ..device.selection import device_of, worker_for
 from ..execute.call import Call
+from ..execute.symbols import Recorded, Symbol
 from ..plan.routes import SMALL
 from ..plan.schedule import Leg
 from ..plan.steps import Copy, Region, Span, Work
-from ..plan.teams import RADIX
-from .collectives import all_reduce_call
-from .symbols import Recorded, Symbol
+from ..plan.trees import RADIX
 
 _LARGEST_IN_BUCKET = 32 << 10
 _LARGEST_BUCKET = 1 << 20

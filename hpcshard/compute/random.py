@@ -18,8 +18,8 @@ from ..layout.values import ShapeLike, as_int, as_shape
 from ..plan.boxes import block_shape, blocks
 from ..plan.steps import slices
 from ..runtime.job import current_job
-from .creation import Mesh, allocate, fill_if_idle
-from .dist_tensor import DistTensor
+from ..tensor.creation import Mesh, allocate, fill_if_idle
+from ..tensor.dist_tensor import DistTensor
 
 # The constants of SplitMix64 (Steele, Lea and Flood). Resumed runs depend on every one of them.
 _STEP = np.uint64(0x9E3779B97F4A7C15)

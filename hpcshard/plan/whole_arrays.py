@@ -8,7 +8,7 @@ from .steps import ALL_GATHER, Incoming, Outgoing, Patch, Pattern, Reduction, Ro
 
 
 @dataclass(frozen=True)
-class Direct:
+class WholeArrays:
     """A stage that moves whole arrays. It is made for one rank, and knows that rank's transfers."""
 
     dtype: DType

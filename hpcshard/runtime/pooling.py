@@ -15,7 +15,7 @@ Answers = dict[str, dict[str, Runs]]
 _LARGEST_MESSAGE = 1 << 28
 
 
-def survey(channel: Channel, mine: Mapping[str, str]) -> Steps[Answers]:
+def pool_answers(channel: Channel, mine: Mapping[str, str]) -> Steps[Answers]:
     """Pool the members' answers. Equal answers travel once, however many ranks give them.
 
     Questions and answers come out in the order of the lowest rank that gave them.

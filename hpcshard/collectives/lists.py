@@ -18,19 +18,19 @@ from ..device.host import HOST
 from ..device.seam import Array, Worker
 from ..device.selection import worker_for
 from ..execute.call import Call, refuse
+from ..execute.symbols import Recorded, record
 from ..layout.dtypes import DTYPES, NAMES, DType, check_op
 from ..layout.placements import as_op
 from ..layout.values import MOST_AXES, Shape
-from ..plan.direct import Direct, whole
 from ..plan.patterns import over_all
 from ..plan.schedule import Leg
 from ..plan.steps import ALL_GATHER, ALL_TO_ALL, Patch, Reduction
+from ..plan.whole_arrays import WholeArrays, whole
 from ..runtime.agreement import object_to
 from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
-from .collectives import Collective, detached, has_symbols, operand, perform
+from .arrays import Collective, detached, has_symbols, operand, perform
 from .groups import Group, GroupLike, as_group
-from .symbols import Recorded, record
 
 Shapes = tuple[Shape, ...]
 
@@ -121,13 +121,13 @@ def _same_lists(operation: str, group: Group, shapes: Shapes, dtype: DType, op: 
         sends = [(0, own, rank) for _, rank in peers]
         receives = [(1 + k, shapes[k], [term]) for k, term in enumerate(_terms(group, 0, own))]
         traffic, pattern = (max(sizes) * group.size, sum(sizes)), over_all(ALL_GATHER, group.mesh)
-        stage = Direct(dtype, traffic, sends, receives, None, pattern)
+        stage = WholeArrays(dtype, traffic, sends, receives, None, pattern)
     else:
         reduction = Reduction(op, dtype, group.size, group.size if op == "avg" else 1)
         sends = [(k, shapes[k], rank) for k, rank in peers]
         receives = [(group.size, own, _terms(group, me, own))]
         traffic, pattern = (sum(sizes), max(sizes)), over_all(ALL_TO_ALL, group.mesh)
-        stage = Direct(dtype, traffic, sends, receives, reduction, pattern)
+        stage = WholeArrays(dtype, traffic, sends, receives, reduction, pattern)
     return Call(facts, group.channel, [Leg(stage.route(), range(group.size + 1))])
 
 
@@ -163,7 +163,7 @@ def _exchange(group: Group, shapes: Shapes, dtype: DType, traffic: tuple[int, in
     receives = [(count + k, shapes[count + k], [term]) for k, term in enumerate(terms)]
     each = count * math.prod(shapes[0])
     pattern = over_all(ALL_TO_ALL, group.mesh) if traffic else None
-    stage = Direct(dtype, traffic or (each, each), sends, receives, None, pattern)
+    stage = WholeArrays(dtype, traffic or (each, each), sends, receives, None, pattern)
     facts = {"operation": "all_to_all", "dtype": NAMES[dtype], "group": group.label}
     return Call(facts, group.channel, [Leg(stage.route(), range(2 * count))], traced=bool(traffic))
 

@@ -10,21 +10,20 @@ import numpy as np
 from ..device.arrays import copy_to
 from ..layout.dtypes import accumulator, as_dtype
 from ..layout.layout import Placements, layout_of, pending_op
-from ..layout.placements import Partial, Placement, Replicate, Shard, on_axis
+from ..layout.placements import Partial, Placement, Replicate, Shard, on_axis, resolved
 from ..layout.values import Shape
-from .creation import shard_tensor
-from .dist_tensor import DistTensor, as_tensor, handle, is_known
-from .elementwise import resolved
-from .launch import move
+from ..tensor.creation import shard_tensor
+from ..tensor.dist_tensor import DistTensor, as_tensor, handle, is_known
+from ..tensor.handles import move
 
 Labels = list[str | int | None]
-"""A name for each axis: "rows", "inner", "columns", a batch axis's place, or None if broadcast."""
+"""A name for each axis: "rows", "inner", "columns", a place in a stack, or None if broadcast."""
 
 
 def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None) -> DistTensor:
     """Multiply as `numpy.matmul` does. Collective over the tensors' mesh.
 
-    Splits of rows, columns and batch axes carry over, and a split of the inner axis leaves the
+    Splits of rows, columns and stacking axes carry over, and a split of the inner axis leaves the
     result `Partial`. Where the two layouts conflict, the smaller operand is resharded first.
     A plain array counts as replicated.
     With ``placements``, the result is resharded to them.
@@ -71,20 +70,20 @@ def _label(left: Shape, right: Shape) -> tuple[Shape, list[Labels]]:
     if not left or not right or left[-1] != right[max(len(right) - 2, 0)]:
         raise ValueError(problem)
     try:
-        batch = np.broadcast_shapes(left[:-2], right[:-2])
+        stack = np.broadcast_shapes(left[:-2], right[:-2])
     except ValueError:
         raise ValueError(problem) from None
 
-    def batch_labels(shape: Shape) -> Labels:
-        places = range(len(batch) - len(shape[:-2]), len(batch))
-        return [k if extent == batch[k] else None for k, extent in zip(places, shape, strict=False)]
+    def stack_labels(shape: Shape) -> Labels:
+        places = range(len(stack) - len(shape[:-2]), len(stack))
+        return [k if extent == stack[k] else None for k, extent in zip(places, shape, strict=False)]
 
     rows, columns = ["rows"] * (len(left) > 1), ["columns"] * (len(right) > 1)
-    shape = (*batch, *left[-2:-1], *right[len(right) - len(columns) :])
+    shape = (*stack, *left[-2:-1], *right[len(right) - len(columns) :])
     return shape, [
-        [*batch_labels(left), *rows, "inner"],
-        [*batch_labels(right), "inner", *columns],
-        [*range(len(batch)), *rows, *columns],
+        [*stack_labels(left), *rows, "inner"],
+        [*stack_labels(right), "inner", *columns],
+        [*range(len(stack)), *rows, *columns],
     ]
 
 

@@ -13,17 +13,17 @@ from ..device.host import HOST
 from ..device.seam import Array, Worker
 from ..device.selection import worker_for
 from ..execute.call import Call
+from ..execute.symbols import Recorded, Symbol, record
 from ..layout.dtypes import DTYPES, NAMES, DType
 from ..layout.values import Shape, as_int
-from ..plan.direct import Direct
 from ..plan.schedule import Leg
 from ..plan.steps import Route, bytes_of
+from ..plan.whole_arrays import WholeArrays
 from ..runtime.agreement import RankError
 from ..runtime.channel import channel_with
 from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
-from .collectives import operand
-from .symbols import Recorded, Symbol, record
+from .arrays import operand
 
 _HEADER_BYTES = 4096
 _LARGEST_UNASKED = 128 << 10  # bytes; MPI may send these at once, before their receive is posted
@@ -136,9 +136,9 @@ _end = functools.lru_cache(maxsize=256)(_End)
 def _transfer(end: _End, shape: Shape, dtype: DType) -> Call:
     traffic = math.prod(shape), math.prod(shape)
     if end.sending:
-        stage = Direct(dtype, traffic, [(0, shape, end.peer)], [])
+        stage = WholeArrays(dtype, traffic, [(0, shape, end.peer)], [])
     else:
-        stage = Direct(dtype, traffic, [], [(0, shape, [end.peer])])
+        stage = WholeArrays(dtype, traffic, [], [(0, shape, [end.peer])])
     facts, legs = {"operation": end.name}, [Leg(Route([stage]), [0])]
     unasked = bytes_of(shape, dtype) <= _LARGEST_UNASKED or end.peer == end.channel.rank
     return Call(facts, end.channel, legs, checked=False, unasked=unasked)

@@ -13,9 +13,9 @@ from ..layout.layout import as_target, layout_of
 from ..layout.mesh import ProcessMesh, as_mesh
 from ..layout.placements import Partial, Placement, Shard
 from ..runtime.job import current_job
-from .creation import dtensor_from_local, shard_tensor
-from .dist_tensor import DistTensor, is_known
-from .launch import move
+from ..tensor.creation import dtensor_from_local, shard_tensor
+from ..tensor.dist_tensor import DistTensor, is_known
+from ..tensor.handles import move
 
 Spec = Sequence[Placement] | None
 

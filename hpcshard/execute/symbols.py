@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..collectives.groups import Group
 from ..device.seam import Array
 from ..execute.call import Call
 from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout
 from ..layout.values import Shape
 from ..runtime.tasks import Task
-from .groups import Group
 
 
 @dataclass(frozen=True, eq=False)

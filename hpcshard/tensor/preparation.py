@@ -13,6 +13,7 @@ from ..device.arrays import as_array, overlap
 from ..device.seam import Array
 from ..device.selection import device_named, device_of
 from ..execute.call import Call
+from ..execute.symbols import Symbol
 from ..layout.dist_attr import DistAttr
 from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Ints, Layout, layout_of
@@ -23,7 +24,6 @@ from ..plan.schedule import Leg
 from ..runtime.channel import Channel, channel_among
 from ..runtime.job import current_job
 from .dist_tensor import DistTensor, as_tensor, is_known
-from .symbols import Symbol
 
 Ready = tuple[Call | None, Sequence[Array], Any]
 """A call (None on a rank that takes no part), its arrays, and its result."""

@@ -15,6 +15,7 @@ from ..device.arrays import as_array, copy_to, overlap, same_view
 from ..device.seam import Array
 from ..device.selection import device_of
 from ..execute.call import Call, refuse
+from ..execute.symbols import Recorded, Symbol, record
 from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout
 from ..layout.mesh import ProcessMesh
@@ -25,7 +26,6 @@ from ..plan.schedule import Leg
 from ..runtime.job import current_job
 from ..runtime.tasks import Task
 from .groups import Group, GroupLike, as_group
-from .symbols import Recorded, Symbol, record
 
 Guard = Callable[[list[Array]], list[Array]]
 

@@ -13,10 +13,18 @@ from ..device.seam import Array, Device
 from ..device.selection import device_of
 from ..layout.dtypes import EXTENDED, DType, accumulator, as_dtype
 from ..layout.layout import Layout, check_dtype, layout_of, pending_op, ranges_of, same_split
-from ..layout.placements import Partial, Placement, Replicate, Shard, format_placements, on_axis
+from ..layout.placements import (
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    format_placements,
+    on_axis,
+    resolved,
+)
 from ..layout.values import as_axis
 from ..runtime.job import current_job
-from .dist_tensor import DistTensor, as_tensor, handle, is_known
+from ..tensor.dist_tensor import DistTensor, as_tensor, handle, is_known
 
 # The ufuncs that commute with a pending reduction, when all their operands are terms of it.
 _OF_TERMS: dict[str, set[Any]] = {
@@ -140,11 +148,6 @@ def item(x: DistTensor) -> Any:
             "first call reshard(x, x.mesh, [Replicate()])"
         )
     return on_host(x.local, x.dtype).item()
-
-
-def resolved(placements: Sequence[Placement]) -> list[Placement]:
-    """Replace each Partial with Replicate."""
-    return [Replicate() if isinstance(p, Partial) else p for p in placements]
 
 
 def _as_operand(thing: Any) -> tuple[Any, DType | None]:

@@ -18,7 +18,7 @@ from ..runtime.agreement import ask, object_to
 from ..runtime.channel import Channel, channel_among
 from ..runtime.tasks import Steps, Task
 from .dist_tensor import DistTensor, UnknownTensorError, handle, is_known
-from .moving import ALONE, Ready, label, offer_of, prepare, ranks_of_all
+from .preparation import ALONE, Ready, label, offer_of, prepare, ranks_of_all
 
 
 def move(

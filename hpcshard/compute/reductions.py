@@ -12,11 +12,10 @@ from ..device.seam import Array, Device
 from ..execute.call import together
 from ..layout.dtypes import DTYPES, DType, accumulator, as_dtype, check_op
 from ..layout.layout import layout_of, pending_op
-from ..layout.placements import Partial, Placement, Shard, on_axis
+from ..layout.placements import Partial, Placement, Shard, on_axis, resolved
 from ..layout.values import as_axis
-from .dist_tensor import DistTensor, handle, is_known
-from .elementwise import resolved
-from .launch import move
+from ..tensor.dist_tensor import DistTensor, handle, is_known
+from ..tensor.handles import move
 
 
 def reduce_axes(x: DistTensor, name: str, axis: Any, keepdims: bool) -> DistTensor:

@@ -10,9 +10,9 @@ import numpy as np
 
 from ..device.arrays import as_array, overlapping_pairs
 from ..device.seam import Array
+from ..execute.symbols import Symbol
 from ..runtime.job import current_job
-from .dist_tensor import as_tensor, is_known
-from .symbols import Symbol
+from ..tensor.dist_tensor import as_tensor, is_known
 
 
 class Feeds:

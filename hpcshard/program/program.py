@@ -10,18 +10,18 @@ from numpy.typing import DTypeLike
 from ..device.seam import Array
 from ..device.selection import device_named, device_of
 from ..execute.call import refuse
+from ..execute.symbols import Recorded, Symbol
 from ..layout.dtypes import as_dtype
 from ..layout.layout import Layout, check_dtype
 from ..layout.values import ShapeLike, as_shape
 from ..runtime.agreement import RankError, agree
 from ..runtime.channel import Channel
 from ..runtime.job import current_job
-from ..runtime.survey import survey
+from ..runtime.pooling import pool_answers
 from ..runtime.tasks import Steps, Task
+from ..tensor.dist_tensor import DistTensor
 from .batches import Batch, independent_prefix
-from .dist_tensor import DistTensor
-from .feeds import Feeds
-from .symbols import Recorded, Symbol
+from .inputs import Feeds
 
 _NAME = "Program.run"
 
@@ -214,7 +214,7 @@ class _Run:
 
 def _least(channel: Channel, count: int) -> Steps[int]:
     yield from agree(channel, {"operation": "the first run of a Program"})
-    answers = yield from survey(channel, {"calls": str(count)})
+    answers = yield from pool_answers(channel, {"calls": str(count)})
     return min(map(int, answers["calls"]))
 
 

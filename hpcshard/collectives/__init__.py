@@ -1,0 +1,1 @@
+"""Calls on plain arrays, with the arguments of torch.distributed."""

@@ -1,0 +1,1 @@
+"""Programs: recording calls once, and running them many times."""
