@@ -7,8 +7,7 @@ import time
 import numpy as np
 
 import hpcshard as hs
-from hpcshard.plan.description import cost_of, format_table
-from hpcshard.plan.reshard_plan import schedule_for
+from hpcshard.plan.description import cost_of, format_table, schedule_for
 
 GRIDS = (8, 8), (32, 32), (64, 64), (128, 128), (250, 400)
 

@@ -14,13 +14,13 @@ from ..collectives.groups import GroupLike, as_group
 from ..device.host import HOST
 from ..device.seam import Array, Device
 from ..device.selection import device_named
+from ..execute.operation import Ranks, agreed
 from ..execute.tracing import as_one_call
 from ..layout.dist_attr import DistAttr
 from ..layout.layout import Layout, check_dtype
 from ..layout.mesh import ProcessMesh
 from ..layout.values import Shape
 from ..plan.description import format_bytes
-from ..runtime.agreement import agree, object_to
 from ..storage.contents import ArrayEntry, Entry, Info, Keys, ValueEntry
 from ..storage.files import as_path
 from ..storage.formats import open_reader, reader_from_text, reader_to_text, reading
@@ -150,13 +150,8 @@ class Loading(contextlib.ExitStack):
 
     def agreed(self, prepare: Callable[[], Any], facts: Callable[[], dict[str, str]] = dict) -> Any:
         """Run this rank's preparation, and go on only if it succeeded on all."""
-        channel = self.group.channel
-        try:
-            result = prepare()
-        except Exception as error:
-            channel.run(self.operation, object_to(channel, self.operation, error))
-        channel.run(self.operation, agree(channel, {"operation": self.operation, **facts()}))
-        return result
+        ranks = Ranks(self.group.channel, always_checked=True)
+        return agreed(self.operation, ranks, lambda: (prepare(), facts()))
 
     def new_tensor(
         self, entry: ArrayEntry, selection: Selection, layout: Layout, device: Device

@@ -19,7 +19,7 @@ import numpy as np
 
 from ..collectives.arrays import all_reduce
 from ..collectives.groups import GroupLike, as_group
-from ..execute.call import together
+from ..execute.operation import together
 from ..layout.values import as_int
 from ..runtime.agreement import agree
 from ..runtime.tasks import Task
@@ -86,7 +86,7 @@ class CheckpointManager:
         It first waits for the save before it, and raises that one's error, if any.
         """
         self.wait()
-        with together("save", self._members.channel):
+        with together("save", self._members):
             path = self.path(step)
         started, passed_over, self._passed_over = time.monotonic(), self._passed_over, set()
 

@@ -55,7 +55,9 @@ def doctor(args: argparse.Namespace) -> int:
         if args.json:
             say_json({name: finding._asdict() for name, finding in findings.items()})
         for name, (status, text, remedy) in {} if args.json else findings.items():
-            say(f"{status:8}{name:16}{text}", *[f"{'':24}-> {remedy}"] * bool(remedy))
+            say(f"{status:8}{name:16}{text}")
+            if remedy:
+                say(f"{'':24}-> {remedy}")
     return int(any(finding.status == "problem" for finding in findings.values()))
 
 

@@ -7,7 +7,8 @@ import argparse
 from ..layout.layout import Layout
 from ..layout.placements import parse_placements
 from ..plan.description import cost_of, describe, shown_ranks
-from ..plan.reshard_plan import plan_record, plan_reshard, ranks_of
+from ..plan.reshard_plan import plan_record, plan_reshard
+from ..plan.tables import ranks_of
 from .arguments import parse_bytes, parse_mesh, parse_shape
 from .output import say, say_json
 
@@ -48,7 +49,10 @@ def plan(args: argparse.Namespace) -> int:
         max_buffer_bytes=parse_bytes(args.max_buffer_bytes) if args.max_buffer_bytes else None,
         ranks_per_node=args.ranks_per_node,
     )
-    shown, members = list(dict.fromkeys(args.rank or shown_ranks(recipe))), ranks_of(recipe)
+    shown, members = (
+        list(dict.fromkeys(args.rank or shown_ranks(recipe))),
+        ranks_of(recipe.src, recipe.dst),
+    )
     if strangers := [rank for rank in shown if rank not in members]:
         raise ValueError(f"rank {strangers[0]} is in neither mesh")
     if args.plot:

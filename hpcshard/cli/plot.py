@@ -10,7 +10,8 @@ import numpy as np
 from ..layout.layout import Layout, splitters_of
 from ..layout.placements import format_placements
 from ..plan.description import format_bytes
-from ..plan.reshard_plan import ReshardPlan, bytes_by_receiver, ranks_of
+from ..plan.reshard_plan import ReshardPlan, bytes_by_receiver
+from ..plan.tables import ranks_of
 from ..runtime.ranks import name_ranks, to_runs
 
 MOST_RANKS = 1024
@@ -23,7 +24,7 @@ def draw(plan: ReshardPlan, path: str) -> None:
         from matplotlib.figure import Figure
     except ImportError:
         raise RuntimeError("--plot needs matplotlib, which the extra 'plot' installs") from None
-    ranks = ranks_of(plan).tolist()
+    ranks = ranks_of(plan.src, plan.dst).tolist()
     if len(ranks) > MOST_RANKS:
         raise ValueError(f"--plot draws at most {MOST_RANKS} ranks, but the plan has {len(ranks)}")
     figure = Figure(figsize=(13, 4.4), layout="constrained")

@@ -8,14 +8,14 @@ once. ``src`` and ``dst`` are ranks of the job, not places in the group.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..device.arrays import as_array, copy_to, overlap, same_view
 from ..device.seam import Array
 from ..device.selection import device_of
-from ..execute.call import Call, refuse
-from ..execute.symbols import Recorded, Symbol, record
+from ..execute.call import Call
+from ..execute.operation import Operation
+from ..execute.symbols import Symbol
 from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout
 from ..layout.mesh import ProcessMesh
@@ -25,39 +25,28 @@ from ..plan.reshard_plan import ReshardPlan, route_of
 from ..plan.schedule import Leg
 from ..runtime.job import current_job
 from ..runtime.tasks import Task
-from .groups import Group, GroupLike, as_group
-
-Guard = Callable[[list[Array]], list[Array]]
-
-
-class Collective(NamedTuple):
-    """A collective whose arguments this rank has checked."""
-
-    call: Call
-    arrays: list[Array]
-    written: Sequence[Array]
-    guard: Guard | None = None
+from .groups import Group, GroupLike, submit_to
 
 
 def all_reduce(
     array: Array, op: str = "sum", group: GroupLike = None, *, async_op: bool = False
 ) -> Task[None]:
     """Replace ``array``, on every rank, with the reduction of all ranks' arrays."""
-    return perform("all_reduce", _all_reduce, group, async_op, array, op)
+    return submit_to(group, "all_reduce", async_op, _all_reduce, array, op)
 
 
 def reduce(
     array: Array, dst: int, op: str = "sum", group: GroupLike = None, *, async_op: bool = False
 ) -> Task[None]:
     """Replace ``array`` on rank ``dst`` with the reduction of all ranks' arrays."""
-    return perform("reduce", _reduce, group, async_op, array, dst, op)
+    return submit_to(group, "reduce", async_op, _reduce, array, dst, op)
 
 
 def broadcast(
     array: Array, src: int, group: GroupLike = None, *, async_op: bool = False
 ) -> Task[None]:
     """Replace ``array``, on every rank, with that of rank ``src``."""
-    return perform("broadcast", _broadcast, group, async_op, array, src)
+    return submit_to(group, "broadcast", async_op, _broadcast, array, src)
 
 
 def reduce_scatter_tensor(
@@ -67,7 +56,7 @@ def reduce_scatter_tensor(
 
     For an output of shape ``(k, ...)`` the input is ``(W * k, ...)`` or ``(W, k, ...)``.
     """
-    return perform("reduce_scatter_tensor", _reduce_scatter, group, async_op, output, input, op)
+    return submit_to(group, "reduce_scatter_tensor", async_op, _reduce_scatter, output, input, op)
 
 
 def all_gather_into_tensor(
@@ -77,39 +66,12 @@ def all_gather_into_tensor(
 
     For an input of shape ``(k, ...)`` the output is ``(W * k, ...)`` or ``(W, k, ...)``.
     """
-    return perform("all_gather_into_tensor", _all_gather, group, async_op, output, input)
+    return submit_to(group, "all_gather_into_tensor", async_op, _all_gather, output, input)
 
 
 def barrier(group: GroupLike = None, *, async_op: bool = False) -> Task[None]:
     """Return once every rank of the group has called."""
-    return perform("barrier", lambda g: Collective(_barrier(g), [], []), group, async_op)
-
-
-def perform(
-    operation: str, prepare: Callable[..., Collective], group: GroupLike, async_op: bool, *args: Any
-) -> Task[None]:
-    """Run a collective, or record it if its arrays are a Program's values."""
-    members = as_group(group)
-    if members.position < 0:
-        return Task()
-    try:
-        call, arrays, written, guard = prepare(members, *args)
-        symbolic = Symbol in map(type, arrays)
-        if guard and not symbolic:
-            arrays = guard(arrays)
-    except Exception as error:
-        if has_symbols(args):
-            raise
-        task: Task[None] = refuse(operation, members.channel, error, async_op)
-        return task
-    if symbolic:
-        record(
-            Recorded(
-                _text(call, arrays, members), arrays, written, call, guard=guard, group=members
-            )
-        )
-        return Task()
-    return call.run(arrays, None, async_op) or Task()
+    return submit_to(group, "barrier", async_op, lambda g: Operation(_barrier(g)))
 
 
 def operand(thing: Any, what: str, *, writable: bool = False) -> tuple[Array, DType]:
@@ -121,54 +83,50 @@ def operand(thing: Any, what: str, *, writable: bool = False) -> tuple[Array, DT
     return thing, thing.dtype
 
 
-def has_symbols(args: Sequence[Any]) -> bool:
-    """Tell whether any argument, or any entry of one, is a Program's value."""
-    return any(has_symbols(a) if isinstance(a, list | tuple) else type(a) is Symbol for a in args)
-
-
 def detached(array: Array, dtype: DType) -> Array:
     """Copy an input that the call would overwrite before it has been read."""
     return copy_to(device_of(array), array, dtype)
 
 
-def _all_reduce(group: Group, array: Any, op: Any) -> Collective:
+def _all_reduce(group: Group, array: Any, op: Any) -> Operation:
     array, dtype = operand(array, "array", writable=True)
-    call = all_reduce_call(group, array.shape, dtype, op if type(op) is str else as_op(op))
-    return Collective(call, [array, array], [array])
+    call = _all_reduce_call(group, array.shape, dtype, op if type(op) is str else as_op(op))
+    return Operation(call, [array], None, [0])
 
 
 @functools.lru_cache(maxsize=1024)
-def all_reduce_call(group: Group, shape: Shape, dtype: DType, op: str) -> Call:
-    """Prepare an all_reduce."""
-    return _call("all_reduce", group, shape, dtype, Partial(op), Replicate())
+def _all_reduce_call(group: Group, shape: Shape, dtype: DType, op: str) -> Call:
+    return _call("all_reduce", group, shape, dtype, Partial(op), Replicate(), (0, 0))
 
 
-def _reduce(group: Group, array: Any, dst: Any, op: Any) -> Collective:
-    dst = group.member(dst, "dst")
-    array, dtype = operand(array, "array", writable=(gets := dst == group.channel.rank))
-    call = _call("reduce", group, array.shape, dtype, Partial(op), dst)
-    return Collective(call, [array, array], [array] * gets)
+def _reduce(group: Group, array: Any, dst: Any, op: Any) -> Operation:
+    gets = (dst := group.member(dst, "dst")) == group.channel.rank
+    array, dtype = operand(array, "array", writable=gets)
+    call = _call("reduce", group, array.shape, dtype, Partial(op), dst, (0, 0))
+    return Operation(call, [array], written=[0] if gets else [])
 
 
-def _broadcast(group: Group, array: Any, src: Any) -> Collective:
-    src = group.member(src, "src")
-    array, dtype = operand(array, "array", writable=src != group.channel.rank)
-    call = _call("broadcast", group, array.shape, dtype, src, Replicate())
-    # On rank src the output is the input, and is only copied onto itself.
-    guard = functools.partial(_spare_output, dtype) if src == group.channel.rank else None
-    return Collective(call, [array, array], [] if guard else [array], guard)
+def _broadcast(group: Group, array: Any, src: Any) -> Operation:
+    gets = (src := group.member(src, "src")) != group.channel.rank
+    array, dtype = operand(array, "array", writable=gets)
+    call = _call("broadcast", group, array.shape, dtype, src, Replicate(), (0, 0))
+    return Operation(call, [array], written=[0] if gets else [])
 
 
-def _reduce_scatter(group: Group, output: Any, input: Any, op: Any) -> Collective:
+def _reduce_scatter(group: Group, output: Any, input: Any, op: Any) -> Operation:
     part, whole, dtype = _part_and_whole(group, output, input, "output", "input")
     call = _call("reduce_scatter_tensor", group, whole.shape, dtype, Partial(op), Shard(0))
-    return Collective(call, [whole, part], [part], functools.partial(_keep_apart, group, dtype, 1))
+    return Operation(
+        call, [whole, part], None, [1], functools.partial(_keep_apart, group, dtype, 1)
+    )
 
 
-def _all_gather(group: Group, output: Any, input: Any) -> Collective:
+def _all_gather(group: Group, output: Any, input: Any) -> Operation:
     part, whole, dtype = _part_and_whole(group, input, output, "input", "output")
     call = _call("all_gather_into_tensor", group, whole.shape, dtype, Shard(0), Replicate())
-    return Collective(call, [part, whole], [whole], functools.partial(_keep_apart, group, dtype, 0))
+    return Operation(
+        call, [part, whole], None, [1], functools.partial(_keep_apart, group, dtype, 0)
+    )
 
 
 def _part_and_whole(
@@ -199,13 +157,6 @@ def _keep_apart(group: Group, dtype: DType, part_at: int, arrays: list[Array]) -
     return arrays
 
 
-def _spare_output(dtype: DType, arrays: list[Array]) -> list[Array]:
-    """Let a read-only array be broadcast."""
-    if getattr(arrays[0].flags, "writeable", True):
-        return arrays
-    return [arrays[0], device_of(arrays[0]).empty(arrays[0].shape, dtype)]
-
-
 @functools.lru_cache(maxsize=1024)
 def _call(
     operation: str,
@@ -214,6 +165,7 @@ def _call(
     dtype: DType,
     src: Placement | int,
     dst: Placement | int,
+    arrays: tuple[int, int] = (0, 1),
 ) -> Call:
     """Prepare a collective as a reshard. Each end is a placement on the group, or one rank."""
     facts = {
@@ -232,15 +184,9 @@ def _call(
     if isinstance(src, Partial):
         facts["op"] = src.op
     route = route_of(ReshardPlan(layouts[0], layouts[1], dtype), current_job().nodes)
-    return Call(facts, group.channel, [Leg(route, (0, 1))])
+    return Call(facts, group.channel, [Leg(route, arrays)])
 
 
 @functools.lru_cache(maxsize=256)
 def _barrier(group: Group) -> Call:
     return Call({"operation": "barrier"}, group.channel, [], checked=True)
-
-
-def _text(call: Call, operands: Sequence[Any], group: Group) -> str:
-    names = dict.fromkeys(getattr(operand, "name", "") for operand in operands)
-    options = [f"{key}={call.facts[key]}" for key in ("op", "src", "dst") if key in call.facts]
-    return f"{call.name}({', '.join([*names, *options])}) over {group.label}"

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ..execute.operation import Operation, Ranks, submit
 from ..layout.mesh import ProcessMesh, label_ids
 from ..layout.values import as_int
 from ..runtime.channel import Channel, channel_among, channel_like
 from ..runtime.job import current_job
 from ..runtime.library import is_communicator
+from ..runtime.tasks import Task
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -19,13 +22,13 @@ if TYPE_CHECKING:
 GroupLike: TypeAlias = "ProcessMesh | Intracomm | None"
 
 
-class Group:
+class Group(Ranks):
     """Ranks in a row: a mesh in row-major order, or a communicator's."""
 
     def __init__(self, mesh: ProcessMesh, channel: Channel) -> None:
+        super().__init__(channel)
         self.mesh = ProcessMesh(mesh.mesh.ravel())
         self.size = mesh.size
-        self.channel = channel
         self.position = self.mesh.get_rank_by_dim_and_process_id(0, self.channel.rank)
         """This rank's place, or -1 if it is not a member."""
         self.label = label_ids(self.mesh).partition(" of ")[2]
@@ -62,6 +65,16 @@ def as_group(group: GroupLike) -> Group:
         found = Group(ProcessMesh(ranks), channel_like(group, ranks))
         group.Set_attr(_attribute(), found)
     return found
+
+
+def submit_to(
+    group: GroupLike, name: str, async_op: bool, build: Callable[..., Operation], *args: Any
+) -> Task[None]:
+    """Submit a collective, built from its group and ``args``, unless this rank is outside."""
+    members = as_group(group)
+    if members.position < 0:
+        return Task()
+    return submit(name, members, async_op, build, members, *args) or Task()
 
 
 def get_rank(group: GroupLike = None) -> int:

@@ -4,21 +4,18 @@ Entries may differ in shape. Each travels straight to its peer, or as part of a 
 large group, the ``_tensor`` forms need fewer messages for small arrays.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..device.arrays import overlapping_pairs, same_view
 from ..device.host import HOST
 from ..device.seam import Array, Worker
-from ..device.selection import worker_for
-from ..execute.call import Call, refuse
-from ..execute.symbols import Recorded, record
+from ..execute.call import Call, Procedure
+from ..execute.operation import Operation
 from ..layout.dtypes import DTYPES, NAMES, DType, check_op
 from ..layout.placements import as_op
 from ..layout.values import MOST_AXES, Shape
@@ -27,11 +24,11 @@ from ..plan.schedule import Leg
 from ..plan.steps import ALL_GATHER, ALL_TO_ALL, Patch, Reduction
 from ..plan.whole_arrays import WholeArrays, whole
 from ..runtime.agreement import object_to
-from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
-from .arrays import Collective, detached, has_symbols, operand, perform
-from .groups import Group, GroupLike, as_group
+from .arrays import detached, operand
+from .groups import Group, GroupLike, submit_to
 
+T = TypeVar("T")
 Shapes = tuple[Shape, ...]
 
 
@@ -44,14 +41,14 @@ def reduce_scatter(
     async_op: bool = False,
 ) -> Task[None]:
     """Give the i-th rank of the group the reduction of all ranks' ``input_list[i]``."""
-    return perform("reduce_scatter", _reduce_scatter, group, async_op, output, input_list, op)
+    return submit_to(group, "reduce_scatter", async_op, _reduce_scatter, output, input_list, op)
 
 
 def all_gather(
     output_list: Sequence[Array], input: Array, group: GroupLike = None, *, async_op: bool = False
 ) -> Task[None]:
     """Put the input of the i-th rank of the group into every rank's ``output_list[i]``."""
-    return perform("all_gather", _all_gather, group, async_op, output_list, input)
+    return submit_to(group, "all_gather", async_op, _all_gather, output_list, input)
 
 
 def all_to_all(
@@ -62,52 +59,26 @@ def all_to_all(
     async_op: bool = False,
 ) -> Task[None]:
     """Put the i-th rank's ``input_list[j]`` into the j-th rank's ``output_list[i]``."""
-    members = as_group(group)
-    if members.position < 0:
-        return Task()
-    symbolic = has_symbols([output_list, input_list])
-    try:
-        inputs, dtype = _entries(input_list, "input_list", members)
-        outputs, _ = _entries(output_list, "output_list", members, dtype)
-    except Exception as error:
-        if symbolic:
-            raise
-        refused: Task[None] = refuse("all_to_all", members.channel, error, async_op)
-        return refused
-
-    def start(arrays: list[Array]) -> Task[None]:
-        arrays = _keep_apart(members.size, members.position, dtype, arrays)
-        steps = _all_to_all(members, arrays, dtype, worker_for(arrays), async_op)
-        return members.channel.start("all_to_all", steps)
-
-    if symbolic:
-        names = [", ".join(getattr(a, "name", "") for a in part) for part in (outputs, inputs)]
-        text = f"all_to_all([{names[0]}], [{names[1]}]) over {members.label}"
-        record(Recorded(text, inputs + outputs, outputs, start=start, group=members))
-        return Task()
-    task = start(inputs + outputs)
-    if not async_op:
-        task.wait()
-    return task
+    return submit_to(group, "all_to_all", async_op, _all_to_all, output_list, input_list)
 
 
-def _reduce_scatter(group: Group, output: Any, input_list: Any, op: Any) -> Collective:
+def _reduce_scatter(group: Group, output: Any, input_list: Any, op: Any) -> Operation:
     output, dtype = operand(output, "output", writable=True)
     inputs, _ = _entries(input_list, "input_list", group, dtype)
     _check_own(group, inputs, "input_list", output, "output")
     check_op(op := as_op(op), dtype)
     call = _same_lists("reduce_scatter", group, tuple(a.shape for a in inputs), dtype, op)
     guard = functools.partial(_keep_apart, group.size, group.position, dtype)
-    return Collective(call, [*inputs, output], [output], guard)
+    return Operation(call, [*inputs, output], None, [group.size], guard)
 
 
-def _all_gather(group: Group, output_list: Any, input: Any) -> Collective:
+def _all_gather(group: Group, output_list: Any, input: Any) -> Operation:
     input, dtype = operand(input, "input")
     outputs, _ = _entries(output_list, "output_list", group, dtype)
     _check_own(group, outputs, "output_list", input, "input")
     call = _same_lists("all_gather", group, tuple(a.shape for a in outputs), dtype, None)
     guard = functools.partial(_keep_apart, 1, group.position, dtype)
-    return Collective(call, [input, *outputs], outputs, guard)
+    return Operation(call, [input, *outputs], None, range(1, group.size + 1), guard)
 
 
 @functools.lru_cache(maxsize=256)
@@ -131,27 +102,38 @@ def _same_lists(operation: str, group: Group, shapes: Shapes, dtype: DType, op: 
     return Call(facts, group.channel, [Leg(stage.route(), range(group.size + 1))])
 
 
-def _all_to_all(
-    group: Group, arrays: list[Array], dtype: DType, worker: Worker, async_op: bool
-) -> Steps[None]:
+def _all_to_all(group: Group, output_list: Any, input_list: Any) -> Operation:
+    inputs, dtype = _entries(input_list, "input_list", group)
+    outputs, _ = _entries(output_list, "output_list", group, dtype)
+    guard = functools.partial(_keep_apart, group.size, group.position, dtype)
+    written = range(group.size, 2 * group.size)
+    return Operation(_AllToAll(group, dtype), inputs + outputs, None, written, guard)
+
+
+class _AllToAll(Procedure):
     """No rank knows all shapes, so each first tells the others what it sends, and its totals."""
-    count, shapes = group.size, tuple(array.shape for array in arrays)
-    told = np.full((2 * count, 2 + MOST_AXES), -1, np.int64)
-    told[:count, :2] = [sum(map(math.prod, part)) for part in (shapes[:count], shapes[count:])]
-    for row, shape in zip(told, shapes[:count], strict=False):
-        row[2 : 2 + len(shape)] = shape
-    call = _exchange(group, (told[0].shape,) * 2 * count, DTYPES["int64"], None)
-    yield from call.steps(list(told), None, HOST, async_op)
-    for k, row in enumerate(told[count:, 2:].tolist() if current_job().checks else ()):
-        sent = tuple(extent for extent in row if extent >= 0)
-        if sent != shapes[count + k]:
-            error = ValueError(
-                f"rank {group.mesh.process_ids[k]} sends shape {sent}, "
-                f"but output_list[{k}] has shape {shapes[count + k]}"
-            )
-            yield from object_to(group.channel, "all_to_all", error)
-    traffic = tuple(told[count:, :2].max(axis=0).tolist())
-    yield from _exchange(group, shapes, dtype, traffic).steps(arrays, None, worker, async_op)
+
+    def __init__(self, group: Group, dtype: DType) -> None:
+        super().__init__(group.channel, {"operation": "all_to_all", "group": group.label})
+        self._group, self._dtype = group, dtype
+
+    def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
+        group, count, shapes = self._group, self._group.size, tuple(a.shape for a in arrays)
+        told = np.full((2 * count, 2 + MOST_AXES), -1, np.int64)
+        told[:count, :2] = [sum(map(math.prod, part)) for part in (shapes[:count], shapes[count:])]
+        for row, shape in zip(told, shapes[:count], strict=False):
+            row[2 : 2 + len(shape)] = shape
+        call = _exchange(group, (told[0].shape,) * 2 * count, DTYPES["int64"], None)
+        yield from call.steps(list(told), None, HOST, async_op)
+        for k, row in enumerate(told[count:, 2:].tolist() if group.are_checked else ()):
+            if (sent := tuple(extent for extent in row if extent >= 0)) != shapes[count + k]:
+                error = ValueError(
+                    f"rank {group.mesh.process_ids[k]} sends shape {sent}, "
+                    f"but output_list[{k}] has shape {shapes[count + k]}"
+                )
+                yield from object_to(self.channel, self.name, error)
+        call = _exchange(group, shapes, self._dtype, tuple(told[count:, :2].max(axis=0).tolist()))
+        return (yield from call.steps(arrays, result, worker, async_op))
 
 
 @functools.lru_cache(maxsize=256)

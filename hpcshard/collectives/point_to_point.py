@@ -1,29 +1,30 @@
 """send and recv. A header goes ahead of the data, so that the receiver can check them."""
 
-from __future__ import annotations
-
 import functools
 import json
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..device.host import HOST
 from ..device.seam import Array, Worker
-from ..device.selection import worker_for
-from ..execute.call import Call
-from ..execute.symbols import Recorded, Symbol, record
+from ..execute.call import Call, Procedure
+from ..execute.operation import Operation, Ranks, submit
+from ..execute.symbols import Symbol
 from ..layout.dtypes import DTYPES, NAMES, DType
 from ..layout.values import Shape, as_int
 from ..plan.schedule import Leg
-from ..plan.steps import Route, bytes_of
+from ..plan.steps import bytes_of
 from ..plan.whole_arrays import WholeArrays
 from ..runtime.agreement import RankError
 from ..runtime.channel import channel_with
 from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
 from .arrays import operand
+
+T = TypeVar("T")
 
 _HEADER_BYTES = 4096
 _LARGEST_UNASKED = 128 << 10  # bytes; MPI may send these at once, before their receive is posted
@@ -37,7 +38,8 @@ def send(array: Array, dst: int, *, tag: int = 0, async_op: bool = False) -> Tas
     """
     if dst == current_job().rank and not async_op and type(array) is not Symbol:
         raise ValueError("a blocking send to this same rank would never end; use async_op=True")
-    return _end(_peer(dst, "dst"), as_int(tag, "tag", least=0), True).launch(array, async_op)
+    end = _end(_peer(dst, "dst"), as_int(tag, "tag", least=0), True)
+    return submit("send", end, async_op, end.operation, array) or Task()
 
 
 def recv(array: Array, src: int, *, tag: int = 0, async_op: bool = False) -> Task[None]:
@@ -45,66 +47,44 @@ def recv(array: Array, src: int, *, tag: int = 0, async_op: bool = False) -> Tas
 
     If their shapes or dtypes differ it raises `RankError`; the message is then dropped.
     """
-    return _end(_peer(src, "src"), as_int(tag, "tag", least=0), False).launch(array, async_op)
+    end = _end(_peer(src, "src"), as_int(tag, "tag", least=0), False)
+    return submit("recv", end, async_op, end.operation, array) or Task()
 
 
-class _End:
+class _End(Ranks):
     """This rank's end of the messages to or from one peer, with one tag."""
 
     def __init__(self, peer: int, tag: int, sending: bool) -> None:
+        super().__init__(channel_with(peer, tag, sending=sending))
         self.peer, self.sending = peer, sending
-        self.name = "send" if sending else "recv"
-        self.channel = channel_with(peer, tag, sending=sending)
+        name, way = ("send", "to") if sending else ("recv", "from")
+        self.facts = {"operation": name, "tag": str(tag), "peer": f"{way} rank {peer}"}
 
-    def launch(self, thing: Any, async_op: bool) -> Task[None]:
-        try:
-            array, dtype = operand(thing, "array", writable=not self.sending)
-        except (TypeError, ValueError) as error:
-            if type(thing) is Symbol or not current_job().checks:
-                raise
-            task = self.fail(error)
-        else:
-            if type(array) is Symbol:
-                way = "to" if self.sending else "from"
-                text = f"{self.name}({array.name}, tag={self.channel.tag}) {way} rank {self.peer}"
-                start = functools.partial(self.start, dtype, True)
-                record(
-                    Recorded(text, [array], [array][self.sending :], start=start, fail=self.fail)
-                )
-                return Task()
-            task = self.start(dtype, async_op, [array])
-        if not async_op:
-            task.wait()
-        return task
+    def operation(self, thing: Any) -> Operation:
+        array, dtype = operand(thing, "array", writable=not self.sending)
+        return Operation(_Transfer(self, dtype), [array], written=[] if self.sending else [0])
 
-    def start(self, dtype: DType, async_op: bool, arrays: list[Array]) -> Task[None]:
-        steps = self._send if self.sending else self._recv
-        return self.channel.start(self.name, steps(arrays[0], dtype, worker_for(arrays), async_op))
-
-    def fail(self, error: Exception) -> Task[None]:
+    def refuse(self, name: str, error: Exception, async_op: bool = False) -> Any:
         """Keep in step with the peer, then raise ``error``."""
-        return self.channel.start(self.name, self._fail(error))
+        if not self.are_checked:
+            raise error
+        return self.channel.call(name, self._fail(error), async_op)
 
-    def _send(self, array: Array, dtype: DType, worker: Worker, async_op: bool) -> Steps[None]:
-        if current_job().checks:
-            yield from self._announce({"array": _describe(array.shape, dtype)})
-        yield from _transfer(self, array.shape, dtype).steps([array], None, worker, async_op)
-
-    def _recv(self, array: Array, dtype: DType, worker: Worker, async_op: bool) -> Steps[None]:
-        expected = _describe(array.shape, dtype)
-        if current_job().checks and (sent := (yield from self._announced())) != expected:
+    def check(self, expected: str) -> Steps[None]:
+        """Compare the sender's array with the receiver's; only the receiver learns the outcome."""
+        if self.sending:
+            yield from self._announce({"array": expected})
+        elif (sent := (yield from self._announced())) != expected:
             yield from self._discard(sent)
             raise RankError(
                 f"recv: rank {self.peer} sent {sent}, "
                 f"but rank {self.channel.rank} expects {expected}"
             )
-        yield from _transfer(self, array.shape, dtype).steps([array], None, worker, async_op)
 
     def _fail(self, error: Exception) -> Steps[None]:
         if self.sending:
-            yield from self._announce(
-                {"error": f"{type(error).__name__}: {error}"[:_LONGEST_REASON]}
-            )
+            reason = f"{type(error).__name__}: {error}"
+            yield from self._announce({"error": reason[:_LONGEST_REASON]})
         else:
             yield from self._discard((yield from self._announced()))
         raise error
@@ -126,26 +106,33 @@ class _End:
         name, _, extents = sent.partition(" ")
         shape, dtype = tuple(json.loads(extents)), DTYPES[name]
         sink = np.ndarray(shape, dtype, np.empty(1, dtype), strides=(0,) * len(shape))
-        yield from _transfer(self, shape, dtype).steps([sink], None, HOST)
+        yield from _call(self, shape, dtype).steps([sink], None, HOST, False)
+
+
+class _Transfer(Procedure):
+    def __init__(self, end: _End, dtype: DType) -> None:
+        super().__init__(end.channel, end.facts)
+        self._end, self._dtype = end, dtype
+
+    def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
+        end, shape, dtype = self._end, arrays[0].shape, self._dtype
+        if end.are_checked:
+            yield from end.check(f"{NAMES[dtype]} {list(shape)}")
+        return (yield from _call(end, shape, dtype).steps(arrays, result, worker, async_op))
 
 
 _end = functools.lru_cache(maxsize=256)(_End)
 
 
 @functools.lru_cache(maxsize=256)
-def _transfer(end: _End, shape: Shape, dtype: DType) -> Call:
+def _call(end: _End, shape: Shape, dtype: DType) -> Call:
     traffic = math.prod(shape), math.prod(shape)
     if end.sending:
         stage = WholeArrays(dtype, traffic, [(0, shape, end.peer)], [])
     else:
         stage = WholeArrays(dtype, traffic, [], [(0, shape, [end.peer])])
-    facts, legs = {"operation": end.name}, [Leg(Route([stage]), [0])]
     unasked = bytes_of(shape, dtype) <= _LARGEST_UNASKED or end.peer == end.channel.rank
-    return Call(facts, end.channel, legs, checked=False, unasked=unasked)
-
-
-def _describe(shape: Shape, dtype: DType) -> str:
-    return f"{NAMES[dtype]} {list(shape)}"
+    return Call(end.facts, end.channel, [Leg(stage.route(), [0])], checked=False, unasked=unasked)
 
 
 def _peer(rank: Any, what: str) -> int:

@@ -1,7 +1,5 @@
 """Operations that never communicate: ufuncs, astype, transpose and item."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +22,7 @@ from ..layout.placements import (
 )
 from ..layout.values import as_axis
 from ..runtime.job import current_job
-from ..tensor.dist_tensor import DistTensor, as_tensor, handle, is_known
+from ..tensor.dist_tensor import DistTensor, as_tensor, handle, home_of, is_known, known_of
 
 # The ufuncs that commute with a pending reduction, when all their operands are terms of it.
 _OF_TERMS: dict[str, set[Any]] = {
@@ -51,9 +49,9 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str
     tensors = [thing for thing, _ in operands if isinstance(thing, DistTensor)]
     if out is not None:
         tensors.append(as_tensor(out, "out"))
-    device = tensors[0]._device
+    device = home_of(tensors[0])
     if any(
-        x.mesh != tensors[0].mesh or (x.local is not None and x._device is not device)
+        x.mesh != tensors[0].mesh or (x.local is not None and home_of(x) is not device)
         for x in tensors
     ):
         raise ValueError(
@@ -103,22 +101,22 @@ def astype(x: DistTensor, dtype: Any) -> DistTensor:
     """Convert each element."""
     to = as_dtype(dtype)
     if not is_known(x):
-        return handle(x.mesh, x.placements, x._device, x._layout, to)
+        return handle(x.mesh, x.placements, home_of(x), known_of(x)[0], to)
     if pending_op(x.layout) and not _keeps_terms(x.dtype, to):
         raise ValueError(_needs_value(f"astype({to})", x))
     check_dtype(x.layout, to)
     local = None
     if x.local is not None:
-        local = x._device.cast(x.local, x.dtype, to)
+        local = home_of(x).cast(x.local, x.dtype, to)
         if local is x.local or not local.flags.c_contiguous:
-            local = copy_to(x._device, local, to)
-    return DistTensor(local, x.layout, to, x._device)
+            local = copy_to(home_of(x), local, to)
+    return DistTensor(local, x.layout, to, home_of(x))
 
 
 def transpose(x: DistTensor, axes: Sequence[Any]) -> DistTensor:
     """Permute the axes."""
     if not is_known(x):
-        return handle(x.mesh, x.placements, x._device)
+        return handle(x.mesh, x.placements, home_of(x))
     if len(axes) == 1 and (axes[0] is None or isinstance(axes[0], tuple | list)):
         axes = axes[0] or ()
     order = [as_axis(axis, x.ndim) for axis in axes] or list(reversed(range(x.ndim)))
@@ -129,7 +127,7 @@ def transpose(x: DistTensor, axes: Sequence[Any]) -> DistTensor:
     ]
     layout = layout_of(tuple(x.shape[axis] for axis in order), x.mesh, placements)
     local = None if x.local is None else x.local.transpose(order)
-    return DistTensor(local, layout, x.dtype, x._device)
+    return DistTensor(local, layout, x.dtype, home_of(x))
 
 
 def item(x: DistTensor) -> Any:
@@ -153,7 +151,7 @@ def item(x: DistTensor) -> Any:
 def _as_operand(thing: Any) -> tuple[Any, DType | None]:
     """Pair an operand with its dtype. Python's numbers have none: they adapt, as in NumPy."""
     if isinstance(thing, DistTensor):
-        return thing, thing._dtype
+        return thing, known_of(thing)[1]
     if type(thing) in (bool, int, float, complex):
         return thing, None
     return as_data(thing, "an operand")

@@ -1,20 +1,19 @@
 """Matrix products of distributed tensors."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 import numpy as np
 
 from ..device.arrays import copy_to
+from ..execute.operation import Ranks, agreed
 from ..layout.dtypes import accumulator, as_dtype
 from ..layout.layout import Placements, layout_of, pending_op
 from ..layout.placements import Partial, Placement, Replicate, Shard, on_axis, resolved
 from ..layout.values import Shape
 from ..tensor.creation import shard_tensor
-from ..tensor.dist_tensor import DistTensor, as_tensor, handle, is_known
-from ..tensor.handles import move
+from ..tensor.dist_tensor import DistTensor, as_tensor, handle, home_of, is_known
+from ..tensor.reshard import move
 
 Labels = list[str | int | None]
 """A name for each axis: "rows", "inner", "columns", a place in a stack, or None if broadcast."""
@@ -28,19 +27,28 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
     A plain array counts as replicated.
     With ``placements``, the result is resharded to them.
     """
-    first = as_tensor(b if isinstance(b, DistTensor) else a, "a or b")
-    a, b = (
-        x if isinstance(x, DistTensor) else shard_tensor(x, first.mesh, [], device=first.device)
-        for x in (a, b)
-    )
-    mesh, device = a.mesh, a._device
-    if b.mesh != mesh:
-        raise ValueError(
-            f"matmul needs one mesh, not {mesh} and {b.mesh}; reshard one tensor first"
+    first = as_tensor(a if isinstance(a, DistTensor) else b, "a or b")
+    mesh, device = first.mesh, home_of(first)
+
+    def prepare() -> tuple[Any, dict[str, str]]:
+        left, right = (
+            x if isinstance(x, DistTensor) else shard_tensor(x, mesh, [], device=first.device)
+            for x in (a, b)
         )
-    if not (is_known(a) and is_known(b)):
+        if left.mesh != right.mesh:
+            raise ValueError(
+                f"matmul needs one mesh, not {left.mesh} and {right.mesh}; reshard one tensor first"
+            )
+        if not (is_known(left) and is_known(right)):
+            return None, {}
+        shape, labels = _label(left.shape, right.shape)
+        result = None if placements is None else layout_of(shape, mesh, placements)
+        facts = {"a": f"{left.dtype} {left.layout}", "b": f"{right.dtype} {right.layout}"}
+        return (left, right, shape, labels), facts | {"the result": str(result)}
+
+    if (prepared := agreed("matmul", Ranks(mesh.mesh), prepare)) is None:
         return handle(mesh, placements or [], device)
-    shape, (*labels, result_labels) = _label(a.shape, b.shape)
+    a, b, shape, (*labels, result_labels) = prepared
     splits = _choose_splits(zip((a, b), labels, strict=True))
     wanted = [_placements(splits, axes, mesh.ndim, Replicate()) for axes in labels]
     a, b = (
@@ -78,7 +86,8 @@ def _label(left: Shape, right: Shape) -> tuple[Shape, list[Labels]]:
         places = range(len(stack) - len(shape[:-2]), len(stack))
         return [k if extent == stack[k] else None for k, extent in zip(places, shape, strict=False)]
 
-    rows, columns = ["rows"] * (len(left) > 1), ["columns"] * (len(right) > 1)
+    rows = ["rows"] if len(left) > 1 else []
+    columns = ["columns"] if len(right) > 1 else []
     shape = (*stack, *left[-2:-1], *right[len(right) - len(columns) :])
     return shape, [
         [*stack_labels(left), *rows, "inner"],

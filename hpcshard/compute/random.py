@@ -1,7 +1,5 @@
 """Random tensors that are a function of the seed and the global index alone."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Reductions along tensor axes: each rank reduces its part, and a reshard resolves the Partial."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -9,22 +7,27 @@ import numpy as np
 
 from ..device.arrays import fill
 from ..device.seam import Array, Device
-from ..execute.call import together
+from ..execute.operation import Ranks, together
 from ..layout.dtypes import DTYPES, DType, accumulator, as_dtype, check_op
 from ..layout.layout import layout_of, pending_op
 from ..layout.placements import Partial, Placement, Shard, on_axis, resolved
 from ..layout.values import as_axis
-from ..tensor.dist_tensor import DistTensor, handle, is_known
-from ..tensor.handles import move
+from ..tensor.dist_tensor import DistTensor, handle, home_of, is_known
+from ..tensor.reshard import move
 
 
-def reduce_axes(x: DistTensor, name: str, axis: Any, keepdims: bool) -> DistTensor:
+def reduce_axes(
+    x: DistTensor, name: str, axis: Any, keepdims: bool, unset: dict[str, Any]
+) -> DistTensor:
     """Reduce as the NumPy method of that name does."""
     if not is_known(x):
-        return handle(x.mesh, [], x._device)
+        return handle(x.mesh, [], home_of(x))
     op = "sum" if name == "mean" else name
-    with together(name, x.mesh.mesh):
-        axes = _axes(axis, x.ndim)
+    with together(name, Ranks(x.mesh.mesh)):
+        # np.sum(x) and its kin call the methods with dtype=None and out=None.
+        if odd := [key for key in unset if key not in ("dtype", "out") or unset[key] is not None]:
+            raise TypeError(f"{name} takes axis and keepdims, not {odd[0]}")
+        axes, keepdims = _axes(axis, x.ndim), bool(keepdims)
         dtype = _result_dtype(name, x.dtype)
         check_op(op, dtype)
         count = math.prod(x.shape[k] for k in axes)
@@ -40,7 +43,7 @@ def reduce_axes(x: DistTensor, name: str, axis: Any, keepdims: bool) -> DistTens
     for dim, p in enumerate(placements):
         if isinstance(p, Shard):
             placements[dim] = Partial(op) if p.dim in axes else on_axis(p, kept.index(p.dim))
-    device, wide = x._device, accumulator(dtype)
+    device, wide = home_of(x), accumulator(dtype)
     layout = layout_of(shape, x.mesh, placements)
     local = None
     if x.local is not None:

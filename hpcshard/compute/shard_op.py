@@ -1,13 +1,11 @@
 """shard_op: any function of local arrays as a function of distributed tensors."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..execute.call import together
+from ..execute.operation import Ranks, together
 from ..layout.dist_attr import DistAttr
 from ..layout.layout import as_target, layout_of
 from ..layout.mesh import ProcessMesh, as_mesh
@@ -15,7 +13,7 @@ from ..layout.placements import Partial, Placement, Shard
 from ..runtime.job import current_job
 from ..tensor.creation import dtensor_from_local, shard_tensor
 from ..tensor.dist_tensor import DistTensor, is_known
-from ..tensor.handles import move
+from ..tensor.reshard import move
 
 Spec = Sequence[Placement] | None
 
@@ -48,11 +46,16 @@ def shard_op(
     ins, outs = _specs(in_placements, mesh), _specs(out_placements, mesh)
     if out_shapes is not None and not any(isinstance(s, Sequence | None) for s in out_shapes):
         out_shapes = [out_shapes]
+    # The exchange of shapes at the end can tell the other ranks of an error.
+    exchanges = out_shapes is None and any(spec is not None for spec in outs or [[]])
+    told = functools.partial(together, "shard_op", Ranks(mesh.mesh))
+    told_if_possible = told if exchanges else contextlib.nullcontext
 
     @functools.wraps(fn)
     def sharded(*args: Any, **kwargs: Any) -> Any:
-        if ins is not None and len(ins) > len(args):
-            raise TypeError(f"in_placements has {len(ins)} entries, for {len(args)} arguments")
+        with told_if_possible():
+            if ins is not None and len(ins) > len(args):
+                raise TypeError(f"in_placements has {len(ins)} entries, for {len(args)} arguments")
         specs = [*(ins or ()), *[None] * len(args)]
         placed = [_placed(arg, mesh, spec) for arg, spec in zip(args, specs, strict=False)]
         named = {name: _placed(arg, mesh, None) for name, arg in kwargs.items()}
@@ -66,9 +69,7 @@ def shard_op(
         if current_job().rank not in mesh:
             return _handles(mesh, outs or [default] * len(out_shapes or [None]), out_shapes)
 
-        # The exchange of shapes that follows can tell the other ranks of an error.
-        exchanges = out_shapes is None and any(spec is not None for spec in outs or [default])
-        with together("shard_op", mesh.mesh) if exchanges else contextlib.nullcontext():
+        with told_if_possible():
             returned = fn(*map(_local, placed), **{k: _local(v) for k, v in named.items()})
             results = list(returned) if isinstance(returned, tuple | list) else [returned]
             for what, given in (("out_placements", outs), ("out_shapes", out_shapes)):

@@ -1,7 +1,5 @@
 """Arrays in GPU memory, through CuPy. Importing this module imports CuPy."""
 
-from __future__ import annotations
-
 import functools
 import math
 import weakref

@@ -4,8 +4,6 @@ Everything is queued on the stream that was current when the call was made. MPI 
 nothing of streams, so the executor waits for a `CudaWorker.fence` before it lets them at a buffer.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -126,18 +124,24 @@ class CudaWorker:
             self._staging[part].get(out=wire[part], blocking=False)
 
     def _do_with_host(
-        self, ops: Sequence[Copy | Fill | Reduce], arrays: Sequence[Array], places: Sequence[Place]
+        self, ops: Sequence[Copy | Fill | Reduce], arrays: Sequence[Array], places: Any
     ) -> None:
         """Do boxes that involve a host array of the call, one by one."""
+
+        def locate(where: Any) -> Array:
+            if type(where) is Span and not on_host(places[where.message][0]):
+                return self.view(places[where.message][0], where)  # the scratch buffer
+            return HOST.locate(where, arrays, places)
+
         self._stream.synchronize()  # the GPU may still be reading the pinned buffer
         for op in ops:
-            target = HOST.locate(op.target, arrays, places)
+            target = locate(op.target)
             if isinstance(op, Fill):
                 target[...] = op.value
             elif isinstance(op, Copy):
-                _copy_across(target, HOST.locate(op.source, arrays, places))
+                _copy_across(target, locate(op.source))
             else:
-                terms = [HOST.locate(term, arrays, places) for term in op.terms]
+                terms = [locate(term) for term in op.terms]
                 terms = [term if on_host(term) else _on_host(term, op) for term in terms]
                 total = target if on_host(target) else _like(target, op)
                 HOST.reduce(total, terms, op.reduction)

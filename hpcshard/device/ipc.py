@@ -1,7 +1,5 @@
 """GPU memory that the ranks of a node open in each other's processes, through CUDA IPC."""
 
-from __future__ import annotations
-
 import cupy
 import numpy as np
 

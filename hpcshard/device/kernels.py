@@ -1,7 +1,5 @@
 """Compiling hpcshard's own CUDA source, on first use, and launching it."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

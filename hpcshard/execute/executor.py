@@ -47,7 +47,7 @@ class Executor:
                 under_way = None
             if is_local:
                 for work in filter(None, (now.before, now.meanwhile, now.afterwards)):
-                    worker.do(work, arrays)
+                    worker.do(work, arrays, [(self._buffers.scratch, 0)])
                 continue
             if now.way.transport != name:
                 if transport:

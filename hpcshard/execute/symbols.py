@@ -1,26 +1,31 @@
-"""Symbols: the values that a Program records calls on."""
+"""Symbols: the values that stand for arrays while a Program is being recorded."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..collectives.groups import Group
-from ..device.seam import Array
-from ..execute.call import Call
 from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout
 from ..layout.values import Shape
-from ..runtime.tasks import Task
+
+
+@dataclass
+class Recording:
+    """What has been done with the values of one Program."""
+
+    operations: list[Any] = field(default_factory=list)
+    """Each `Operation`, with its name and its `Ranks`."""
+    created: int = 0
+    """How many values its reshards have made."""
 
 
 @dataclass(frozen=True, eq=False)
 class Symbol:
     """A local array, or with a ``layout`` a distributed tensor, that a Program will be given."""
 
-    record: list[Recorded] = field(repr=False)
-    """The list of its program's calls."""
+    recording: Recording = field(repr=False)
     number: int
     """Its place among a run's values: inputs count from 0, results from -1 down."""
     name: str
@@ -39,35 +44,24 @@ class Symbol:
         return f"{self.name}: {NAMES[self.dtype]} {self.layout or self.shape}"
 
 
-@dataclass(frozen=True, eq=False)
-class Recorded:
-    """One call of a Program."""
-
-    text: str
-    operands: Sequence[Symbol]
-    written: Sequence[Symbol]
-    call: Call | None = None
-    """The prepared call, if it can share messages with others."""
-    start: Callable[[list[Array]], Task[Any]] | None = None
-    """Otherwise, how to start it. Neither is given on a rank that takes no part."""
-    guard: Callable[[list[Array]], list[Array]] | None = None
-    """Makes operands that share memory safe for the call."""
-    creates: Symbol | None = None
-    group: Group | None = None
-    """The ranks of a collective."""
-    fail: Callable[[Exception], Task[Any]] | None = None
-    """How a send or recv keeps in step with its peer when this rank cannot do it."""
-
-    def arrays(self, values: Sequence[Array]) -> list[Array]:
-        """Pick the operands from a run's values."""
-        return [values[s.number][None] if s.stacked else values[s.number] for s in self.operands]
+def new_symbol(recording: Recording, layout: Layout, dtype: DType) -> Symbol:
+    """Make the value of a recorded result."""
+    recording.created += 1
+    number = recording.created
+    return Symbol(recording, -number, f"%{number}", layout.shape, dtype, layout)
 
 
-def record(entry: Recorded) -> None:
-    """Add a call to the program that its operands belong to."""
-    operands: Sequence[object] = entry.operands
-    if not all(isinstance(operand, Symbol) for operand in operands):
+def recording_of(operands: Iterable[Any]) -> Recording:
+    """Return the one recording that all operands belong to."""
+    first, *others = operands
+    if any(type(operand) is not Symbol for operand in (first, *others)):
         raise TypeError("a recorded call takes only a Program's values; declare arrays as inputs")
-    if any(operand.record is not entry.operands[0].record for operand in entry.operands):
+    if any(operand.recording is not first.recording for operand in others):
         raise ValueError("a call cannot mix the values of two Programs")
-    entry.operands[0].record.append(entry)
+    recording: Recording = first.recording
+    return recording
+
+
+def has_symbols(args: Iterable[Any]) -> bool:
+    """Tell whether any argument, or any entry of one, is a Program's value."""
+    return any(has_symbols(a) if isinstance(a, list | tuple) else type(a) is Symbol for a in args)

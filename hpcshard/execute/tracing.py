@@ -85,8 +85,12 @@ class Tally:
             sent + received - shared_bytes
         )
 
-    def finish(self) -> None:
-        """Enter the call in the open traces."""
+    def finish(self, with_check: Round | None = None) -> None:
+        """Add any round that went with the check. Unless more runs follow, enter the call."""
+        if with_check:
+            self.count(with_check)
+        if self in _enclosing.values():
+            return
         carried = +self._carried
         transport = carried.most_common(1)[0][0] if carried else NO_TRANSPORT
         seconds = time.perf_counter() - self._started
@@ -95,10 +99,9 @@ class Tally:
             calls.append(call)
 
 
-def tally_for(name: str, channel: Channel) -> tuple[Tally, bool]:
-    """Return the account for a run that starts now, and whether the run has it to itself."""
-    enclosing = _enclosing.get(channel.key)
-    return enclosing or Tally(name), enclosing is None
+def tally_for(name: str, channel: Channel) -> Tally:
+    """Return the account for a run that starts now."""
+    return _enclosing.get(channel.key) or Tally(name)
 
 
 @contextlib.contextmanager
@@ -107,6 +110,6 @@ def as_one_call(name: str, channel: Channel) -> Iterator[None]:
     tally = _enclosing[channel.key] = Tally(name)
     try:
         yield
-        tally.finish()
     finally:
         del _enclosing[channel.key]
+    tally.finish()

@@ -1,12 +1,19 @@
 """Plans as people read them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..layout.dtypes import NAMES
 from ..layout.layout import Box
 from ..layout.placements import format_placements
-from .reshard_plan import ReshardPlan, ranks_of, schedule_for
+from .schedule import Leg, schedule_of
+from .steps import Schedule
+from .tables import INPUT, OUTPUT, ranks_of
+
+if TYPE_CHECKING:
+    from .reshard_plan import ReshardPlan
 
 _MOST_ROWS = 16
 
@@ -24,6 +31,11 @@ class Cost(NamedTuple):
     buffer_bytes: int
 
 
+def schedule_for(plan: ReshardPlan, rank: int) -> Schedule:
+    """Return one rank's rounds, on the host."""
+    return schedule_of([Leg(plan._route, (INPUT, OUTPUT))], rank, 0, plan.max_buffer_bytes)
+
+
 def cost_of(plan: ReshardPlan, rank: int) -> Cost:
     """Work out one rank's share of a plan."""
     schedule = schedule_for(plan, rank)
@@ -36,7 +48,7 @@ def cost_of(plan: ReshardPlan, rank: int) -> Cost:
 
 def shown_ranks(plan: ReshardPlan) -> list[int]:
     """List the ranks of a small plan, or the first and last few of a large one."""
-    ranks: list[int] = ranks_of(plan).tolist()
+    ranks: list[int] = ranks_of(plan.src, plan.dst).tolist()
     return ranks if len(ranks) <= _MOST_ROWS else ranks[:4] + ranks[-2:]
 
 
@@ -56,7 +68,7 @@ def describe(plan: ReshardPlan, ranks: Sequence[int] | None = None) -> str:
         ]
         for cost in costs
     ]
-    count = len(ranks_of(plan))
+    count = len(ranks_of(plan.src, plan.dst))
     total = f"{format_bytes(sum(cost.bytes_sent for cost in costs))} move between ranks"
     return "\n".join(
         [

@@ -4,8 +4,6 @@ Collectives need that. It suits a GPU too, where each round costs a wait, and sm
 which there is just one round.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import defaultdict
@@ -62,9 +60,9 @@ def rounds_in_step(stages: Sequence[Bound], rank: int, way: Way, budget: int) ->
                 draft.obtain(wanted, (order, wanted.name), stage, arrays)
             if stage.reduction is None and isinstance(own := wanted.terms[0], Patch):
                 shape = wanted.shape
-                local.append(
-                    Copy(region_at(wanted.target, arrays, shape), region_at(own, arrays, shape))
-                )
+                copy = Copy(region_at(wanted.target, arrays, shape), region_at(own, arrays, shape))
+                if copy.target != copy.source:  # the root of a broadcast may be read-only
+                    local.append(copy)
     rounds = [draft.finish(rank) for draft in drafts]
     # On a GPU they thus share the launch of the packing, and an all-gather finds them in place.
     (rounds[0].before if way.in_step else rounds[0].meanwhile).extend(local)

@@ -1,7 +1,5 @@
 """The one rule: each wanted box is the reduction of the held boxes that intersect it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

@@ -4,8 +4,6 @@ The routes of `routes` choose their own senders and trees. These keep each trans
 sub-mesh and take as few stages as can be, which is what MPI's collectives and GPUs want.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -12,14 +12,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..layout.dtypes import NAMES, DType, as_dtype
-from ..layout.layout import Ints, Layout, check_dtype, grid_of
+from ..layout.layout import Ints, Layout, check_dtype, grid_of, pending_op
+from ..layout.placements import Partial, Replicate
 from ..layout.records import Record, layout_from, layout_record
 from ..layout.values import as_int
+from .description import describe
 from .patterns import route_with_patterns
 from .routes import route_between
-from .schedule import DEFAULT_BUDGET, Leg, schedule_of
-from .steps import Route, Schedule
-from .tables import INPUT, OUTPUT
+from .schedule import DEFAULT_BUDGET
+from .steps import Elementwise, Route
 
 _MOST_PIECES = 1 << 20
 
@@ -121,8 +122,6 @@ class ReshardPlan:
         return f"<ReshardPlan of {NAMES[self._dtype]} from {self._src} to {self._dst}>"
 
     def __str__(self) -> str:
-        from .description import describe
-
         return describe(self)
 
     def _between(self, src: Layout, dst: Layout) -> ReshardPlan:
@@ -182,11 +181,6 @@ def given_budget(plan: ReshardPlan) -> int | None:
     return None if plan._has_default_budget else plan.max_buffer_bytes
 
 
-def ranks_of(plan: ReshardPlan) -> Ints:
-    """List the ranks of both meshes."""
-    return np.union1d(plan.src.mesh.mesh, plan.dst.mesh.mesh)
-
-
 def route_of(plan: ReshardPlan, nodes: Ints | None) -> Route:
     """Return a plan's route in a job with these nodes, unless the plan has its own."""
     meshes = plan.src.mesh.mesh, plan.dst.mesh.mesh
@@ -198,12 +192,25 @@ def route_of(plan: ReshardPlan, nodes: Ints | None) -> Route:
         nodes = None
     route = route_between(plan.src, plan.dst, plan.dtype, plan.max_buffer_bytes, nodes)
     other = functools.partial(route_with_patterns, plan.src, plan.dst, plan.dtype, nodes, route)
-    return dataclasses.replace(route, with_patterns=functools.cache(other))
+    return dataclasses.replace(
+        route, with_patterns=functools.cache(other), elementwise=_elementwise(plan, nodes)
+    )
 
 
-def schedule_for(plan: ReshardPlan, rank: int) -> Schedule:
-    """Return one rank's rounds, on the host."""
-    return schedule_of([Leg(plan._route, (INPUT, OUTPUT))], rank, 0, plan.max_buffer_bytes)
+def _elementwise(plan: ReshardPlan, nodes: Ints | None) -> Elementwise | None:
+    """Recognise an all-reduce whose budget has room to join it with others."""
+    src, dst, mesh = plan.src, plan.dst, plan.src.mesh
+    all_terms = all(isinstance(p, Partial) for p in src.placements)
+    all_values = dst.mesh == mesh and all(isinstance(p, Replicate) for p in dst.placements)
+    if not (all_terms and all_values) or plan.max_buffer_bytes < DEFAULT_BUDGET:
+        return None
+
+    def of_length(length: int) -> Route:
+        flat = (Layout((length,), mesh, side.placements) for side in (src, dst))
+        return route_of(plan._between(*flat), nodes)
+
+    kind = mesh, pending_op(src), plan.dtype, plan.ranks_per_node
+    return Elementwise(kind, mesh, src.shape, plan.dtype, of_length)
 
 
 def bytes_by_receiver(plan: ReshardPlan, rank: int) -> Counter[int]:

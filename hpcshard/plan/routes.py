@@ -8,8 +8,6 @@ Most routes are one move. More come in where one would waste bytes or messages:
   few ranks hold it, when it has to cross between nodes, and when it comes in many small shards.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
@@ -24,12 +22,9 @@ from ..layout.values import Shape
 from . import trees
 from .moves import Move
 from .schedule import DEFAULT_BUDGET
-from .steps import Copy, Fill, LocalSteps, Reduction, Region, Route, bundle_limit, weight_of
+from .steps import SMALL, Copy, Fill, LocalSteps, Reduction, Region, Route, bundle_limit, weight_of
 from .tables import INPUT, OUTPUT, Table, table_of
 from .trees import RADIX, Level
-
-SMALL = 8192
-"""A message of fewer bytes costs mostly latency, so it pays to send fewer."""
 
 _TINY_REDUCTION = 1 << 17  # bytes of all terms together, up to which each replica adds them itself
 

@@ -7,8 +7,6 @@ On the host the budget has four equal parts: the buffers of the two rounds that 
 arrays, and the temporaries of a reduction.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +18,9 @@ from .lockstep import Bound, rounds_in_step
 from .steps import (
     ALIGN,
     Copy,
+    EndToEnd,
     LocalSteps,
     Round,
-    Route,
     Schedule,
     Span,
     Stage,
@@ -32,16 +30,10 @@ from .steps import (
     bytes_of,
     weight_of,
 )
+from .steps import Leg as Leg
 from .streaming import Stream
 
 DEFAULT_BUDGET = 64 << 20
-
-
-class Leg(NamedTuple):
-    """A route, and which of the call's arrays each of its arrays is."""
-
-    route: Route
-    arrays: Sequence[int]
 
 
 class Policy(NamedTuple):
@@ -83,6 +75,7 @@ def _bundles(legs: Sequence[Leg], most_weight: int, most_scratch: int) -> Iterat
     total_weight = total_scratch = 0
     for leg in legs:
         scratch = sum(aligned(bytes_of(*array)) for array in leg.route.scratch)
+        scratch += aligned(sum(bytes_of(how.shape, how.dtype) for how in leg.joined))
         weight = scratch + max(map(weight_of, leg.route.stages), default=0)
         total_weight, total_scratch = total_weight + weight, total_scratch + scratch
         if bundle and (total_weight > most_weight or total_scratch > most_scratch):
@@ -104,7 +97,8 @@ class _Builder:
 
     def add(self, bundle: list[Leg]) -> None:
         self._scratch_used = 0
-        routes = [(leg.route, self._number_arrays(leg)) for leg in bundle]
+        parting: list[Round] = []
+        routes = [(leg.route, self._number_arrays(leg, parting)) for leg in bundle]
         self._add_local([(route.begin, arrays) for route, arrays in routes if route.begin])
         for depth in range(max(len(route.stages) for route, _ in routes)):
             by_way: dict[Way, list[Bound]] = defaultdict(list)
@@ -113,6 +107,7 @@ class _Builder:
                     by_way[self._policy.way(stage)].append((stage, arrays))
             self._add_stages(by_way)
         self._add_local([(route.finish, arrays) for route, arrays in routes if route.finish])
+        self.rounds += parting
 
     def _add_stages(self, by_way: dict[Way, list[Bound]]) -> None:
         """Add stages that do not depend on each other."""
@@ -147,13 +142,27 @@ class _Builder:
                 self.rounds.append(now)
         self._at_start = self._at_start and not work
 
-    def _number_arrays(self, leg: Leg) -> list[int]:
+    def _number_arrays(self, leg: Leg, parting: list[Round]) -> list[int]:
         """A route's scratch arrays are -1, -2, and so on: the end of this list, backwards."""
-        scratch = []
-        for shape, dtype in leg.route.scratch:
-            scratch.append(self._scratch_for_a_stage(shape, dtype))
-            self._scratch_used += aligned(bytes_of(shape, dtype))
-        return [*leg.arrays, *reversed(scratch)]
+        own = [self._join(leg, parting)] * 2 if leg.joined else leg.arrays
+        return [*own, *reversed([self._scratch_for_the_bundle(*s) for s in leg.route.scratch])]
+
+    def _join(self, leg: Leg, parting: list[Round]) -> int:
+        """Lay a leg's inputs end to end in a scratch array, from which its outputs come later."""
+        mesh, dtype = leg.joined[0].mesh, leg.joined[0].dtype
+        sizes = [bytes_of(how.shape, dtype) for how in leg.joined]
+        starts = itertools.accumulate(sizes, initial=self._scratch_used)
+        spans = [Span(at, how.shape, dtype) for at, how in zip(starts, leg.joined, strict=False)]
+        if self._rank in mesh:
+            self.rounds.append(Round(Way(), True, meanwhile=EndToEnd(leg.arrays[::2], spans, True)))
+            parting.append(Round(Way(), True, meanwhile=EndToEnd(leg.arrays[1::2], spans, False)))
+        self._at_start = False
+        return self._scratch_for_the_bundle((sum(sizes) // dtype.itemsize,), dtype)
+
+    def _scratch_for_the_bundle(self, shape: Shape, dtype: DType) -> int:
+        number = self._scratch_for_a_stage(shape, dtype)
+        self._scratch_used += aligned(bytes_of(shape, dtype))
+        return number
 
     def _scratch_for_a_stage(self, shape: Shape, dtype: DType) -> int:
         """Add a scratch array after those of the bundle, and return its number."""

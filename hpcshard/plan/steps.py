@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import add
 from typing import Any, NamedTuple, Protocol
@@ -23,6 +23,9 @@ ALIGN = 16
 
 LONG = 16
 """A streamed reduction of more terms adds them as they come, instead of holding them all."""
+
+SMALL = 8192
+"""A message of fewer bytes costs mostly latency, so it pays to send fewer."""
 
 _LARGEST_BUNDLE = 2 << 20
 
@@ -126,6 +129,17 @@ LocalSteps = Callable[[int, bool], list[list["Copy | Fill"]]]
 """Gives a rank's local work as steps, each of independent boxes; for a GPU, as few as can be."""
 
 
+class Elementwise(NamedTuple):
+    """Says that a route treats each element alike on all ranks of a mesh: an all-reduce."""
+
+    kind: Hashable
+    """Equal for routes that differ only in their shape."""
+    mesh: ProcessMesh
+    shape: Shape
+    dtype: DType
+    of_length: Callable[[int], Route]
+
+
 @dataclass(frozen=True)
 class Route:
     """A whole data movement: stages that run one after another."""
@@ -136,6 +150,16 @@ class Route:
     finish: LocalSteps | None = None
     with_patterns: Callable[[], Route | None] = lambda: None
     """Gives the same movement, to the bit, as stages that all have patterns, if it can."""
+    elementwise: Elementwise | None = None
+
+
+class Leg(NamedTuple):
+    """A route, and which of the call's arrays each of its arrays is."""
+
+    route: Route
+    arrays: Sequence[int]
+    joined: Sequence[Elementwise] = ()
+    """If given, the route moves these end to end, and ``arrays`` has their inputs and outputs."""
 
 
 def weight_of(stage: Stage) -> int:
@@ -227,6 +251,16 @@ class Work(list[Copy | Fill | Reduce]):
 
     prepared: Any = None
     """What a worker has worked out about them, for the next run."""
+
+
+class EndToEnd(Work):
+    """Copies of whole arrays to or from one run of the scratch buffer, which is message 0."""
+
+    def __init__(self, numbers: Sequence[int], spans: Sequence[Span], inward: bool) -> None:
+        wholes = [Region(number, (...,)) for number in numbers]
+        super().__init__(map(Copy, spans, wholes) if inward else map(Copy, wholes, spans))
+        self.numbers, self.inward, self.dtypes = numbers, inward, [span.dtype for span in spans]
+        self.run = slice(spans[0].offset, spans[-1].offset + bytes_of(*spans[-1][1:3]))
 
 
 class Piece(NamedTuple):

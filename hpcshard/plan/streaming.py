@@ -4,8 +4,6 @@ Every rank sorts its pieces by a `_Place` that both ends compute, and takes them
 So the job's first unfinished piece is always posted at both ends: no deadlock.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -165,5 +163,5 @@ def _add_step(now: Round, step: _Step, dtype: DType) -> None:
         now.afterwards.append(Reduce(step.region, operands, step.reduction))
     elif isinstance(source := step.terms[0], int):
         now.add_receive(source, [Piece(step.region, step.shape, dtype)])
-    else:
+    elif source != step.region:
         now.meanwhile.append(Copy(step.region, source))

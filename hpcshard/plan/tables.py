@@ -106,6 +106,11 @@ class Table:
         return rows, np.maximum(self.lo[rows], lo), np.minimum(self.hi[rows], hi)
 
 
+def ranks_of(*layouts: Layout) -> Ints:
+    """List the ranks of some layouts' meshes."""
+    return np.unique(np.concatenate([layout.mesh.mesh.ravel() for layout in layouts]))
+
+
 def table_of_boxes(array: int, ranks: ArrayLike, lo: Ints, hi: Ints, at: Ints | Point) -> Table:
     """Make a table of boxes with one rank each, which keeps the box at index ``at``."""
     zeros = np.zeros(len(lo), np.int64)

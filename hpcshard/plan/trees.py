@@ -5,8 +5,6 @@ is one of its own; reducing merges them until one is left. A step changes their 
 `RADIX` where parts are small, so that a rank handles O(log p) messages, whatever p is.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """Checking the arrays that a Program is run on."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +13,7 @@ from ..runtime.job import current_job
 from ..tensor.dist_tensor import as_tensor, is_known
 
 
-class Feeds:
+class Inputs:
     """Matches arrays to a Program's inputs. Arrays that passed last time are not checked again."""
 
     def __init__(self, inputs: Sequence[Symbol], written: set[int]) -> None:
@@ -26,8 +24,6 @@ class Feeds:
         self._watched: list[weakref.ref[Array]] = []
         self.aliases: list[tuple[int, int]] = []
         """The pairs of inputs that share memory, as of the last call of `arrays`."""
-        self.plain = False
-        """Whether all local inputs were then contiguous host arrays in native byte order."""
 
     def arrays(self, feeds: Mapping[str, Any]) -> list[Array | None]:
         """Return the local array of each input."""
@@ -60,11 +56,6 @@ class Feeds:
             values[symbol.number] = array
         owners = {id(v) for v in values if type(v) is np.ndarray and v.base is None}
         self.aliases = [] if len(owners) == len(values) else overlapping_pairs(values)
-        self.plain = all(
-            isinstance(v, np.ndarray) and v.flags.c_contiguous and v.dtype.isnative
-            for symbol, v in zip(self._inputs, values, strict=True)
-            if symbol.layout is None
-        )
         # Another array may get the id of one that is gone.
         passed = self._passed = list(map(id, values))
         self._watched = [weakref.ref(v, lambda _: passed.clear()) for v in values if v is not None]

@@ -121,8 +121,8 @@ def check_in_job(rank: int) -> None:
     """Refuse a mesh whose highest rank this job does not have."""
     size = current_job().size
     if rank >= size:
-        launch = "srun" if "SLURM_JOB_ID" in os.environ else "mpiexec"
+        launcher = "srun" if "SLURM_JOB_ID" in os.environ else "mpiexec"
         raise ValueError(
             f"the mesh includes rank {rank}, but this job has only {size} rank{'s' * (size > 1)}; "
-            f"use a smaller mesh, or start with {launch} -n {rank + 1}"
+            f"use a smaller mesh, or start with {launcher} -n {rank + 1}"
         )

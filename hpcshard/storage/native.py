@@ -10,7 +10,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
 from ..layout.layout import Ints
-from ..plan.reshard_plan import ReshardPlan, plan_from, ranks_of, route_of
+from ..plan.reshard_plan import ReshardPlan, plan_from, route_of
+from ..plan.tables import ranks_of
 from .blocks import Block, Bytes, Location, raw_dtype
 from .contents import ArrayEntry, Contents, ValueEntry, dataset_attributes
 from .files import CheckpointError, write_all
@@ -198,7 +199,7 @@ def _attribute(text: str) -> tuple[Any, Any]:
 @functools.lru_cache(maxsize=16)
 def _transfers(plan: ReshardPlan) -> Ints | None:
     """Tabulate who sends which box to whom, for people and tools. Loading does not read it."""
-    if len(ranks := ranks_of(plan)) > _MOST_RANKS_IN_TABLE:
+    if len(ranks := ranks_of(plan.src, plan.dst)) > _MOST_RANKS_IN_TABLE:
         return None
     rows = [
         [number, rank, box.peer, *box.name[-1], *box.shape]

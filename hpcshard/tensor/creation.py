@@ -1,7 +1,5 @@
 """Making tensors. No function here builds the whole array on a rank that did not have it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..device.arrays import as_data, copy_into, fill, is_array
+from ..device.host import HOST
 from ..device.seam import Array, Device
 from ..device.selection import device_named, device_of
-from ..execute.call import together
+from ..execute.operation import Operation, Ranks, agreed, submit, together
 from ..layout.dist_attr import DistAttr
 from ..layout.dtypes import IDENTITIES, NAMES, DType, as_dtype
 from ..layout.inference import layout_from_pieces
@@ -28,16 +27,15 @@ from ..layout.layout import (
 )
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Partial, Replicate, format_placements
-from ..layout.values import Shape, ShapeLike, as_int, as_shape
-from ..runtime.agreement import agree
-from ..runtime.channel import Channel, channel_among, check_in_job
+from ..layout.values import Shape, ShapeLike, as_shape
+from ..runtime.channel import channel_among, check_in_job
 from ..runtime.job import current_job
-from ..runtime.pooling import Answers, pool_answers
+from ..runtime.pooling import pool_answers
 from ..runtime.ranks import from_runs
-from ..runtime.tasks import Steps
 from .dist_tensor import DistTensor, handle
-from .handles import launch
-from .preparation import ALONE, Ready, prepare
+from .handles import ALONE, ReshardRanks
+from .preparation import reshard_operation
+from .reshard import one_rank
 
 Mesh = ProcessMesh | DistAttr
 
@@ -59,7 +57,7 @@ def shard_tensor(
     over the mesh and ``src``.
     """
     if src is not None:
-        return _scatter(data, mesh, placements, as_int(src, "src", least=0), device)
+        return _scatter(data, mesh, _or_replicated(mesh, placements), src, device)
     if isinstance(data, DistTensor):
         raise TypeError("data is a DistTensor already; use reshard")
     lazy = not is_array(data) and isinstance(getattr(data, "dtype", None), np.dtype) and data.shape
@@ -79,6 +77,7 @@ def dtensor_from_local(
     With ``shape`` there is no communication. Without it the call is collective over the mesh, and
     pieces of uneven size give ``Shard(sizes=...)``. Ranks outside the mesh may pass None.
     """
+    placements = _or_replicated(mesh, placements)
     grid = mesh.mesh if isinstance(mesh, DistAttr) else as_target(mesh, ())[0]
     channel = channel_among(grid.mesh)
     if not channel.included:
@@ -89,10 +88,12 @@ def dtensor_from_local(
         layout = layout_of(as_shape(shape), mesh, placements)
         array, dtype = as_data(local, "local")
     else:
-        with together("dtensor_from_local", grid.mesh):
-            array, dtype = as_data(local, "local")
-            placements = as_target(mesh, placements)[1]
-        steps = _pool_shapes(channel, array.shape, dtype, grid, placements)
+        array, dtype, placements = agreed(
+            "dtensor_from_local",
+            Ranks(channel, always_checked=True),
+            lambda: _checked_piece(local, mesh, placements),
+        )
+        steps = pool_answers(channel, {"shape": json.dumps(array.shape)})
         answers = channel.run("dtensor_from_local", steps)["shape"]
         shapes = {rank: json.loads(text) for text in answers for rank in from_runs(answers[text])}
         layout = layout_from_pieces(shapes, grid, placements)
@@ -196,7 +197,7 @@ def checked_layout(mesh: Any, placements: Any, shape: Any) -> Layout:
         placements, shape = None, placements
     if shape is None:
         raise TypeError("shape is missing: the shape of the whole array")
-    layout = layout_of(as_shape(shape), mesh, placements)
+    layout = layout_of(as_shape(shape), mesh, _or_replicated(mesh, placements))
     check_in_job(int(layout.mesh.mesh.max()))
     return layout
 
@@ -221,6 +222,10 @@ def fill_if_idle(x: DistTensor) -> bool:
     return idle
 
 
+def _or_replicated(mesh: Any, placements: Any) -> Any:
+    return [] if placements is None and isinstance(mesh, ProcessMesh) else placements
+
+
 def _is_idle(layout: Layout) -> bool:
     if pending_op(layout) not in IDENTITIES:
         return False
@@ -233,29 +238,24 @@ def _broadcasts(shape: Shape, to: Shape) -> bool:
     return len(shape) <= len(to) and all(extent in (1, full) for extent, full in pairs)
 
 
-def _pool_shapes(
-    channel: Channel, shape: Shape, dtype: DType, mesh: ProcessMesh, placements: Placements
-) -> Steps[Answers]:
-    facts = {
-        "operation": "dtensor_from_local",
-        "dtype": NAMES[dtype],
-        "the number of axes": str(len(shape)),
-        "mesh": str(mesh),
-        "placements": format_placements(placements),
-    }
-    yield from agree(channel, facts)
-    return (yield from pool_answers(channel, {"shape": json.dumps(shape)}))
+def _checked_piece(local: Any, mesh: Mesh, placements: Any) -> tuple[Any, dict[str, str]]:
+    (array, dtype), (grid, placements) = as_data(local, "local"), as_target(mesh, placements)
+    facts = {"dtype": NAMES[dtype], "the number of axes": str(array.ndim), "mesh": str(grid)}
+    return (array, dtype, placements), facts | {"placements": format_placements(placements)}
 
 
-def _scatter(data: Any, mesh: Mesh, placements: Any, src: int, device: str | None) -> DistTensor:
-    whole = handle(ProcessMesh([src]), [Replicate()], device_named("cpu"))
+def _scatter(data: Any, mesh: Mesh, placements: Any, src: Any, device: str | None) -> DistTensor:
+    with together("shard_tensor", ReshardRanks({ALONE: (mesh, None, None)})):
+        source = one_rank(src, "src")
+    unknown = handle(source, [Replicate()], HOST)
 
-    def ready() -> Ready:
-        whole._device = device_named(device)
-        if current_job().rank == src:
-            whole._local, whole._dtype = as_data(data, "data on rank src")
-            whole._layout = layout_of(whole._local.shape, whole.mesh, [])
-        return prepare("shard_tensor", whole, mesh, placements)
+    def build() -> Operation:
+        whole, target = unknown, device_named(device)
+        if current_job().rank in source:
+            array, dtype = as_data(data, "data on rank src")
+            whole = DistTensor(array, layout_of(array.shape, source, []), dtype, device_of(array))
+        return reshard_operation("shard_tensor", whole, mesh, placements, None, target.name)
 
-    x: DistTensor = launch("shard_tensor", {ALONE: (whole, mesh, placements)}, ready)
-    return x
+    ranks = ReshardRanks({ALONE: (unknown, mesh, placements)})
+    x: DistTensor = submit("shard_tensor", ranks, False, build)
+    return x if x.local is not None else x.to(device_named(device).name)

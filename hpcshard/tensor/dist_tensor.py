@@ -202,10 +202,7 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
     def _reduce(self, name: str, axis: Axes, keepdims: bool, unset: dict[str, None]) -> DistTensor:
         from ..compute.reductions import reduce_axes
 
-        # np.sum(x) and its kin call these methods with dtype=None and out=None.
-        if odd := [key for key in unset if key not in ("dtype", "out") or unset[key] is not None]:
-            raise TypeError(f"{name} takes axis and keepdims, not {odd[0]}")
-        return reduce_axes(self, name, axis, keepdims)
+        return reduce_axes(self, name, axis, keepdims, unset)
 
     def _unknown(self) -> NoReturn:
         raise UnknownTensorError(
@@ -225,6 +222,30 @@ def handle(
     tensor = DistTensor(None, layout, dtype, device)
     tensor._place = mesh, placements
     return tensor
+
+
+def home_of(x: DistTensor) -> Device:
+    """Return the device that a tensor is on."""
+    return x._device
+
+
+def known_of(x: DistTensor) -> tuple[Layout | None, DType | None]:
+    """Return a tensor's layout and dtype, as far as this rank knows them."""
+    return x._layout, x._dtype
+
+
+def learn(x: DistTensor, layout: Layout, dtype: DType) -> None:
+    """Tell a handle its layout and dtype."""
+    x._layout, x._dtype = layout, dtype
+
+
+def lies_as(x: DistTensor, layout: Layout, dtype: DType) -> bool:
+    """Tell whether a tensor is known to have a layout and a dtype."""
+    if x._layout is not layout or x._dtype is not dtype:
+        if x._dtype is None or (x._layout, x._dtype) != (layout, dtype):
+            return False
+        learn(x, layout, dtype)  # equal, and next time identical, which is quicker to see
+    return True
 
 
 def is_known(x: DistTensor) -> bool:

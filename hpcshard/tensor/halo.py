@@ -1,7 +1,5 @@
 """Halo exchange, for stencils."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +8,8 @@ import numpy as np
 
 from ..device.arrays import as_array, overlap, same_view
 from ..device.seam import Array
-from ..execute.call import Call, refuse
+from ..execute.call import Call
+from ..execute.operation import Operation, Ranks, submit
 from ..layout.dtypes import NAMES, DType, accumulator
 from ..layout.layout import Layout, pending_op
 from ..layout.placements import Shard, format_placements, resolved
@@ -20,7 +19,7 @@ from ..plan.schedule import Leg
 from ..runtime.channel import channel_among
 from ..runtime.job import current_job
 from ..runtime.tasks import Task
-from .dist_tensor import DistTensor, as_tensor
+from .dist_tensor import DistTensor, as_tensor, home_of
 
 _MOST_REGIONS = 20_000
 
@@ -45,25 +44,26 @@ def exchange_halo(
         out: The padded array to fill. If ``x.local`` is its interior, only the halo is written.
         async_op: Return a `Task` at once, whose ``wait()`` gives the padded array.
     """
-    local = as_tensor(x).local
-    if local is None:
+    if as_tensor(x).local is None:
         return Task() if async_op else None
-    try:
-        widths = tuple(as_int(w, "width", least=0) for w in _per_axis(width, "width", x.ndim))
-        boundaries = _per_axis(boundary, "boundary", x.ndim)
-        value = _as_fill(fill, x.dtype) if "constant" in boundaries else b""
-        call, shape, interior = _prepare(x.layout, x.dtype, widths, boundaries, value)
-        if out is None:
-            out = padded = x._device.empty(shape, x.dtype)
-        else:
-            padded, dtype = as_array(out, "out", writable=True)
-            if padded.shape != shape or dtype not in (x.dtype, x._device.storage(x.dtype)):
-                raise ValueError(f"out is {dtype} {padded.shape}, but must be {x.dtype} {shape}")
-            if not same_view(local, padded[interior]) and overlap(local, padded):
-                raise ValueError("out shares memory with x, but x is not its interior")
-    except Exception as error:
-        return refuse("exchange_halo", x.mesh.mesh, error, async_op)
-    return call.run((local, padded), out, async_op)
+    ranks = Ranks(x.mesh.mesh)
+    return submit("exchange_halo", ranks, async_op, _operation, x, width, boundary, fill, out)
+
+
+def _operation(x: DistTensor, width: Any, boundary: Any, fill: Any, out: Any) -> Operation:
+    widths = tuple(as_int(w, "width", least=0) for w in _per_axis(width, "width", x.ndim))
+    boundaries = _per_axis(boundary, "boundary", x.ndim)
+    value = _as_fill(fill, x.dtype) if "constant" in boundaries else b""
+    call, shape, interior = _prepare(x.layout, x.dtype, widths, boundaries, value)
+    if out is None:
+        out = padded = home_of(x).empty(shape, x.dtype)
+    else:
+        padded, dtype = as_array(out, "out", writable=True)
+        if padded.shape != shape or dtype not in (x.dtype, home_of(x).storage(x.dtype)):
+            raise ValueError(f"out is {dtype} {padded.shape}, but must be {x.dtype} {shape}")
+        if not same_view(x.local, padded[interior]) and overlap(x.local, padded):
+            raise ValueError("out shares memory with x, but x is not its interior")
+    return Operation(call, (x.local, padded), out)
 
 
 def _per_axis(value: Any, what: str, ndim: int) -> tuple[Any, ...]:

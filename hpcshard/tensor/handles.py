@@ -1,94 +1,110 @@
-"""Running a reshard, or going on from a preparation that failed."""
+"""The ranks of a reshard, some of which may hold only handles and have to be told the rest."""
 
-from __future__ import annotations
-
-import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..device.selection import device_named, worker_for
-from ..execute.call import refuse
-from ..layout.dtypes import DTYPES
-from ..layout.layout import Layout, Placements, as_target
+from ..execute.operation import Operation, Ranks
+from ..layout.dist_attr import DistAttr
+from ..layout.dtypes import DTYPES, NAMES, DType
+from ..layout.layout import Ints, Layout, as_target
 from ..layout.mesh import ProcessMesh
-from ..layout.placements import parse_placements
+from ..layout.placements import format_placements, parse_placements
 from ..plan.reshard_plan import ReshardPlan
 from ..runtime.agreement import ask, object_to
 from ..runtime.channel import Channel, channel_among
 from ..runtime.tasks import Steps, Task
-from .dist_tensor import DistTensor, UnknownTensorError, handle, is_known
-from .preparation import ALONE, Ready, label, offer_of, prepare, ranks_of_all
+from .dist_tensor import DistTensor, UnknownTensorError, handle, home_of, is_known, learn
+
+ALONE = object()
+"""The key of the one tensor of a call that moves no others."""
+
+_DEEPEST = 4  # of the containers in which a mistaken argument may have its meshes
 
 
-def move(
-    operation: str, x: DistTensor, mesh: ProcessMesh, placements: Placements | None
-) -> DistTensor:
-    """Reshard on behalf of another operation, whose name errors then carry."""
-    again = functools.partial(prepare, operation, x, mesh, placements)
-    moved: DistTensor = launch(operation, {ALONE: (x, mesh, placements)}, again)
-    return moved
+class ReshardRanks(Ranks):
+    """Those of all meshes in some moves, each of which is ``(tensor, mesh, placements)``."""
 
+    def __init__(self, moves: Mapping[Any, Any]) -> None:
+        self._moves, self._always_checked = moves, False
 
-def launch(
-    operation: str, moves: Mapping[Any, Any], ready: Callable[[], Ready], async_op: bool = False
-) -> Any:
-    """Prepare and run a call that moves each ``(tensor, mesh, placements)`` of ``moves``."""
-    try:
-        call, arrays, result = ready()
-    except Exception as error:
-        return recover(operation, moves, ready, error, async_op)
-    if call is None:
-        return Task(result) if async_op else result
-    return call.run(arrays, result, async_op)
+    @property
+    def channel(self) -> Channel:
+        return channel_among(ranks_of_all(self._moves))
 
-
-def recover(
-    operation: str,
-    moves: Mapping[Any, Any],
-    ready: Callable[[], Ready],
-    error: Exception,
-    async_op: bool,
-) -> Any:
-    """Go on from a failed preparation: learn what is unknown, or fail on all ranks."""
-    if any(x is None and not isinstance(target, ReshardPlan) for x, target, _ in moves.values()):
-        raise error  # this rank cannot know who else takes part
-    ranks = ranks_of_all([part for triple in moves.values() for part in triple[:2]])
-    if isinstance(error, UnknownTensorError):
-        channel = channel_among(ranks)
-        if channel.included:
-            tensors = {
-                label(name): x for name, (x, _, _) in moves.items() if isinstance(x, DistTensor)
-            }
-            return channel.call(operation, _learn(operation, channel, tensors, ready), async_op)
-        handles = {name: _handle(*triple) for name, triple in moves.items()}
+    def recover(
+        self, name: str, error: Exception, async_op: bool, build: Callable[[], Operation]
+    ) -> Any:
+        """Learn what is unknown of a tensor, or else refuse."""
+        moves = self._moves
+        if any(x is None and not isinstance(to, ReshardPlan) for x, to, _ in moves.values()):
+            raise error  # this rank cannot know who else takes part
+        if not isinstance(error, UnknownTensorError):
+            return self.refuse(name, error, async_op)
+        if (channel := self.channel).included:
+            tensors = {label(key): x for key, (x, *_) in moves.items() if isinstance(x, DistTensor)}
+            return channel.call(name, _learn_and_run(name, channel, tensors, build), async_op)
+        handles = {key: _bystanders_result(*move) for key, move in moves.items()}
         result = handles.get(ALONE, handles)
         return Task(result) if async_op else result
-    return refuse(operation, ranks, error, async_op)
 
 
-def _learn(
-    operation: str, channel: Channel, tensors: Mapping[str, DistTensor], ready: Callable[[], Ready]
+def label(key: Any) -> str:
+    """Name a tensor of a call, in the same way on all ranks."""
+    return "" if key is ALONE else repr(key)
+
+
+def offer_of(sources: Mapping[str, tuple[Layout, DType]]) -> str:
+    """Describe source tensors for ranks that hold only handles."""
+    return json.dumps(
+        {
+            name: [layout.shape, format_placements(layout.placements), NAMES[dtype]]
+            for name, (layout, dtype) in sources.items()
+        }
+    )
+
+
+def ranks_of_all(arguments: Any) -> Ints:
+    """List the ranks of all the meshes that some arguments name, whether or not they are valid."""
+    grids = [mesh.mesh.ravel() for mesh in set(_meshes_in(arguments, _DEEPEST))]
+    return np.unique(np.concatenate([np.empty(0, np.int64), *grids]))
+
+
+def _meshes_in(thing: Any, depth: int) -> Iterator[ProcessMesh]:
+    if isinstance(thing, ReshardPlan):
+        yield from (thing.src.mesh, thing.dst.mesh)
+    elif isinstance(thing, ProcessMesh):
+        yield thing
+    elif isinstance(thing, DistTensor | DistAttr | Layout):
+        yield thing.mesh
+    elif depth and isinstance(thing, Mapping | list | tuple):
+        for part in thing.values() if isinstance(thing, Mapping) else thing:
+            yield from _meshes_in(part, depth - 1)
+
+
+def _learn_and_run(
+    name: str, channel: Channel, tensors: Mapping[str, DistTensor], build: Callable[[], Operation]
 ) -> Steps[Any]:
     """Fill in handles from the ranks that know their tensors, then do the call."""
-    mine = offer_of({name: (x.layout, x.dtype) for name, x in tensors.items() if is_known(x)})
-    offers = yield from ask(channel, operation, mine)
+    mine = offer_of({key: (x.layout, x.dtype) for key, x in tensors.items() if is_known(x)})
+    offers = yield from ask(channel, name, mine)
     try:
         for offer in offers:
-            for name, (shape, placements, dtype) in json.loads(offer).items():
-                if name in tensors and not is_known(x := tensors[name]):
-                    x._layout = Layout(shape, x.mesh, parse_placements(placements))
-                    x._dtype = DTYPES[dtype]
-        call, arrays, result = ready()
+            for key, (shape, placements, dtype) in json.loads(offer).items():
+                if key in tensors and not is_known(x := tensors[key]):
+                    learn(x, Layout(shape, x.mesh, parse_placements(placements)), DTYPES[dtype])
+        call, arrays, result, *_ = build()
     except Exception as error:
-        yield from object_to(channel, operation, error)
+        yield from object_to(channel, name, error)
     assert call is not None
-    return (yield from call.steps(arrays, result, worker_for(arrays), async_op=True))
+    return (yield from call.steps(arrays, result, worker_for(arrays), True))
 
 
-def _handle(x: DistTensor | None, target: Any, placements: Any) -> DistTensor:
-    """Make the result of a rank that takes no part."""
+def _bystanders_result(x: DistTensor | None, target: Any, placements: Any) -> DistTensor:
     target = target.dst if isinstance(target, ReshardPlan) else target
     if isinstance(target, Layout):
         target, placements = target.mesh, target.placements
-    return handle(*as_target(target, placements), device_named(None) if x is None else x._device)
+    return handle(*as_target(target, placements), device_named(None) if x is None else home_of(x))

@@ -1,24 +1,23 @@
 """Moving tensors between layouts."""
 
-from __future__ import annotations
-
-import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ..device.arrays import overlapping_pairs
 from ..device.seam import Array
-from ..execute.symbols import Recorded, Symbol, record
+from ..execute.operation import Operation, submit, together
+from ..execute.symbols import Symbol, has_symbols
 from ..layout.dist_attr import DistAttr
 from ..layout.layout import Layout, Placements
 from ..layout.mesh import ProcessMesh
-from ..layout.placements import Replicate, format_placements
+from ..layout.placements import Replicate
 from ..layout.values import as_int
 from ..plan.reshard_plan import ReshardPlan, given_budget
+from ..runtime.channel import check_in_job
 from ..runtime.tasks import Task
 from .dist_tensor import DistTensor, as_tensor
-from .handles import launch, move, recover
-from .preparation import ALONE, Moving, Ready, call_for_many, label, plan_for, prepare
+from .handles import ALONE, ReshardRanks, label
+from .preparation import call_for_many, plan_for, prepared_plan, reshard_operation
 
 K = TypeVar("K")
 Target = ProcessMesh | DistAttr | ReshardPlan | Layout
@@ -50,17 +49,16 @@ def reshard(
     Returns:
         A new `DistTensor`, or ``out``.
     """
-    if type(x) is Symbol or type(out) is Symbol:
-        return _record(x, mesh, placements, out, device, async_op, max_buffer_bytes)
+    ranks = ReshardRanks({ALONE: (x, mesh, placements)})
     arguments = "reshard", x, mesh, placements, out, device, max_buffer_bytes
-    try:
-        call, arrays, result = prepare(*arguments)
-    except Exception as error:
-        again = functools.partial(prepare, *arguments)
-        return recover("reshard", {ALONE: (x, mesh, placements)}, again, error, async_op)
-    if call is None:
-        return Task(result) if async_op else result
-    return call.run(arrays, result, async_op)
+    return submit("reshard", ranks, async_op, reshard_operation, *arguments)
+
+
+def move(name: str, x: DistTensor, mesh: ProcessMesh, placements: Placements | None) -> DistTensor:
+    """Reshard on behalf of another operation, whose name errors then carry."""
+    ranks = ReshardRanks({ALONE: (x, mesh, placements)})
+    moved: DistTensor = submit(name, ranks, False, reshard_operation, name, x, mesh, placements)
+    return moved
 
 
 def reshard_many(
@@ -77,39 +75,36 @@ def reshard_many(
     Collective over the ranks of all the meshes. Each target is a ``(mesh, placements)`` pair, a
     `DistAttr`, a `Layout` or a plan. The result is a dict with the keys of ``tensors``.
     """
-    if not (isinstance(tensors, Mapping) and isinstance(targets, Mapping)):
-        raise TypeError("reshard_many takes a dict of tensors and a dict of their targets")
-    if any(type(x) is Symbol for x in tensors.values()):  # a Program merges adjacent calls itself
+    if not all(isinstance(part, Mapping) for part in (tensors, targets, out or {})):
+        error = TypeError("reshard_many takes a dict of tensors and dicts of their targets and out")
+        return ReshardRanks({ALONE: (tensors, targets, None)}).refuse(
+            "reshard_many", error, async_op
+        )
+    pairs, outs = {key: _split_target(target) for key, target in targets.items()}, out or {}
+    if has_symbols(tensors.values()):  # a Program merges adjacent calls itself
         options: dict[str, Any] = {"device": device, "max_buffer_bytes": max_buffer_bytes}
-        recorded = {
-            n: reshard(x, *_split_target(targets[n]), out=(out or {}).get(n), **options)
-            for n, x in tensors.items()
-        }
-        return Task(recorded) if async_op else recorded
-    pairs = {name: _split_target(target) for name, target in targets.items()}
-    moves = {n: (tensors.get(n, ...), *pairs.get(n, (None, None))) for n in {*tensors, *targets}}
+        values = {k: reshard(x, *pairs[k], out=outs.get(k), **options) for k, x in tensors.items()}
+        return Task(values) if async_op else values
 
-    def prepare_all() -> Ready:
-        if odd := (tensors.keys() ^ targets.keys()) | ((out or {}).keys() - tensors.keys()):
+    def build() -> Operation:
+        if odd := (tensors.keys() ^ targets.keys()) | (outs.keys() - tensors.keys()):
             raise ValueError(
                 f"tensors, targets and out need the same keys; see {sorted(map(repr, odd))}"
             )
-        names = sorted(tensors, key=repr)
-        plans = [plan_for(tensors[name], *pairs[name], max_buffer_bytes) for name in names]
-        results, arrays = dict.fromkeys(tensors), []
-        for name, plan in zip(names, plans, strict=True):
-            x = tensors[name]
-            y = results[name] = Moving.of(plan, plan._has_default_budget).result(
-                x, (out or {}).get(name), device
-            )
+        keys = sorted(tensors, key=repr)
+        plans = [plan_for(tensors[key], *pairs[key], max_buffer_bytes) for key in keys]
+        results, arrays, budgets = dict.fromkeys(tensors), [], tuple(map(given_budget, plans))
+        for key, plan, budget in zip(keys, plans, budgets, strict=True):
+            x = tensors[key]
+            y = results[key] = prepared_plan(plan, budget).result(x, outs.get(key), device)
             arrays += [None if x is None else x.local, y.local]
-        if out and any(a % 2 or b % 2 for a, b in overlapping_pairs(arrays)):
+        if outs and any(a % 2 or b % 2 for a, b in overlapping_pairs(arrays)):
             raise ValueError("a tensor in out shares memory with another tensor of the call")
-        named = tuple(zip(map(label, names), plans, strict=True))
-        call = call_for_many(named, tuple(map(given_budget, plans))) if names else None
-        return call, arrays, results
+        named = tuple(zip(map(label, keys), plans, strict=True))
+        return Operation(call_for_many(named, budgets) if keys else None, arrays, results)
 
-    return launch("reshard_many", moves, prepare_all, async_op)
+    moves = {k: (tensors.get(k, ...), *pairs.get(k, (None, None))) for k in {*tensors, *targets}}
+    return submit("reshard_many", ReshardRanks(moves), async_op, build)
 
 
 def unshard_dtensor(x: DistTensor, *, dst: int | None = None) -> Array | None:
@@ -117,34 +112,18 @@ def unshard_dtensor(x: DistTensor, *, dst: int | None = None) -> Array | None:
 
     Collective over the mesh, and ``dst``. Other ranks get None.
     """
-    mesh = as_tensor(x).mesh if dst is None else ProcessMesh([as_int(dst, "dst", least=0)])
-    return move("unshard_dtensor", as_tensor(x), mesh, [Replicate()]).local
+    with together("unshard_dtensor", ReshardRanks({ALONE: (as_tensor(x), None, None)})):
+        mesh = x.mesh if dst is None else one_rank(dst, "dst")
+    return move("unshard_dtensor", x, mesh, [Replicate()]).local
+
+
+def one_rank(rank: Any, what: str) -> ProcessMesh:
+    """Return the mesh of the one rank that an argument names."""
+    check_in_job(rank := as_int(rank, what, least=0))
+    return ProcessMesh([rank])
 
 
 def _split_target(target: Any) -> tuple[Any, Any]:
     """Turn a pair, or something that stands for a pair, into a mesh and placements."""
     is_pair = isinstance(target, tuple | list) and len(target) == 2
     return (target[0], target[1]) if is_pair else (target, None)
-
-
-def _record(
-    x: Any, mesh: Any, placements: Any, out: Any, device: Any, async_op: bool, budget: int | None
-) -> Any:
-    if type(x) is not Symbol or device is not None:
-        raise TypeError("a recorded reshard takes a Program's value as x, and no device")
-    plan = plan_for(x, mesh, placements, budget)
-    result = out
-    if out is None:
-        number = -1 - sum(entry.creates is not None for entry in x.record)
-        result = Symbol(x.record, number, f"%{-number}", plan.dst.shape, plan.dtype, plan.dst)
-    elif type(out) is Symbol and ((out.layout, out.dtype) != (plan.dst, plan.dtype) or out is x):
-        raise ValueError(f"out is {out!r}, but it must be another {plan.dtype} {plan.dst}")
-    text = f"reshard({x.name}) to {format_placements(plan.dst.placements)} on {plan.dst.mesh}"
-    call = Moving.of(plan, plan._has_default_budget).call("reshard")
-    created = result if out is None else None
-    record(
-        Recorded(
-            f"{getattr(result, 'name', '')} = {text}", [x, result], [result], call, creates=created
-        )
-    )
-    return Task(result) if async_op else result

@@ -1,7 +1,5 @@
 """Which transport carries which stage: a pure function of what the ranks have agreed on."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
@@ -59,7 +57,7 @@ class Choice:
         # Two rounds overlap. A GPU needs no temporaries, which leaves an eighth for scratch arrays.
         share = terms.budget * 7 // 16 if terms.all_on_gpu else terms.budget // 4
         self._buffer_bytes = max(min(share, LARGEST_ROUND), 1)
-        self.legs = [Leg(self._route(route), arrays) for route, arrays in legs]
+        self.legs = [leg._replace(route=self._route(leg.route)) for leg in legs]
 
     @property
     def policy(self) -> Policy:

@@ -1,7 +1,5 @@
 """The transport that carries anything: an Isend and an Irecv for each message."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ..device.seam import Array, Place

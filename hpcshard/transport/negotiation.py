@@ -3,10 +3,9 @@
 Each rank adds a few flags to the check, and learns which of them any rank has raised.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from ..device.host import HOST
 from ..device.seam import Array, Worker
+from ..plan.coalescing import coalesced
 from ..plan.schedule import Leg, schedule_of
 from ..plan.steps import COLLECTIVES, SHARED, Schedule
 from ..runtime.agreement import poll
@@ -53,7 +53,6 @@ class Arrangement:
     blocking: bool = False
     halves: tuple[int, int] | None = None
     """The room that the run has in the GPU's outbox."""
-    warning: str = ""
 
     def transport(
         self, name: str, channel: Channel, worker: Worker, arrays: Sequence[Array]
@@ -80,7 +79,8 @@ class Negotiator:
         self, channel: Channel, legs: Sequence[Leg], budget: int, own_budget: bool
     ) -> None:
         job = self._job = current_job()
-        self._channel, self._legs, self._host_budget = channel, legs, budget
+        self._channel, self._legs, self._host_budget = channel, coalesced(legs), budget
+        self._not_joined = {k for leg in self._legs if not leg.joined for k in leg.arrays}
         self._own_budget = own_budget
         self.preference = job.transports.preference
         self._has_right_to_block = False
@@ -101,14 +101,14 @@ class Negotiator:
         terms = Terms(self._host_budget, collectives=self._has_patterns)
         return any(way.pattern for way in self._choice(terms).ways)
 
-    def flags(self, arrays: Sequence[Array], async_op: bool, cleanup: contextlib.ExitStack) -> int:
-        """Return this rank's flags for a run, at whose end ``cleanup`` is to be closed."""
+    def flags(self, arrays: Sequence[Array], async_op: bool, held: contextlib.ExitStack) -> int:
+        """Return this rank's flags for a run, and add to ``held`` what it sets aside."""
         flags = ON_HOST if self._job.devices.gpu is None else 0
-        for array in arrays:
-            if array is not None:
-                flags |= ON_HOST if isinstance(array, np.ndarray) else ON_GPU
-                if not (array.flags.c_contiguous and array.dtype.isnative):
-                    flags |= STRIDED
+        for kind in set(map(type, arrays)) - {type(None)}:
+            flags |= ON_HOST if issubclass(kind, np.ndarray) else ON_GPU
+        for array in map(arrays.__getitem__, self._not_joined):
+            if array is not None and not (array.flags.c_contiguous and array.dtype.isnative):
+                flags |= STRIDED
         if self._own_budget:
             flags |= OWN_BUDGET
         if self._job.timeout:
@@ -116,9 +116,7 @@ class Negotiator:
         if async_op:
             return flags | IS_TASK | MAY_LEAVE
         return (
-            flags
-            if self._has_patterns and self._take_right_to_block(cleanup)
-            else flags | MAY_LEAVE
+            flags if self._has_patterns and self._take_right_to_block(held) else flags | MAY_LEAVE
         )
 
     def without_asking(self, worker: Worker) -> Arrangement:
@@ -129,9 +127,7 @@ class Negotiator:
         schedule = self._schedule(Terms(self._host_budget, any_on_gpu=True))
         return Arrangement(schedule, mpi_sees_gpu=devices.aware and worker is not HOST)
 
-    def arrange(
-        self, flags: int, worker: Worker, cleanup: contextlib.ExitStack
-    ) -> Steps[Arrangement]:
+    def arrange(self, flags: int, worker: Worker, held: contextlib.ExitStack) -> Steps[Arrangement]:
         """Arrange a run, given the flags of all ranks. Collective."""
         devices = self._job.devices
         all_on_gpu = flags & (ON_GPU | ON_HOST) == ON_GPU
@@ -149,15 +145,15 @@ class Negotiator:
             dense=not flags & STRIDED,
             collectives=self._has_patterns and (may_block or not blocking),
         )
-        sub_meshes = yield from self._find_sub_meshes(terms, flags, cleanup)
+        sub_meshes = yield from self._find_sub_meshes(terms, flags, held)
         terms = terms._replace(collectives=sub_meshes is not None)
         if not (terms.any_on_gpu or terms.collectives):
             return self.on_host
-        halves, warning = None, ""
+        halves = None
         if all_on_gpu:
-            terms, halves, warning = yield from self._claim_outboxes(terms, flags, worker, cleanup)
+            terms, halves = yield from self._claim_outboxes(terms, flags, worker, held)
         schedule = self._schedule(terms)
-        return Arrangement(schedule, mpi_sees_gpu, sub_meshes or {}, blocking, halves, warning)
+        return Arrangement(schedule, mpi_sees_gpu, sub_meshes or {}, blocking, halves)
 
     @functools.cached_property
     def _has_patterns(self) -> bool:
@@ -173,11 +169,11 @@ class Negotiator:
         nodes, members = self._job.nodes, self._channel.members
         return (1 if nodes is None else len(np.unique(nodes[members]))) < len(members)
 
-    def _take_right_to_block(self, cleanup: contextlib.ExitStack) -> bool:
+    def _take_right_to_block(self, held: contextlib.ExitStack) -> bool:
         """Make this the one call that may block this rank in MPI, unless another is."""
         self._has_right_to_block = self._job.communicators.right_to_block.acquire(blocking=False)
         if self._has_right_to_block:
-            cleanup.callback(self._give_up_right_to_block)
+            held.callback(self._give_up_right_to_block)
         return self._has_right_to_block
 
     def _give_up_right_to_block(self) -> None:
@@ -185,7 +181,7 @@ class Negotiator:
         self._job.communicators.right_to_block.release()
 
     def _find_sub_meshes(
-        self, terms: Terms, flags: int, cleanup: contextlib.ExitStack
+        self, terms: Terms, flags: int, held: contextlib.ExitStack
     ) -> Steps[dict[Hashable, SubMesh] | None]:
         """Find or make the communicators of the collectives; None if there are none to be had."""
         channel, communicators = self._channel, self._job.communicators
@@ -199,7 +195,7 @@ class Negotiator:
             if flags & IS_TASK:
                 yield NOTHING
             is_awaited = channel.line in channel.engine.awaited
-            stays = self._has_right_to_block or (is_awaited and self._take_right_to_block(cleanup))
+            stays = self._has_right_to_block or (is_awaited and self._take_right_to_block(held))
             mine = 0 if stays else MAY_LEAVE
             if not communicators.have_room_for(len(patterns)):
                 mine |= NO_ROOM
@@ -214,17 +210,20 @@ class Negotiator:
         return {name: SubMesh(comms[name], self._places[name]) for name in patterns if comms[name]}
 
     def _claim_outboxes(
-        self, terms: Terms, flags: int, worker: Worker, cleanup: contextlib.ExitStack
-    ) -> Steps[tuple[Terms, tuple[int, int] | None, str]]:
+        self, terms: Terms, flags: int, worker: Worker, held: contextlib.ExitStack
+    ) -> Steps[tuple[Terms, tuple[int, int] | None]]:
         """Have all ranks claim room in their outboxes, or none."""
         channel, outboxes = self._channel, self._job.transports.gpu_outboxes
         if outboxes is None or not self._has_neighbours:
-            return terms, None, ""
+            return terms, None
         hoped_for = self._choice(terms._replace(outbox_bytes=LARGEST_DEFAULT // 2))
         if not any(way.outbox_bytes for way in hoped_for.ways):
-            return terms, None, ""
+            return terms, None
         near = neighbours(channel.members, self._job.nodes, channel.rank)
-        size, warning = yield from outboxes.connect(channel, near, worker)
+        size, failure = yield from outboxes.connect(channel, near, worker)
+        if failure:  # only at the end, as the user may have made warnings into errors
+            text = f"hpcshard cannot use CUDA IPC, so GPU arrays go as messages: {failure}"
+            held.callback(warnings.warn, text, RuntimeWarning)
         for share in _OUTBOX_SHARES[1 if flags & IS_TASK else 0 :] if size else ():
             tried = terms._replace(outbox_bytes=size // 2 // share)
             schedule = self._schedule(tried)
@@ -234,9 +233,9 @@ class Negotiator:
             if room is not None and lacking:
                 outboxes.give_back(room)
             elif room is not None:
-                cleanup.callback(outboxes.give_back, room)
-                return tried, (room.start, room.stop - half), ""
-        return terms, None, warning
+                held.callback(outboxes.give_back, room)
+                return tried, (room.start, room.stop - half)
+        return terms, None
 
     def _choice(self, terms: Terms) -> Choice:
         if terms not in self._choices:

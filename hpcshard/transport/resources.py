@@ -1,7 +1,5 @@
 """What the transports keep for as long as the job runs."""
 
-from __future__ import annotations
-
 import os
 
 import numpy as np

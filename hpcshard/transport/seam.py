@@ -1,7 +1,5 @@
 """What the executor may ask of a transport."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

@@ -5,8 +5,6 @@ reader gets a notice of where its message lies, and its kernel reads it straight
 a reduction. The reader's receipt follows its next wait for the GPU, so a round costs one wait.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

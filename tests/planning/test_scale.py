@@ -10,8 +10,7 @@ from simulation import sent_by
 from test_properties import assert_exact_bytes, run
 
 from hpcshard import Layout, Partial, ProcessMesh, Replicate, Shard, plan_reshard
-from hpcshard.plan.description import cost_of
-from hpcshard.plan.reshard_plan import schedule_for
+from hpcshard.plan.description import cost_of, schedule_for
 
 R, S0, S1, P = Replicate(), Shard(0), Shard(1), Partial()
 

@@ -192,3 +192,15 @@ def test_mistakes_are_refused_on_every_rank(data, placements, error, message):
     if error is ValueError:
         with pytest.raises(error, match=message):
             hs.reshard(hs.shard_tensor(data, grid(), []), grid(), placements)
+
+
+def test_without_placements_a_new_tensor_is_replicated():
+    for x in (
+        hs.zeros((4,), line()),
+        hs.shard_tensor(np.zeros(4, "float32"), line()),
+        hs.shard_tensor(np.zeros(4, "float32"), line(), src=0),
+        hs.dtensor_from_local(np.zeros(4, "float32"), line()),
+        hs.dtensor_from_fn(np.zeros, line(), shape=4, dtype="float32"),
+    ):
+        assert x.placements == [hs.Replicate()]
+        check_tensor(x, np.zeros(4, "float32"))

@@ -64,6 +64,68 @@ MISTAKES = {
     "no memory": (lambda: hs.reshard(x(), line(), [R], device=pick("cpu", "tpu")), "failed.*'tpu'"),
     "halo": (lambda: hs.exchange_halo(x(), pick(1, 2)), "on width"),
     "axis": (lambda: x().sum(pick(0, 1)), r"sum\(axis=\(1,\)\) on"),
+    "halo's width": (lambda: hs.exchange_halo(x(), pick(1, -1)), "failed.*at least 0"),
+    "keyword of a sum": (lambda: x().sum(**pick({}, {"where": 1})), "failed.*not where"),
+    "axis of a mean": (lambda: x().mean(pick(0, 2)), "failed.*out of range"),
+    "matmul's shapes": (lambda: x() @ np.ones((pick(8, 7), 2), "f4"), "failed.*cannot multiply"),
+    "matmul's operands": (lambda: x() @ np.ones((8, pick(2, 3)), "f4"), "disagree on b"),
+    "matmul's placements": (lambda: hs.matmul(x(), x(), placements=pick([R], "R")), "failed"),
+    "reshard's tensor": (lambda: hs.reshard(pick(x(), np.ones(3)), line(), [R]), "a DistTensor"),
+    "reshard's mesh": (lambda: hs.reshard(x(), pick(line(), "x"), [R]), "a ProcessMesh"),
+    "a list for reshard_many": (
+        lambda: hs.reshard_many(pick({0: x()}, [x()]), pick({0: (line(), [R])}, [(line(), [R])])),
+        "failed.*takes a dict",
+    ),
+    "out of reshard_many": (
+        lambda: hs.reshard_many({0: x()}, {0: (line(), [R])}, out=pick(None, [x()])),
+        "failed.*takes a dict",
+    ),
+    "unshard's dst": (lambda: hs.unshard_dtensor(x(), dst=pick(0, -1)), "failed.*dst must be"),
+    "a dst beyond the job": (lambda: hs.unshard_dtensor(x(), dst=pick(0, 99)), "failed.*rank 99"),
+    "shard_tensor's src": (
+        lambda: hs.shard_tensor(np.ones(3), line(), [S0], src=pick(0, "0")),
+        "failed.*src must be",
+    ),
+    "a local piece": (
+        lambda: hs.dtensor_from_local(pick(np.ones(3), None), line(), [S0]),
+        "failed.*not None",
+    ),
+    "shard_op's arguments": (
+        lambda: hs.shard_op(lambda *a: a[0], line(), [[S0], [S0]])(*pick([x(), x()], [x()])),
+        "failed.*2 entries",
+    ),
+    "shard_op's function": (
+        lambda: hs.shard_op(lambda a: a + pick(1, None), line())(x().to("cpu")),
+        "failed with TypeError",
+    ),
+    "reduce's dst": (lambda: hs.reduce(np.ones(3), pick(0, 99)), "failed.*not in the group"),
+    "broadcast's src": (lambda: hs.broadcast(np.ones(3), pick(0, None)), "failed.*an integer"),
+    "a gather's output": (
+        lambda: hs.all_gather_into_tensor(np.ones(pick(SIZE, SIZE + 1)), np.ones(1)),
+        "failed.*needs output of shape",
+    ),
+    "a scatter's op": (
+        lambda: hs.reduce_scatter_tensor(np.ones(1), np.ones(SIZE), pick("sum", "add")),
+        "failed.*op must be",
+    ),
+    "a gather's list": (
+        lambda: hs.all_gather(pick([np.ones(1) for _ in range(SIZE)], []), np.ones(1)),
+        "failed.*one array for each",
+    ),
+    "a scatter's list": (
+        lambda: hs.reduce_scatter(np.ones(1), pick([np.ones(1)] * SIZE, np.ones((SIZE, 1)))),
+        "failed.*must be a list",
+    ),
+    "all_to_all's outputs": (
+        lambda: hs.all_to_all(
+            pick([np.ones(1) for _ in range(SIZE)], [np.ones(1)] * SIZE), [np.ones(1)] * SIZE
+        ),
+        "failed.*share memory",
+    ),
+    "mesh sizes": (lambda: hs.create_mesh({"a": pick(-1, 0)}), "failed.*must be positive"),
+    "save's path": (lambda: hs.save(pick("never.h5", 7), {}), "failed.*path must be"),
+    "load's driver": (lambda: hs.load("never.h5", driver=pick("auto", "x")), "failed.*driver"),
+    "load_into's path": (lambda: hs.load_into(pick("never.h5", None), {}), "failed.*path must"),
     "all_to_all": (
         lambda: hs.all_to_all(
             [np.ones(pick(2, 2 + k)) for k in range(1, SIZE + 1)], [np.ones(2)] * SIZE

@@ -195,3 +195,31 @@ def test_small_all_reduces_of_any_dtype_shape_and_memory_order(dtype):
         for name, term in terms.items():
             hs.all_reduce(term, op)
             check(feeds[name].astype(dtype), term)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("odd", ["none", "strided", "big-endian", "on the host"])
+def test_many_small_all_reduces_are_joined_without_changing_a_bit(dtype, odd):
+    rng, program, feeds, expected = np.random.default_rng(0), hs.Program(), {}, {}
+    for name, shape in enumerate([(), (0, 3), *[(k, 3) for k in range(1, 20)]]):
+        terms = rng.normal(size=(SIZE, *shape)).astype(dtype)
+        hs.all_reduce(program.input(str(name), shape, dtype), "avg")
+        feeds[str(name)], expected[str(name)] = put(terms[RANK]), oracle.combine(list(terms), "avg")
+    last = terms[RANK]
+    feeds["20"] = {
+        "none": feeds["20"],
+        "strided": put(last.repeat(2, axis=1))[:, ::2],
+        "big-endian": last.astype(">f4" if dtype == "float32" else dtype),
+        "on the host": last.copy(),
+    }[odd]
+    tensors = {
+        name: hs.dtensor_from_local(array, line(), [hs.Partial("avg")], shape=array.shape)
+        for name, array in feeds.items()
+    }
+    results = hs.reshard_many(tensors, dict.fromkeys(tensors, (line(), [])))
+    program.run(feeds)
+    for name, array in feeds.items():
+        check(results[name].local, expected[name])
+        check(array.astype(dtype) if isinstance(array, np.ndarray) else array, expected[name])
+    (batch,) = program._batches
+    assert len(batch.call._negotiator._legs) == 2  # the empty array, and all the others

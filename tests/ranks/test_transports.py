@@ -194,7 +194,8 @@ def test_a_trace_lists_finished_calls(request):
 
     several_nodes = current_job().nodes is not None
     expected = PREFERENCE.replace("auto", "collectives" if several_nodes else "shared")
-    if expected == "shared" and (several_nodes or "mixed" in request.config.getoption("device")):
+    neighbours = current_job().node.size - 1
+    if expected == "shared" and (2 * neighbours < LAST or "mixed" in request.config.option.device):
         expected = "messages"
     assert (calls[0].transport, calls[2].transport) == (expected if LAST else "none", "none")
     header, *rows = (row.split() for row in str(calls).splitlines())

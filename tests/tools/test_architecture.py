@@ -1,6 +1,7 @@
 """The rules that keep the package readable, and importable anywhere."""
 
 import ast
+import graphlib
 
 from launching import ROOT, code, succeed
 
@@ -24,12 +25,20 @@ LAYERS = [
 OWNERS = {"mpi4py": "runtime", "cupy": "device", "cupyx": "device", "h5py": "storage"}
 
 
+DIST_TENSOR = ROOT / "hpcshard" / "tensor" / "dist_tensor.py"
+
+
+def imported_by(path):
+    """Walk a module, but for its imports of types, and those of DistTensor's operators."""
+    tree = ast.parse(path.read_text())
+    tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
+    return tree.body if path == DIST_TENSOR else ast.walk(tree)
+
+
 def imports():
-    """Yield each import as (file, its layer, the layer or library imported). Types do not count."""
+    """Yield each import as (file, its layer, the layer or library imported)."""
     for path in (ROOT / "hpcshard").glob("*/*.py"):
-        tree = ast.parse(path.read_text())
-        tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
-        for node in ast.walk(tree):
+        for node in imported_by(path):
             if isinstance(node, ast.Import):
                 yield from ((path, path.parent.name, a.name.split(".")[0]) for a in node.names)
             elif isinstance(node, ast.ImportFrom) and node.level != 1 and node.module:
@@ -56,3 +65,24 @@ def test_every_public_name_is_documented():
     reference = (ROOT / "docs" / "api.rst").read_text().split()
     for name in hpcshard.__all__:
         assert getattr(hpcshard, name).__doc__ and name in reference, name
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    needs = {}
+    for path in (ROOT / "hpcshard").glob("*/*.py"):
+        needs[path] = set()
+        for node in imported_by(path):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                modules = [base, *(base / alias.name for alias in node.names)]
+                needs[path] |= {module.with_suffix(".py") for module in modules}
+    graphlib.TopologicalSorter(needs).prepare()
+    assert len(needs) > 100
+
+
+def test_only_its_own_module_touches_a_tensors_private_fields():
+    fields = set(hpcshard.DistTensor.__slots__)
+    for path in set((ROOT / "hpcshard").rglob("*.py")) - {DIST_TENSOR}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                assert node.attr not in fields, f"{path}:{node.lineno}"
