@@ -29,7 +29,6 @@ from .layout.mesh import ProcessMesh, create_mesh, get_mesh, set_mesh
 from .layout.placements import Partial, ReduceOp, Replicate, Shard
 from .plan.reshard_plan import ReshardPlan, plan_reshard
 from .program.program import Program
-from .runtime import shutdown as _shutdown
 from .runtime.agreement import RankError
 from .runtime.tasks import Task
 from .startup import init
@@ -102,5 +101,3 @@ __all__ = [
     "unshard_dtensor",
     "zeros",
 ]
-
-_shutdown.install()

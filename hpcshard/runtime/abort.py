@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import traceback
-from types import TracebackType
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 _TIME_TO_PRINT = 0.3  # launchers drop the output that they have not forwarded when a job aborts
@@ -31,46 +31,55 @@ def abort_if_others_wait(what: str, error: BaseException) -> None:
         abort(f"{what}\n{''.join(traceback.format_exception(error))}")
 
 
-def abort_if_exit_is_a_failure(after: float = 0) -> None:
-    """In an exit handler, abort after so many seconds if the status is known not to be 0."""
+def abort_if_exit_is_a_failure() -> None:
+    """In an exit handler, abort if the status is known not to be 0."""
     if _Exit.status and _job() is not None:
-        time.sleep(after)
         abort(f"it exited with status {_Exit.status}", _Exit.status)
 
 
-def install_hooks() -> None:
+def install_hooks(at_stop: contextlib.ExitStack) -> None:
     """Make uncaught exceptions, in any thread, abort a job of several ranks; and watch exits."""
-    previous, previous_in_thread = sys.excepthook, threading.excepthook
 
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    def hook(previous: Any, kind: Any, error: BaseException, trace: Any) -> None:
         if previous is not sys.__excepthook__ or _job() is None:
             previous(kind, error, trace)
         abort_if_others_wait("uncaught exception", error)
 
-    def hook_in_thread(args: threading.ExceptHookArgs) -> None:
+    def hook_in_thread(previous: Any, args: threading.ExceptHookArgs) -> None:
         if args.exc_value is not None and args.exc_type is not SystemExit:
             name = args.thread.name if args.thread else "?"
             abort_if_others_wait(f"uncaught exception in thread {name}", args.exc_value)
-        previous_in_thread(args)
+        previous(args)
 
-    sys.excepthook, threading.excepthook = hook, hook_in_thread
-    plain_exit = sys.exit
-
-    def exit(status: Any = None, /) -> NoReturn:
+    def exit(previous: Any, status: Any = None) -> NoReturn:
         if _job() is None or threading.current_thread() is not threading.main_thread():
-            plain_exit(status)
+            previous(status)
         raise _Exit(status)
 
-    sys.exit = exit
-    runner: Any = sys.modules.get("mpi4py.run")
-    if runner is not None:  # "python -m mpi4py" aborts only after the exit handlers
-        set_abort_status = runner.set_abort_status
+    def note(previous: Any, status: Any) -> None:
+        _Exit.note(getattr(status, "code", status))
+        previous(status)
 
-        def note(status: Any) -> None:
-            _Exit.note(getattr(status, "code", status))
-            set_abort_status(status)
+    at_stop.enter_context(_wrapped(sys, "excepthook", hook))
+    at_stop.enter_context(_wrapped(threading, "excepthook", hook_in_thread))
+    at_stop.enter_context(_wrapped(sys, "exit", exit))
+    if runner := sys.modules.get("mpi4py.run"):  # it aborts only after the exit handlers
+        at_stop.enter_context(_wrapped(runner, "set_abort_status", note))
 
-        runner.set_abort_status = note
+
+@contextlib.contextmanager
+def _wrapped(module: Any, name: str, hook: Callable[..., None]) -> Iterator[None]:
+    """Send a function's calls through ``hook``, which gets the function as its first argument."""
+    previous, active = getattr(module, name), True
+
+    def wrapper(*args: Any) -> Any:
+        return hook(previous, *args) if active else previous(*args)
+
+    setattr(module, name, wrapper)
+    yield
+    active = False
+    if getattr(module, name) is wrapper:  # else someone has wrapped it in turn
+        setattr(module, name, previous)
 
 
 class _Exit(SystemExit):

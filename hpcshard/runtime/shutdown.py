@@ -9,19 +9,14 @@ from .job import Job
 _GRACE = 3.0  # seconds that a failing rank gives the others to exit as well
 
 
-def install() -> None:
-    """Make a rank's failure end the job. A rank may fail before its first call, so do it early."""
-    abort.install_hooks()
-    atexit.register(_before_start_up)
-
-
 def arrange_leaving(job: Job) -> None:
     """Have the job stop when Python exits, or when the user finalizes MPI."""
+    abort.install_hooks(job.at_stop)
     # MPI deletes COMM_SELF's attributes first thing in Finalize.
     own = job.mpi.COMM_SELF
     key = own.Create_keyval(delete_fn=lambda *_: _leave(job))
     own.Set_attr(key, True)
-    atexit.register(lambda: job.mpi.Is_finalized() or own.Delete_attr(key))
+    job.at_stop.callback(atexit.unregister, atexit.register(lambda: own.Delete_attr(key)))
 
 
 def _leave(job: Job) -> None:
@@ -43,9 +38,3 @@ def _leave(job: Job) -> None:
     for reason in job.failed_saves.values():
         abort.abort(reason)
     job.stop(for_good=False)
-
-
-def _before_start_up() -> None:
-    """Without a communicator of ours, there is no telling whether the others are waiting."""
-    if Job.current is None:
-        abort.abort_if_exit_is_a_failure(after=_GRACE)

@@ -52,16 +52,14 @@ def test_an_exception_on_one_rank():
     )
 
 
-def test_an_exception_before_the_first_call():
-    fails(
-        f"from mpi4py import MPI\n1 / MPI.COMM_WORLD.rank\n{WAIT}",
-        "rank 0 of 3 aborts.*ZeroDivisionError",
-    )
-
-
-def test_a_failing_exit_before_the_first_call():
-    text = f"from mpi4py import MPI\nif MPI.COMM_WORLD.rank == 1: sys.exit('no input')\n{WAIT}"
-    fails(text, "no input.*rank 1 of 3 aborts the job: it exited with status 1")
+@pytest.mark.parametrize(
+    ("failure", "message"), [("1 / 0", "ZeroDivisionError"), ("sys.exit('no input')", "no input")]
+)
+def test_a_failure_before_the_first_call(failure, message):
+    text = f"from mpi4py import MPI\nif MPI.COMM_WORLD.rank == 1: {failure}\n{WAIT}"
+    fails(text, message, 2, before=("-m", "mpi4py"))
+    timeout = {"HPCSHARD_TIMEOUT": "1"}
+    fails(text, f"{message}.*start-up waited HPCSHARD_TIMEOUT=1 s", 2, env=timeout)
 
 
 def test_none_in_place_of_a_handle():
