@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import re
@@ -12,7 +11,6 @@ import time
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -31,20 +29,23 @@ from .load import load
 from .load_into import load_into
 from .ranks import FileRanks
 from .save import save_with
+from .signals import Listener, signal_name
 from .transfer import WriteOptions
 
 _NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,})\.h5", re.ASCII)
+_TIME, _SIGNAL = 1, 2  # reasons to stop; a signal adds its number, and the highest reason counts
 
 
 class CheckpointManager:
     """Keeps the latest checkpoints of a job, restores the best one, and says when to stop.
 
     Make it on all ranks of ``group``, in the main thread. A directory serves one job at a time.
+    As a context manager, it calls `close` at the end.
 
     Args:
         directory: Where the files go; it is created when needed.
         keep: How many checkpoints to keep, or None for all.
-        signals: The signals that `should_stop` reports. They no longer end the process.
+        signals: The signals that `should_stop` reports. Until `close`, they do not end the process.
         time_limit: Seconds from now at which the job must have ended; by default SLURM's limit.
     """
 
@@ -65,12 +66,25 @@ class CheckpointManager:
         elif not time_limit >= 0:
             raise ValueError(f"time_limit is a number of seconds, but it is {time_limit!r}")
         self._deadline = Deadline(time_limit)
-        self._stopping = False
+        self._stop_reason: str | None = None
         self._damaged: set[int] = set()
         self._passed_over: set[int] = set()
         self._pending: Task[None] | None = None
-        for number in signals:
-            signal.signal(number, functools.partial(self._on_signal, signal.getsignal(number)))
+        self._listener = Listener(signals)
+
+    def __enter__(self) -> CheckpointManager:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why `should_stop` first returned True: "time", or a signal's name such as "SIGTERM".
+
+        It is None until then, and the same on all ranks.
+        """
+        return self._stop_reason
 
     def path(self, step: int) -> Path:
         """Return the file of a step."""
@@ -142,11 +156,12 @@ class CheckpointManager:
 
     def should_stop(self) -> bool:
         """Tell whether any rank got a signal, or time is nearly up. Collective."""
-        stop = np.array(self._deadline.is_near() or self._stopping)
-        all_reduce(stop, "any", self._group)
-        if stop:  # and never the other way: a signal may have come during the exchange
-            self._stopping = True
-        return bool(stop)
+        reasons = [_SIGNAL + number for number in self._listener.heard.copy()]
+        reason = np.array(max(reasons, default=_TIME if self._deadline.is_near() else 0))
+        all_reduce(reason, "max", self._group)
+        if reason and self._stop_reason is None:
+            self._stop_reason = "time" if reason == _TIME else signal_name(int(reason) - _SIGNAL)
+        return self._stop_reason is not None
 
     def wait(self) -> None:
         """Wait until an asynchronous save has committed, and raise its error if it failed."""
@@ -154,10 +169,12 @@ class CheckpointManager:
         if pending is not None:
             pending.wait()
 
-    def _on_signal(self, previous: Any, number: int, frame: FrameType | None) -> None:
-        self._stopping = True
-        if callable(previous) and previous is not signal.default_int_handler:
-            previous(number, frame)
+    def close(self) -> None:
+        """Do `wait`, then give the signals back to their earlier handlers. It may be repeated."""
+        try:
+            self.wait()
+        finally:
+            self._listener.close()
 
     def _steps(self) -> list[int]:
         try:

@@ -82,15 +82,45 @@ def test_a_failed_save_removes_nothing_and_is_not_overlooked(shared):
 
 
 def test_a_signal_to_one_rank_stops_all_at_the_same_step(shared):
-    previous = signal.getsignal(signal.SIGUSR2)
     manager = hs.CheckpointManager(shared, signals=[signal.SIGUSR2])
     for step in range(10):
         if (step, RANK) == (4, LAST):
             os.kill(os.getpid(), signal.SIGUSR2)
         if manager.should_stop():
             break
-    signal.signal(signal.SIGUSR2, previous)
+        assert manager.stop_reason is None
+    manager.close()
     assert step == 4 and manager.should_stop()
+    assert manager.stop_reason == "SIGUSR2"
+
+
+def test_ranks_with_different_reasons_name_the_same(shared):
+    with hs.CheckpointManager(shared, time_limit=0) as manager:
+        signal.raise_signal(signal.SIGTERM if RANK == LAST else signal.SIGUSR1)
+        assert manager.should_stop()
+    assert manager.stop_reason == "SIGTERM"
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0, 1)])
+def test_closing_in_any_order_gives_the_signals_back(shared, order):
+    before = signal.getsignal(signal.SIGTERM)
+    managers = [hs.CheckpointManager(shared), hs.CheckpointManager(shared)]
+    managers[order[0]].close()
+    signal.raise_signal(signal.SIGTERM)
+    assert managers[order[1]].should_stop()
+    for which in order[1:]:
+        managers[which].close()
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_closing_waits_for_the_last_save_and_raises_its_error(shared):
+    before = signal.getsignal(signal.SIGTERM)
+    with hs.CheckpointManager(shared) as manager:
+        manager.save(1, state(1), async_op=True)
+    assert manager.path(1).exists()
+    with pytest.raises(TypeError, match="'bad'"), hs.CheckpointManager(shared) as manager:
+        manager.save(2, {"bad": object()}, async_op=True)
+    assert signal.getsignal(signal.SIGTERM) == before
 
 
 def test_it_stops_while_there_is_time_for_another_step(shared):
@@ -98,7 +128,7 @@ def test_it_stops_while_there_is_time_for_another_step(shared):
     manager = hs.CheckpointManager(shared, signals=(), time_limit=1.2 if RANK == LAST else None)
     manager.should_stop()
     time.sleep(0.45)
-    assert manager.should_stop()
+    assert manager.should_stop() and manager.stop_reason == "time"
 
 
 def test_it_knows_slurms_limit(shared, monkeypatch):
