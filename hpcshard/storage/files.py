@@ -2,8 +2,16 @@
 
 import errno
 import os
+import re
 import stat
 from typing import Any
+
+# A Path keeps only one of a URL's two slashes, so in that form just the usual schemes count.
+_URL = re.compile(
+    r"([a-z0-9]+::)*([a-z][a-z0-9+.-]*://"
+    r"|(s3[an]?|gs|gcs|az|abfss?|wasbs?|adl|oss|r2|hdfs|dbfs|hf|https?|s?ftp|ssh|file):/)",
+    re.IGNORECASE,
+)
 
 
 class CheckpointError(OSError):
@@ -29,6 +37,12 @@ def as_path(path: Any) -> str:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"path must be a string or a Path, not {type(path).__name__}")
     text = os.path.expanduser(os.fsdecode(path))
+    if _URL.match(text):
+        raise ValueError(
+            f"{text!r} is a URL, but hpcshard reads and writes only mounted file systems; give a "
+            "path that all ranks see, and copy the files with the store's own tool (for a local "
+            "directory of that name, give its absolute path)"
+        )
     return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
 
 
