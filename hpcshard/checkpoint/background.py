@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 
@@ -9,41 +10,79 @@ from ..runtime.channel import Channel, channel_among
 from ..runtime.job import Job, current_job
 from ..runtime.tasks import Engine, Task
 
+Work = Callable[[Channel, threading.Event], None]
+"""A save. It sets the event once its file is created, and only the data are left to write."""
+
 
 class BackgroundTask(Task[None]):
-    """Work among the ranks of ``channel``, on a channel of its own, after earlier such work."""
+    """Work among the ranks of ``channel``, on a channel of its own, after earlier such work.
 
-    def __init__(self, channel: Channel, work: Callable[[Channel], None]) -> None:
+    It is done only if ``opening``, the ranks' check on ``channel`` itself, passes.
+    """
+
+    def __init__(self, channel: Channel, opening: Task[None], work: Work) -> None:
         super().__init__()
         job = self._job = current_job()
+        self.group = channel.key
+        self._process, self._writing = os.getpid(), threading.Event()
         self._earlier = job.last_saves.get(channel.line[:3])
-        self._engine = Engine(job.watch, background=True)
-        own = channel_among(channel.members, self._engine)
-        self._thread = threading.Thread(target=self._run, args=(work, own), name="hpcshard save")
+        own = background_channel(channel)
+        self._thread = threading.Thread(
+            target=self._run, args=(opening, work, own), name="hpcshard save"
+        )
         job.last_saves[channel.line[:3]] = self
         job.saves[self] = own.line
         self._thread.start()
 
     def wait(self) -> None:
+        self._check_process()
         self.join()
         self._job.failed_saves.pop(self, None)
         super().wait()
 
     def is_completed(self) -> bool:
+        self._check_process()
         self._job.engine.advance()
         return not self._thread.is_alive()
 
-    def join(self) -> None:
-        """Wait without raising."""
-        while not self.is_completed():
-            self._thread.join(1e-4 if self._job.engine.queues else 0.1)
+    def join(self, *, until_writing: bool = False) -> None:
+        """Wait without raising. A forked child has nothing to wait for."""
+        while self._is_ours() and not self.is_completed():
+            if until_writing and self._writing.is_set():
+                return
+            self._thread.join(1e-4 if until_writing or self._job.engine.queues else 0.1)
 
-    def _run(self, work: Callable[[Channel], None], channel: Channel) -> None:
+    def report(self) -> None:
+        """Wait, and raise the error unless it has been raised before."""
+        self.join()
+        if self._is_ours() and self in self._job.failed_saves:
+            raise self.take_error()
+
+    def take_error(self) -> Exception:
+        """Return the error of a failed save, which then counts as reported."""
+        assert self._error is not None
+        self._job.failed_saves.pop(self, None)
+        return self._error
+
+    def _is_ours(self) -> bool:
+        return os.getpid() == self._process
+
+    def _check_process(self) -> None:
+        if not self._is_ours():
+            raise RuntimeError(
+                f"this save goes on in process {self._process}, so its forked child cannot wait "
+                "for it; wait before the fork"
+            )
+
+    def _run(self, opening: Task[None], work: Work, channel: Channel) -> None:
         try:
-            if self._earlier is not None:
-                self._earlier._thread.join()
-                self._earlier = None
-            work(channel)
+            try:
+                opening.wait()
+            finally:  # whoever has joined the last save has then joined them all
+                if self._earlier is not None:
+                    self._earlier._thread.join()
+                    self._earlier = None
+            work(channel, self._writing)
         except Exception as error:
             self._error = error
             self._job.failed_saves[self] = (
@@ -51,6 +90,26 @@ class BackgroundTask(Task[None]):
             )
         finally:
             del self._job.saves[self]
+
+
+def background_channel(channel: Channel) -> Channel:
+    """Return the second channel among the same ranks, which asynchronous saves take."""
+    return channel_among(channel.members, Engine(current_job().watch, background=True))
+
+
+def can_use_a_thread() -> bool:
+    """Tell whether MPI allows a thread, and Python will wait for it: not so in exit handlers."""
+    return current_job().threads and threading.main_thread().is_alive()
+
+
+def saves_under_way(channel: Channel) -> list[BackgroundTask]:
+    """Return a group's unfinished saves, oldest first."""
+    return [task for task in list(current_job().saves) if task.group == channel.key]
+
+
+def unreported_failures(channel: Channel) -> list[BackgroundTask]:
+    """Return a group's failed saves whose error this rank has not raised, oldest first."""
+    return [task for task in list(current_job().failed_saves) if task.group == channel.key]
 
 
 def finish_background_work() -> None:

@@ -18,14 +18,18 @@ class Deadline:
         self._slack = min(_SLACK, seconds / 20)
         self._asked: float | None = None
         self._longest_step = 0.0
-        self.longest_save = 0.0
+        self._longest_save = 0.0
+
+    def note_save(self, seconds: float) -> None:
+        """Allow for a save that took so long."""
+        self._longest_save = max(self._longest_save, seconds)
 
     def is_near(self) -> bool:
         """Call this once in each step."""
         now = time.monotonic()
         self._longest_step = max(self._longest_step, now - (self._asked or now))
         self._asked = now
-        return self._end - now < 2 * (self._longest_step + self.longest_save) + self._slack
+        return self._end - now < 2 * (self._longest_step + self._longest_save) + self._slack
 
 
 def slurm_seconds_left() -> float:

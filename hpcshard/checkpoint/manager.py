@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
 import os
 import re
 import signal
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,13 @@ from ..layout.values import as_int
 from ..runtime.agreement import agree
 from ..runtime.tasks import Task
 from ..storage.files import CheckpointError, as_path
-from ..storage.sink import TEMPORARY
-from .background import finish_background_work
+from ..storage.temporary import TEMPORARY
+from .background import BackgroundTask, finish_background_work
 from .deadline import Deadline, slurm_seconds_left
 from .load import load
 from .load_into import load_into
 from .ranks import FileRanks
-from .save import save_with
+from .save import save, save_with
 from .signals import Listener, signal_name
 from .transfer import WriteOptions
 
@@ -39,8 +40,8 @@ _TIME, _SIGNAL = 1, 2  # reasons to stop; a signal adds its number, and the high
 class CheckpointManager:
     """Keeps the latest checkpoints of a job, restores the best one, and says when to stop.
 
-    Make it on all ranks of ``group``, in the main thread. A directory serves one job at a time.
-    As a context manager, it calls `close` at the end.
+    Making one is collective over ``group``; do it in the main thread. A directory serves one job at
+    a time. As a context manager, it calls `close` at the end.
 
     Args:
         directory: Where the files go; it is created when needed.
@@ -58,19 +59,21 @@ class CheckpointManager:
         signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1),
         time_limit: float | None = None,
     ) -> None:
-        self._directory = Path(as_path(directory))
-        self._keep = None if keep is None else as_int(keep, "keep", least=1)
         self._group, self._members = group, as_group(group)
-        if time_limit is None:
-            time_limit = slurm_seconds_left() if self._members.position == 0 else float("inf")
-        elif not time_limit >= 0:
-            raise ValueError(f"time_limit is a number of seconds, but it is {time_limit!r}")
-        self._deadline = Deadline(time_limit)
         self._stop_reason: str | None = None
         self._damaged: set[int] = set()
         self._passed_over: set[int] = set()
-        self._pending: Task[None] | None = None
-        self._listener = Listener(signals)
+        self._warned_of: set[int] = set()
+        self._pending: BackgroundTask | None = None
+        with contextlib.ExitStack() as on_failure:
+            with together("CheckpointManager", self._members):
+                self._directory = Path(as_path(directory))
+                self._keep = None if keep is None else as_int(keep, "keep", least=1)
+                self._listener = Listener(signals)
+                on_failure.callback(self._listener.close)
+                self._deadline = Deadline(self._seconds_left(time_limit))
+            self._agree({"operation": "CheckpointManager"})
+            on_failure.pop_all()
 
     def __enter__(self) -> CheckpointManager:
         return self
@@ -97,25 +100,29 @@ class CheckpointManager:
     def save(self, step: int, state: Any, **options: Any) -> Task[None]:
         """Save a step, then remove the oldest ones. Collective; it takes the options of `save`.
 
-        It first waits for the save before it, and raises that one's error, if any.
+        It first waits for the save before it, and raises that one's error if nothing else has.
         """
-        self.wait()
-        with together("save", self._members):
-            path = self.path(step)
-        started, passed_over, self._passed_over = time.monotonic(), self._passed_over, set()
+        if self._pending is not None:
+            self._pending.join()
+        async_op, started = options.pop("async_op", False), time.monotonic()
 
         def after_commit() -> None:
-            self._deadline.longest_save = max(
-                self._deadline.longest_save, time.monotonic() - started
-            )
-            self._set_aside(passed_over - {step}, step)
+            self._set_aside(step)
             self._remove_old(step)
 
-        async_op = options.pop("async_op", False)
-        how = WriteOptions(before=self._tidy, after_commit=after_commit, **options)
-        self._pending = save_with(how, path, state, self._group, async_op)
-        self._damaged.discard(step)
-        return self._pending
+        def on_success() -> None:
+            self._passed_over = set()
+            self._damaged.discard(step)
+            self._deadline.note_save(time.monotonic() - started)
+
+        with together("save", self._members):
+            step = as_int(step, "step", least=0)
+            _check_options("save", options, save)
+            how = WriteOptions(before=self._tidy, after_commit=after_commit, **options)
+            self._warn_of_later_steps(step)
+        task = save_with(how, self.path(step), state, self._group, async_op, on_success)
+        self._pending = task if isinstance(task, BackgroundTask) else None
+        return task
 
     def restore(
         self,
@@ -135,9 +142,15 @@ class CheckpointManager:
                 ones, those get the suffix ``.superseded``.
             into: A state to fill, as by `load_into`. The other arguments are those of `load`.
         """
-        if into is not None and (mesh is not None or placements is not None):
-            raise TypeError("into has its own layouts; give it, or a mesh and placements")
-        steps = self._agreed_steps() if step is None else [step]
+        finish_background_work()
+        with together("restore", self._members):
+            if into is not None and (mesh is not None or placements is not None):
+                raise TypeError("into has its own layouts; give it, or a mesh and placements")
+            step = None if step is None else as_int(step, "step", least=0)
+            _check_options("restore", options, load if into is None else load_into)
+        self._agree({"operation": "restore", "directory": str(self._directory), "step": str(step)})
+        stored = self._agreed_steps()
+        steps = stored.copy() if step is None else [step]
         while steps:
             path = self.path(candidate := steps.pop())
             try:
@@ -145,7 +158,8 @@ class CheckpointManager:
                     state = load(path, mesh, placements, group=self._group, **options)
                 else:
                     state = load_into(path, into, group=self._group, **options)
-                self._passed_over = {later for later in self._steps() if later > candidate}
+                self._passed_over = {later for later in stored if later > candidate}
+                self._damaged.discard(candidate)
                 return state
             except CheckpointError as error:
                 if not steps:
@@ -164,10 +178,9 @@ class CheckpointManager:
         return self._stop_reason is not None
 
     def wait(self) -> None:
-        """Wait until an asynchronous save has committed, and raise its error if it failed."""
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.wait()
+        """Wait until an asynchronous save has ended, and raise its error if nothing else has."""
+        if self._pending is not None:
+            self._pending.report()
 
     def close(self) -> None:
         """Do `wait`, then give the signals back to their earlier handlers. It may be repeated."""
@@ -175,6 +188,18 @@ class CheckpointManager:
             self.wait()
         finally:
             self._listener.close()
+
+    def _seconds_left(self, time_limit: Any) -> float:
+        if time_limit is None:
+            return slurm_seconds_left() if self._members.position == 0 else float("inf")
+        if isinstance(time_limit, str | bytes) or not time_limit >= 0:
+            raise ValueError(f"time_limit is a number of seconds, but it is {time_limit!r}")
+        return float(time_limit)
+
+    def _agree(self, facts: dict[str, str]) -> None:
+        if self._members.position >= 0:
+            channel = self._members.channel
+            channel.run(facts["operation"], agree(channel, facts))
 
     def _steps(self) -> list[int]:
         try:
@@ -187,14 +212,24 @@ class CheckpointManager:
         """List the directory on one rank for all, as nodes may see a change at different times."""
         if self._members.position < 0:
             return []
-        finish_background_work()
-        channel = self._members.channel
-        channel.run(
-            "restore", agree(channel, {"operation": "restore", "directory": str(self._directory)})
-        )
-        ranks = FileRanks(channel, "restore from", str(self._directory))
+        ranks = FileRanks(self._members.channel, "restore from", str(self._directory))
         listed: list[int] = json.loads(ranks.from_leader(lambda: json.dumps(self._steps())))
         return listed
+
+    def _warn_of_later_steps(self, step: int) -> None:
+        """Say, once, that `restore` would prefer a stored step to the one that is being saved."""
+        try:
+            latest = max(set(self._steps()) - self._passed_over - self._damaged, default=step)
+        except OSError:  # the save itself tells all ranks
+            return
+        if latest > step and latest not in self._warned_of and self._members.position >= 0:
+            warnings.warn(
+                f"saving step {step}, but {str(self._directory)!r} holds the later step {latest}, "
+                "which restore would resume instead; give a new run a directory of its own, or "
+                "go back with restore(step=...), which has the later steps set aside",
+                stacklevel=3,
+            )
+            self._warned_of.add(latest)
 
     def _tidy(self) -> None:
         """Make the directory, and remove what killed saves have left in it."""
@@ -203,9 +238,9 @@ class CheckpointManager:
             with contextlib.suppress(OSError):
                 leftover.unlink()
 
-    def _set_aside(self, steps: set[int], newest: int) -> None:
+    def _set_aside(self, newest: int) -> None:
         """After going back to an earlier step, keep `restore` from the abandoned run."""
-        for step in steps:
+        for step in sorted(self._passed_over):  # upwards: a kill never leaves a middle one on top
             if step > newest:
                 with contextlib.suppress(FileNotFoundError):
                     self.path(step).rename(f"{self.path(step)}.superseded")
@@ -220,3 +255,15 @@ class CheckpointManager:
             if step < kept[0]:
                 with contextlib.suppress(OSError):  # the new checkpoint stands all the same
                     self.path(step).unlink()
+
+
+def _check_options(method: str, options: dict[str, Any], function: Callable[..., Any]) -> None:
+    """Refuse the options that a function lacks; calling it would raise on this rank alone."""
+    parameters = inspect.signature(function).parameters.values()
+    known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "group"]
+    for name in options:
+        if name not in known:
+            raise TypeError(
+                f"{method} has no option {name!r}; it passes {', '.join(known)} on to "
+                f"{function.__name__}"
+            )

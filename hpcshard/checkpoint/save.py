@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ import xxhash
 from ..collectives.groups import Group, GroupLike, as_group
 from ..device.arrays import as_data, on_host, snapshot
 from ..device.seam import Array
+from ..execute.operation import together
 from ..execute.tracing import as_one_call
 from ..layout.layout import Layout, pending_op
 from ..layout.placements import resolved
@@ -19,7 +23,6 @@ from ..plan.boxes import blocks
 from ..plan.steps import slices
 from ..runtime.agreement import agree, object_to
 from ..runtime.channel import Channel
-from ..runtime.job import current_job
 from ..runtime.tasks import Task
 from ..storage.contents import ArrayEntry, Contents, Entry, Keys, array_entry
 from ..storage.files import as_path
@@ -27,12 +30,22 @@ from ..storage.formats import sink_for
 from ..storage.names import paths_of, shown
 from ..storage.native import NativeSink
 from ..tensor.dist_tensor import DistTensor
-from .background import BackgroundTask, finish_background_work
+from .background import (
+    BackgroundTask,
+    Work,
+    background_channel,
+    can_use_a_thread,
+    finish_background_work,
+    saves_under_way,
+)
 from .merging import Merger
+from .opening import open_save
 from .ranks import FileRanks, check_driver
 from .state import has_data, value_entry, walk
-from .transfer import WriteOptions, write_file
+from .transfer import Portion, WriteOptions, write_file
 from .waves import Part, everything
+
+_OTHER_FORMATS = ".npy", ".npz", ".json", ".nc", ".nc4", ".zarr", ".pt", ".pth", ".pkl", ".pdparams"
 
 
 def save(
@@ -47,7 +60,8 @@ def save(
     """Write a state to one HDF5 file, or to safetensors if the name ends so.
 
     Collective over ``group``. The file appears whole or not at all; until then, an older one of
-    that name stays as it was.
+    that name stays as it was. If an earlier asynchronous save has failed unnoticed, this raises
+    its error instead.
 
     Args:
         state: Nested dicts, lists and tuples of tensors, plans, meshes, arrays, numbers, strings,
@@ -61,29 +75,57 @@ def save(
 
 
 def save_with(
-    options: WriteOptions, path: Any, state: Any, group: GroupLike, async_op: bool
+    options: WriteOptions,
+    path: Any,
+    state: Any,
+    group: GroupLike,
+    async_op: bool,
+    on_success: Callable[[], None] = lambda: None,
 ) -> Task[None]:
-    """Do `save`."""
+    """Do `save`. All ranks call ``on_success`` once the file is committed."""
     members = as_group(group)
     if members.position < 0:
         return Task()
-    in_background = async_op and current_job().threads
-    work: Callable[[Channel], None]
+    channel = members.channel
+    with together("save", members):
+        async_op = bool(async_op)
+    in_background = async_op and can_use_a_thread()
+    for earlier in saves_under_way(channel):  # all failures but those of the disk show by then
+        earlier.join(until_writing=True)
+    work: Work
     try:
         path = as_path(path)
-        check_driver(options.driver)
-        if options.driver == "mpio" and sink_for(path) is not NativeSink:
-            raise ValueError("driver 'mpio' writes HDF5, not safetensors")
-        if options.driver == "mpio" and async_op:
-            raise ValueError("an asynchronous save needs driver 'direct': h5py would hold the GIL")
-        work = functools.partial(_write, path, options, *_taken(state, members, copy=in_background))
+        options = _checked(options, path, async_op)
+        _warn_of_name(path)
+        taken = _taken(state, members, copy=in_background)
+        work = functools.partial(_write, path, options, *taken, on_success)
     except Exception as error:
         work = functools.partial(_refuse, error)
     if in_background:
-        return BackgroundTask(members.channel, work)
+        return BackgroundTask(channel, open_save(channel, async_op), work)
     finish_background_work()
-    work(members.channel)
+    open_save(channel, async_op).wait()
+    # Though this rank has no thread for an asynchronous save, the others may.
+    work(background_channel(channel) if async_op else channel, threading.Event())
     return Task()
+
+
+def _checked(options: WriteOptions, path: str, async_op: bool) -> WriteOptions:
+    check_driver(options.driver)
+    if options.driver == "mpio" and sink_for(path) is not NativeSink:
+        raise ValueError("driver 'mpio' writes HDF5, not safetensors")
+    if options.driver == "mpio" and async_op:
+        raise ValueError("an asynchronous save needs driver 'direct': h5py would hold the GIL")
+    return options._replace(progress=None if options.progress is None else bool(options.progress))
+
+
+def _warn_of_name(path: str) -> None:
+    if (suffix := os.path.splitext(path)[1].lower()) in _OTHER_FORMATS:
+        warnings.warn(
+            f"{path!r} will be an HDF5 checkpoint whatever its name, not what other programs "
+            f"expect of a {suffix} file; end the name in .h5, or in .safetensors for that format",
+            stacklevel=4,
+        )
 
 
 def _taken(state: Any, group: Group, *, copy: bool) -> tuple[list[Entry], dict[Keys, Array]]:
@@ -114,7 +156,13 @@ def _described(keys: Keys, item: Any) -> tuple[Entry, Array | None]:
 
 
 def _write(
-    path: str, options: WriteOptions, mine: list[Entry], arrays: dict[Keys, Array], channel: Channel
+    path: str,
+    options: WriteOptions,
+    mine: list[Entry],
+    arrays: dict[Keys, Array],
+    on_success: Callable[[], None],
+    channel: Channel,
+    writing: threading.Event,
 ) -> None:
     """Do the collective part."""
     facts = {"operation": "save", "path": path, "driver": options.driver}
@@ -134,14 +182,20 @@ def _write(
         else:
             entry = item._replace(keys=keys, path=name)
         contents.entries.append(entry)
+
+    def portions() -> Iterator[Portion]:
+        writing.set()  # the data are first asked for when the file has been created
+        yield parts, arrays
+
     try:
         with as_one_call("save", channel):
-            write_file(ranks, contents, [(parts, arrays)], options)
+            write_file(ranks, contents, portions(), options)
     finally:
         arrays.clear()
+    on_success()
 
 
-def _refuse(error: Exception, channel: Channel) -> None:
+def _refuse(error: Exception, channel: Channel, writing: threading.Event) -> None:
     channel.run("save", object_to(channel, "save", error))
 
 

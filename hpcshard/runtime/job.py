@@ -69,7 +69,7 @@ class Job:
         self.last_saves: dict[Line, Any] = {}
         """The newest background save of each group."""
         self.failed_saves: dict[Any, str] = {}
-        """Failures that nobody has waited for yet. They must not pass for a successful job."""
+        """Failures that nobody has been told of yet. They must not pass for a successful job."""
         self.at_stop = contextlib.ExitStack()
         """What the upper layers have to give back."""
 

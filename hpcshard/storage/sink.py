@@ -6,7 +6,6 @@ import ctypes
 import errno
 import json
 import os
-import secrets
 import stat
 from collections.abc import Callable
 
@@ -14,8 +13,7 @@ from .blocks import Block, Bytes, Location
 from .contents import ArrayEntry, Contents
 from .disk import BlockFile
 from .files import CheckpointError, check_regular, write_all
-
-TEMPORARY = ".tmp"
+from .temporary import close_temporary, create_temporary, remove_leftovers
 
 Pieces = list[tuple[int, bytes]]
 """Metadata, and where they go."""
@@ -41,18 +39,16 @@ class Sink(contextlib.ExitStack):
         """Make the file under a temporary name, which closing removes. Return what `open` needs."""
         size, pieces, offsets = self._lay_out()
         self._target = os.path.realpath(self.path)  # a rename would replace a link, not its target
-        folder, name = os.path.split(self._target)
+        folder = os.path.dirname(self._target)
         mode = None
         with contextlib.suppress(FileNotFoundError):
             mode = check_regular(self._target)
         if not os.path.isdir(folder):
             raise CheckpointError(f"the directory {folder!r} does not exist")
-        # Short and without colons, which some MPI libraries need.
-        stem = name.encode("ascii", "ignore")[:64].decode().replace(":", "")
-        self.temporary = os.path.join(folder, f".{stem}.{secrets.token_hex(6)}{TEMPORARY}")
-        self._descriptor = os.open(self.temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        remove_leftovers(self._target)  # first, as their room may be needed
+        self.temporary, self._descriptor = create_temporary(self._target)
         self.callback(_quietly, os.unlink, self.temporary)
-        self.callback(_quietly, os.close, self._descriptor)
+        self.callback(_quietly, close_temporary, self._descriptor)
         if mode is not None:  # as private as the old file, before any data arrive
             os.fchmod(self._descriptor, mode | stat.S_IRUSR | stat.S_IWUSR)
         _reserve(self._descriptor, size)

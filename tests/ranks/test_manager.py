@@ -81,6 +81,44 @@ def test_a_failed_save_removes_nothing_and_is_not_overlooked(shared):
     assert listing(shared) == [manager.path(1).name]
 
 
+@pytest.mark.parametrize("async_op", [False, True])
+def test_going_back_outlasts_a_failed_save(shared, async_op):
+    manager = hs.CheckpointManager(shared, signals=())
+    for step in (10, 20, 30):
+        manager.save(step, state(step))
+    manager.restore(step=10)
+    with pytest.raises(TypeError, match="'bad'"):
+        manager.save(11, {"bad": object()}, async_op=async_op).wait()
+    manager.save(12, state(12))
+    assert manager.restore()["step"] == 12
+
+
+def test_a_damaged_step_stays_so_if_saving_it_again_fails(shared):
+    manager = hs.CheckpointManager(shared, keep=2, signals=())
+    for step in (1, 2):
+        manager.save(step, state(step))
+    if RANK == 0:
+        os.truncate(manager.path(2), 900)
+    with pytest.warns(UserWarning, match="falling back"):
+        manager.restore()
+    manager.save(2, {"bad": object()}, async_op=True)
+    with pytest.raises(TypeError, match="'bad'"):
+        manager.wait()
+    assert manager.latest_step() == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_new_run_beside_an_old_one_is_warned_once(shared, async_op):
+    hs.CheckpointManager(shared, signals=()).save(200, state(200))
+    manager = hs.CheckpointManager(shared, signals=())
+    with pytest.warns(UserWarning, match="saving step 3, but .* later step 200") as caught:
+        manager.save(3, state(3), async_op=async_op)
+    assert caught[0].filename == __file__
+    manager.save(4, state(4))
+    assert listing(shared) == [manager.path(step).name for step in (3, 4, 200)]
+
+
 def test_a_signal_to_one_rank_stops_all_at_the_same_step(shared):
     manager = hs.CheckpointManager(shared, signals=[signal.SIGUSR2])
     for step in range(10):

@@ -1,0 +1,44 @@
+"""The start of a save: do all ranks save, and is an earlier save's failure to be raised first?
+
+Ranks learn of a failure at slightly different times, and some may have waited for it. So they pool
+how their earlier saves stand, and all come to the same decision.
+"""
+
+from __future__ import annotations
+
+from ..runtime.agreement import agree
+from ..runtime.channel import Channel
+from ..runtime.pooling import pool_answers
+from ..runtime.tasks import Steps, Task
+from .background import BackgroundTask, saves_under_way, unreported_failures
+
+_FAILED, _BUSY, _CLEAR = "failed", "busy", "clear"
+
+
+def open_save(channel: Channel, async_op: bool) -> Task[None]:
+    """Start the ranks' check. It blocks only on a rank that knows of an unreported failure.
+
+    The check is on the group's own channel even for an asynchronous save, so it meets any other
+    call that a rank makes by mistake.
+    """
+    busy = saves_under_way(channel)  # first: a save that fails joins the failures before it ends
+    failures = unreported_failures(channel)
+    standing = _FAILED if failures else _BUSY if busy else _CLEAR
+    opening = channel.start("save", _check(channel, async_op, standing, failures))
+    if failures:
+        opening.wait()
+    return opening
+
+
+def _check(
+    channel: Channel, async_op: bool, standing: str, failures: list[BackgroundTask]
+) -> Steps[None]:
+    yield from agree(channel, {"operation": "save", "async_op": str(async_op)})
+    standings = (yield from pool_answers(channel, {"earlier saves": standing}))["earlier saves"]
+    if set(standings) == {_FAILED}:
+        error = failures[0].take_error()
+        error.add_note("An earlier asynchronous save failed so; this save has not been made.")
+        raise error
+    if _CLEAR in standings:  # that rank has raised these errors, so the program knows of them
+        for task in failures:
+            task.take_error()

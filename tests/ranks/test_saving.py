@@ -1,0 +1,169 @@
+"""Saves that go wrong: every rank is told, and told once."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from job import LAST, RANK, WORLD, line, ranks
+
+import hpcshard as hs
+
+GOOD = {"step": 1}
+MODES = pytest.mark.parametrize("async_op", [False, True])
+
+
+def listing(folder):
+    WORLD.Barrier()
+    names = sorted(os.listdir(folder))
+    WORLD.Barrier()
+    return names
+
+
+@MODES
+@pytest.mark.parametrize(
+    ("name", "state", "error", "message"),
+    [
+        ("a.h5", {"where": Path("x")}, TypeError, "'where'"),
+        ("missing/a.h5", GOOD, hs.CheckpointError, "does not exist"),
+    ],
+)
+def test_the_next_save_raises_a_failure_once(shared, async_op, name, state, error, message):
+    hs.save(shared / name, state, async_op=True)
+    with pytest.raises(error, match=f"(?s){message}.*this save has not been made"):
+        hs.save(shared / "b.h5", GOOD, async_op=async_op)
+    hs.save(shared / "c.h5", GOOD, async_op=async_op).wait()
+    assert listing(shared) == ["c.h5"]
+
+
+@MODES
+def test_a_failure_that_one_rank_has_waited_for_is_not_raised_again(shared, async_op):
+    task = hs.save(shared / "missing" / "a.h5", GOOD, async_op=True)
+    if RANK == LAST:
+        with pytest.raises(hs.CheckpointError):
+            task.wait()
+    for name in ("b.h5", "c.h5"):
+        hs.save(shared / name, GOOD, async_op=async_op).wait()
+    assert listing(shared) == ["b.h5", "c.h5"]
+
+
+@ranks(2)
+def test_an_async_save_does_not_wait_for_the_others_to_start_theirs(shared):
+    if RANK:
+        WORLD.Barrier()
+    task = hs.save(shared / "a.h5", GOOD, async_op=True)
+    if not RANK:
+        WORLD.Barrier()
+    task.wait()
+    assert hs.load(shared / "a.h5") == GOOD
+
+
+@ranks(2)
+def test_ranks_that_differ_in_async_op_or_in_the_call(shared):
+    manager = hs.CheckpointManager(shared, signals=())
+    with pytest.raises(hs.RankError, match="disagree on async_op"):
+        hs.save(shared / "a.h5", GOOD, async_op=RANK == LAST).wait()
+    with pytest.raises(hs.RankError, match="disagree on async_op"):
+        manager.save(1, GOOD, async_op=RANK != LAST).wait()
+    with pytest.raises(hs.RankError, match="disagree on operation"):
+        hs.barrier() if RANK else hs.save(shared / "a.h5", GOOD, async_op=True).wait()
+    manager.save(2, GOOD)
+    assert listing(shared) == [manager.path(2).name]
+
+
+def told(call, good, bad, message):
+    """Give the last rank bad arguments, and expect the reason on all."""
+    with pytest.raises(hs.RankError, match=f"rank {LAST} failed with .*{message}"):
+        call(**(good | bad if RANK == LAST else good))
+
+
+@ranks(2)
+def test_one_ranks_bad_argument_to_the_constructor(shared):
+    before = signal.getsignal(signal.SIGTERM)
+    for bad, message in [
+        ({"directory": None}, "path must be"),
+        ({"directory": "s3://bucket/run"}, "is a URL"),
+        ({"keep": 0}, "keep must be at least 1"),
+        ({"signals": signal.SIGTERM}, "signals must be a list"),
+        ({"signals": ["SIGTERM"]}, "each of signals must be an integer"),
+        ({"signals": [signal.SIGTERM, signal.SIGKILL]}, "no signal that a process can catch"),
+        ({"time_limit": -1}, "number of seconds"),
+        ({"time_limit": "1:00:00"}, "number of seconds"),
+    ]:
+        told(hs.CheckpointManager, {"directory": shared}, bad, message)
+        assert signal.getsignal(signal.SIGTERM) == before
+
+
+@ranks(2)
+@MODES
+def test_one_ranks_bad_argument_to_a_save(shared, async_op):
+    manager = hs.CheckpointManager(shared, signals=())
+    good = {"state": GOOD, "async_op": async_op}
+    common = [
+        ({"state": {"x": object()}}, "'x'"),
+        ({"driver": "fast"}, "driver must be"),
+        ({"progress": np.ones(2)}, "truth value"),
+        ({"async_op": np.ones(2)}, "truth value"),
+    ]
+    for bad, message in [*common, ({"path": 3}, "path must be")]:
+        told(lambda **given: hs.save(**given).wait(), good | {"path": shared / "a"}, bad, message)
+    for bad, message in [
+        *common,
+        ({"step": -1}, "step must be at least 0"),
+        ({"step": 1.0}, "step must be an integer"),
+        ({"group": None}, "no option 'group'"),
+        ({"asynch": True}, "no option 'asynch'"),
+    ]:
+        told(lambda **given: manager.save(**given).wait(), good | {"step": 1}, bad, message)
+    manager.save(2, GOOD)
+    assert listing(shared) == [manager.path(2).name]
+
+
+@ranks(2)
+@pytest.mark.parametrize("good", [{}, {"step": 1}])
+def test_one_ranks_bad_argument_to_restore(shared, good):
+    manager = hs.CheckpointManager(shared, signals=())
+    manager.save(1, GOOD)
+    for bad, message in [
+        ({"step": -1}, "step must be at least 0"),
+        ({"step": "latest"}, "step must be an integer"),
+        ({"mesh": line(), "into": {}}, "into has its own layouts"),
+        ({"strict": False}, "no option 'strict'"),
+        ({"into": {}, "device": "cpu"}, "no option 'device'"),
+        ({"driver": "fast"}, "driver must be"),
+    ]:
+        told(manager.restore, good, bad, message)
+    with pytest.raises(hs.RankError, match="disagree on step"):
+        manager.restore(**({"step": 2} if RANK == LAST else good))
+    assert manager.restore(**good) == GOOD
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://bucket/run", Path("gs://bucket/a.h5"), b"lakefs://a/b", "simplecache::s3://a/b"]
+)
+def test_a_url_is_no_path(shared, monkeypatch, url):
+    monkeypatch.chdir(shared)
+    for call in (hs.CheckpointManager, hs.load, hs.read_metadata):
+        with pytest.raises(ValueError, match="is a URL"):
+            call(url)
+    for call in (hs.save, hs.load_into):
+        with pytest.raises(ValueError, match="is a URL"):
+            call(url, {})
+    assert listing(shared) == []
+
+
+def test_a_colon_alone_makes_no_url(shared, monkeypatch):
+    monkeypatch.chdir(shared)
+    for directory in ("12:30/run", "lr:/run", shared / "s3:" / "run"):
+        hs.CheckpointManager(directory, signals=()).save(1, GOOD)
+    assert listing(shared) == ["12:30", "lr:", "s3:"]
+
+
+@MODES
+@pytest.mark.parametrize("name", ["x.npy", "m.safetensors.index.json", "model.PT"])
+def test_a_name_that_suggests_another_format(shared, async_op, name):
+    with pytest.warns(UserWarning, match="HDF5 checkpoint whatever its name") as caught:
+        hs.save(shared / name, GOOD, async_op=async_op).wait()
+    assert caught[0].filename == __file__
+    assert hs.load(shared / name) == GOOD
