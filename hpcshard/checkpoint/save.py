@@ -123,7 +123,8 @@ def _warn_of_name(path: str) -> None:
     if (suffix := os.path.splitext(path)[1].lower()) in _OTHER_FORMATS:
         warnings.warn(
             f"{path!r} will be an HDF5 checkpoint whatever its name, not what other programs "
-            f"expect of a {suffix} file; end the name in .h5, or in .safetensors for that format",
+            f"expect of a {suffix} file; end the name in .h5, or in .safetensors for that format. "
+            "For any other, gather with unshard_dtensor and write with that format's library",
             stacklevel=4,
         )
 
