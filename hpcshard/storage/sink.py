@@ -13,7 +13,7 @@ from .blocks import Block, Bytes, Location
 from .contents import ArrayEntry, Contents
 from .disk import BlockFile
 from .files import CheckpointError, check_regular, write_all
-from .temporary import close_temporary, create_temporary, remove_leftovers
+from .temporary import create_temporary, discard_temporary, remove_leftovers
 
 Pieces = list[tuple[int, bytes]]
 """Metadata, and where they go."""
@@ -47,8 +47,7 @@ class Sink(contextlib.ExitStack):
             raise CheckpointError(f"the directory {folder!r} does not exist")
         remove_leftovers(self._target)  # first, as their room may be needed
         self.temporary, self._descriptor = create_temporary(self._target)
-        self.callback(_quietly, os.unlink, self.temporary)
-        self.callback(_quietly, close_temporary, self._descriptor)
+        self.callback(discard_temporary, self.temporary, self._descriptor, os.getpid())
         if mode is not None:  # as private as the old file, before any data arrive
             os.fchmod(self._descriptor, mode | stat.S_IRUSR | stat.S_IWUSR)
         _reserve(self._descriptor, size)

@@ -29,11 +29,14 @@ def create_temporary(target: str) -> tuple[str, int]:
         os.close(descriptor)
 
 
-def close_temporary(descriptor: int) -> None:
-    """Unlock and close. Closing alone would leave the lock with any child forked meanwhile."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-    finally:
+def discard_temporary(path: str, descriptor: int, creator: int) -> None:
+    """Close a hidden file, and remove it if it still has that name. A forked child only closes."""
+    if os.getpid() == creator:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        with contextlib.suppress(OSError):  # closing would leave the lock with a forked child
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    with contextlib.suppress(OSError):
         os.close(descriptor)
 
 
