@@ -9,6 +9,7 @@ import numpy as np
 from ..layout.dtypes import DTYPES, EXTENDED, NAMES, DType, as_dtype
 from ..plan.steps import Copy, Fill, Region, Work, aligned
 from .host import HOST
+from .meaning import check_exporter, check_nested, check_numpy, check_torch, warn_of_class
 from .seam import Array, Device
 from .selection import device_named, device_of, worker_for
 
@@ -23,13 +24,10 @@ def as_array(thing: Any, what: str, *, writable: bool = False) -> tuple[Array, D
         array, dtype = thing, thing.dtype
     else:
         array, dtype = _adopt(thing, what)
-    if writable and isinstance(array, np.ndarray):
-        if not array.flags.writeable:
+    if writable:
+        if isinstance(array, np.ndarray) and not array.flags.writeable:
             raise ValueError(f"{what} is written to, but it is read-only")
-        if not array.flags.c_contiguous and any(
-            stride == 0 and extent > 1
-            for stride, extent in zip(array.strides, array.shape, strict=True)
-        ):
+        if not array.flags.c_contiguous and _repeats_memory(array):
             raise ValueError(
                 f"{what} is written to, but it is broadcast: its elements share memory"
             )
@@ -45,7 +43,9 @@ def as_data(thing: Any, what: str) -> tuple[Array, DType]:
     """Like `as_array`, for input that may as well be a list or a number."""
     if thing is None:
         raise TypeError(f"{what} must be an array, not None")
-    return as_array(thing if is_array(thing) else np.asarray(thing), what)
+    if isinstance(thing, list | tuple):
+        check_nested(thing, what)
+    return as_array(thing if is_array(thing) else np.asanyarray(thing), what)
 
 
 def copy_into(target: Array, source: Array) -> None:
@@ -128,10 +128,16 @@ def overlapping_pairs(arrays: Sequence[Array]) -> list[tuple[int, int]]:
     return pairs
 
 
+def _repeats_memory(array: Array) -> bool:
+    """Notice a stride of 0, and windows that overlap."""
+    axes = [(abs(step), n) for step, n in zip(array.strides, array.shape, strict=True) if n > 1]
+    span = sum(step * (n - 1) for step, n in axes) + array.dtype.itemsize
+    return bool(span < array.nbytes) or any(step == 0 for step, _ in axes)
+
+
 def _adopt(thing: Any, what: str) -> tuple[Array, DType]:
-    if isinstance(thing, np.ma.MaskedArray):
-        raise TypeError(f"{what} is a masked array, whose mask would be lost; use filled()")
     if isinstance(thing, np.ndarray):
+        check_numpy(thing, what)
         return np.asarray(thing), as_dtype(thing.dtype)
     if not is_array(thing):
         raise TypeError(
@@ -140,8 +146,7 @@ def _adopt(thing: Any, what: str) -> tuple[Array, DType]:
     dtype = None
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(thing, torch.Tensor):
-        if thing.is_neg():  # DLPack would drop the sign
-            raise TypeError(f"{what} is a negated view; call resolve_neg() first")
+        check_torch(torch, thing, what)
         # DLPack refuses tensors that track gradients, and NumPy's end of it the extended dtypes.
         thing, named = thing.detach(), DTYPES.get(str(thing.dtype).removeprefix("torch."))
         if named is not None and named in EXTENDED:
@@ -157,14 +162,20 @@ def _adopt(thing: Any, what: str) -> tuple[Array, DType]:
 
 def _exchange(thing: Any, what: str) -> Array:
     if hasattr(thing, "__dlpack_device__") and thing.__dlpack_device__()[0] in _DLPACK_HOST:
+        check_exporter(thing, what)
         array = np.from_dlpack(thing)
+        if array.flags.owndata and array.size:  # given a null pointer, NumPy allocates
+            raise BufferError("it has no memory of its own; pass an array that holds its values")
         if array.flags.writeable or _has_versions(thing):
             return array
         return np.asarray(_Writable(array))
     gpu: Any = device_named("cuda")
     if isinstance(thing, gpu.xp.ndarray):
+        if type(thing) is not gpu.xp.ndarray:
+            warn_of_class(thing, what, "x.view(type=cupy.ndarray)")
         array = thing
     else:
+        check_exporter(thing, what)
         array = gpu.xp.from_dlpack(thing) if hasattr(thing, "__dlpack__") else gpu.xp.asarray(thing)
     if array.size and array.device.id != gpu.index:
         raise ValueError(

@@ -1,0 +1,90 @@
+"""Whether an array's memory is its value. hpcshard sees nothing of an array but that memory.
+
+What is known to keep its value elsewhere is refused. What may add a meaning to it, such as a unit,
+gets a warning.
+"""
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+from ..runtime.caller import warn
+
+_PLAIN = np.ndarray, np.memmap, np.matrix
+_DEEPEST = 64  # NumPy refuses lists that are nested further
+
+
+def check_numpy(array: Any, what: str) -> None:
+    """Check an instance of ndarray."""
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"{what} is a masked array, whose mask would be lost; use filled()")
+    if type(array) not in _PLAIN:
+        warn_of_class(array, what, "numpy.asarray(x)")
+
+
+def check_nested(items: Any, what: str, depth: int = 0) -> None:
+    """Check the arrays in a list or tuple, which NumPy would strip of their classes."""
+    if depth < _DEEPEST and not set(map(type, items)) <= {bool, int, float, complex}:
+        for item in items:
+            if isinstance(item, np.ndarray):
+                check_numpy(item, f"an item of {what}")
+            elif isinstance(item, list | tuple):
+                check_nested(item, what, depth + 1)
+
+
+def check_exporter(thing: Any, what: str) -> None:
+    """Warn of a wrapper that only passes on, by ``__getattr__``, the protocol of its contents."""
+    protocols = "__dlpack__", "__cuda_array_interface__"
+    if not any(inspect.getattr_static(thing, name, None) for name in protocols):
+        warn_of_class(thing, what, "the array that it wraps")
+
+
+def check_torch(torch: Any, tensor: Any, what: str) -> None:
+    """Check an instance of torch.Tensor. DLPack exports some whose memory is not theirs."""
+    kind = type(tensor)
+    if any(base.__name__ == "DTensor" for base in kind.__mro__):
+        raise TypeError(
+            f"{what} is a torch DTensor, which hpcshard does not take yet; pass its to_local() to "
+            "a collective, or to hpcshard.dtensor_from_local with the same mesh and placements, "
+            "or gather it with full_tensor()"
+        )
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{what} is a {kind.__name__}, whose values torch works out on demand; "
+            "pass a plain torch.Tensor that holds them"
+        )
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(
+            f"{what} is a sparse, nested or quantized torch tensor; "
+            "make a plain one with to_dense(), unbind() or dequantize()"
+        )
+    if torch.nn.parameter.is_lazy(tensor) or not _has_memory(tensor):
+        raise TypeError(
+            f"{what} is a torch tensor without memory for its values, as meta, lazy and freed "
+            "ones are; materialize it first"
+        )
+    if tensor.is_neg():  # DLPack would drop the sign
+        raise TypeError(f"{what} is a negated view; call resolve_neg() first")
+    if kind not in (torch.Tensor, torch.nn.Parameter):
+        warn_of_class(tensor, what, "x.as_subclass(torch.Tensor)")
+
+
+def warn_of_class(thing: Any, what: str, plain: str) -> None:
+    """Say that only the numbers count, and what to pass instead."""
+    warn(
+        f"{what} is a {type(thing).__name__}, of which hpcshard uses only the bare numbers: a unit "
+        f"or any other meaning is neither kept nor converted; if that is right, pass {plain}"
+    )
+
+
+def _has_memory(tensor: Any) -> bool:
+    if not tensor.numel():
+        return not tensor.is_meta
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((extent - 1) * stride for extent, stride in steps)
+    try:
+        storage = tensor.untyped_storage()
+        return bool(storage.data_ptr() and storage.nbytes() > last * tensor.element_size())
+    except RuntimeError:  # as inside vmap
+        return False
