@@ -11,8 +11,17 @@ import numpy as np
 from ..layout.layout import Placements, layout_of, pending_op
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Shard, format_placements
-from ..plan.boxes import block_shape, blocks
-from ..storage.contents import BLOCK_BYTES, ArrayEntry, Contents, Keys, ValueEntry, array_entry
+from ..plan.boxes import block_shape
+from ..storage.blocks import blocks_of
+from ..storage.contents import (
+    BLOCK_BYTES,
+    STRINGS,
+    ArrayEntry,
+    Contents,
+    Keys,
+    ValueEntry,
+    array_entry,
+)
 from ..storage.files import as_path
 from ..storage.formats import sink_for
 from ..storage.names import paths_of
@@ -49,6 +58,7 @@ def convert_file(
 
 def _converted(loading: Loading, target: str, mesh: ProcessMesh | None, rules: Any) -> Contents:
     """Make the new table of contents."""
+    loading.choose(None)
     old, place = loading.contents, Placer(loading.contents, loading.group.mesh, mesh, rules)
     new, arrays_only = Contents("hpcshard", attrs=old.attrs), sink_for(target).arrays_only
     per_rank = [entry.keys for entry in old.entries if entry.kind == "per_rank"]
@@ -56,6 +66,8 @@ def _converted(loading: Loading, target: str, mesh: ProcessMesh | None, rules: A
         if arrays_only and any(entry.keys[: len(keys)] == keys for keys in per_rank):
             if entry.keys in per_rank:
                 new.skipped.append(f"{path!r} (PerRank)")
+        elif arrays_only and (isinstance(entry, ValueEntry) or entry.kind in STRINGS):
+            new.skipped.append(f"{path!r} ({entry.kind})")
         elif isinstance(entry, ArrayEntry):
             keys, _, kind, shape, dtype, _, layout, attrs = entry
             if kind == "tensor" and (mesh or rules):
@@ -66,8 +78,6 @@ def _converted(loading: Loading, target: str, mesh: ProcessMesh | None, rules: A
             new.entries.append(array_entry(keys, path, kind, shape, dtype, layout))
             if attrs:
                 new.skipped.append(f"the attributes {list(attrs)} of {path!r}")
-        elif isinstance(entry, ValueEntry) and arrays_only:
-            new.skipped.append(f"{path!r} ({entry.kind})")
         else:
             if isinstance(entry, ValueEntry) and entry.kind == "plan":
                 entry = value_entry(entry.keys, replanned(value_of(entry), place.mesh))
@@ -105,7 +115,7 @@ def _stretches(old: ArrayEntry, new: ArrayEntry, everyone: ProcessMesh) -> Itera
     """Cut an array into runs of whole new blocks; long ones if the old blocks lie across them."""
     most = everyone.size * (_SHORT_STRETCH if old.block == new.block else _LONG_STRETCH)
     counts = block_shape(new.grid, most)
-    for start, shape in blocks(new.shape, tuple(map(operator.mul, counts, new.block))):
+    for start, shape in blocks_of(new.shape, tuple(map(operator.mul, counts, new.block))):
         # The first axis that divides evenly enough keeps most blocks where they are read.
         axes = [k for k, n in enumerate(shape) if n >= min(4 * everyone.size, max(shape))]
         layout = layout_of(shape, everyone, [Shard(axes[0])] if axes else [])

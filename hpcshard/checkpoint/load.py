@@ -21,8 +21,8 @@ from ..layout.layout import Layout, check_dtype
 from ..layout.mesh import ProcessMesh
 from ..layout.values import Shape
 from ..plan.description import format_bytes
-from ..storage.contents import ArrayEntry, Entry, Info, Keys, ValueEntry
-from ..storage.files import as_path
+from ..storage.contents import STRINGS, ArrayEntry, ContainerEntry, Entry, Info, Keys, ValueEntry
+from ..storage.files import CheckpointError, as_path
 from ..storage.formats import open_reader, reader_from_text, reader_to_text, reading
 from ..storage.hdf5 import Hdf5Reader, has_parallel_hdf5
 from ..storage.progress import progress_bar
@@ -30,8 +30,9 @@ from ..tensor.dist_tensor import DistTensor
 from .background import finish_background_work
 from .merging import Merger
 from .ranks import FileRanks, check_driver
-from .rules import Placer, Selector, chosen, replanned, shape_of
+from .rules import Placer, Selector, as_patterns, asked_among, chosen, replanned, shape_of
 from .state import assemble, value_of
+from .ties import read_tied
 from .transfer import read_portion
 from .waves import Part, Selection
 
@@ -69,7 +70,7 @@ def load(
     loading = Loading("load", group)
 
     def prepare() -> list[Entry]:
-        entries = chosen(loading.contents, keys)
+        entries, _ = loading.choose(as_patterns(keys))
         select, target = Selector(loading.contents, index), device_named(device)
         place = Placer(loading.contents, loading.group.mesh, mesh, placements)
         for entry in entries:
@@ -84,7 +85,7 @@ def load(
         if not loading.open(path, driver):
             return None
         entries = loading.agreed(prepare)
-        loading.fill(verify=verify, progress=progress, careful=False)
+        loading.fill(verify=verify, progress=progress, in_place=False)
     if (skipped := loading.contents.skipped) and keys is None:
         names = ", ".join(skipped[:_MOST_SKIPPED_SHOWN])
         if len(skipped) > _MOST_SKIPPED_SHOWN:
@@ -100,7 +101,8 @@ def read_metadata(path: Any) -> dict[str, Info]:
     """
     finish_background_work()
     with reading(as_path(path)) as reader:
-        return {entry.path: reader.contents.info(entry) for entry in reader.contents.arrays}
+        contents = reader.contents
+    return {e.path: contents.info(e) for e in contents.arrays if e.kind not in STRINGS}
 
 
 class Loading(contextlib.ExitStack):
@@ -109,6 +111,8 @@ class Loading(contextlib.ExitStack):
     def __init__(self, operation: str, group: GroupLike) -> None:
         super().__init__()
         self.operation, self.group = operation, as_group(group)
+        self.has_begun = False
+        """Whether targets may have changed."""
         self._merger = Merger()
         self._leaves: dict[Keys, Any] = {}
         self._arrays: dict[Keys, Array] = {}
@@ -153,6 +157,16 @@ class Loading(contextlib.ExitStack):
         ranks = Ranks(self.group.channel, always_checked=True)
         return agreed(self.operation, ranks, lambda: (prepare(), facts()))
 
+    def choose(self, patterns: list[str] | None) -> tuple[list[Entry], set[Keys]]:
+        """Do `chosen`, unless the patterns ask for something that must not be opened."""
+        refused = self.contents.refused
+        for entry in asked_among(patterns, [ContainerEntry((path,), path) for path in refused]):
+            raise CheckpointError(
+                f"cannot load {entry.path!r} of {self.ranks.path!r}: {refused[entry.path]}; "
+                "mend the file, or load the rest with keys"
+            )
+        return chosen(self.contents, patterns)
+
     def new_tensor(
         self, entry: ArrayEntry, selection: Selection, layout: Layout, device: Device
     ) -> None:
@@ -187,11 +201,19 @@ class Loading(contextlib.ExitStack):
         self._arrays[entry.keys] = array
         self._merger.add(entry._replace(shape=shape_of(part), layout=layout, attrs=None), part)
 
-    def fill(self, *, verify: bool, progress: bool | None, careful: bool) -> None:
-        """Read what any rank has asked for. If ``careful``, no damaged block reaches a target."""
+    def fill(self, *, verify: bool, progress: bool | None, in_place: bool) -> None:
+        """Read what any rank has asked for.
+
+        If ``in_place``, targets may share memory, and no damaged block reaches one.
+        """
         ranks, reader, stored = self.ranks, self.reader, {e.keys: e for e in self.contents.arrays}
         items = self._merger.merge(ranks).items()
         parts = [Part(stored[k], p.selection, p.layout) for k, p in items if isinstance(p, Part)]
+        with ranks.attempt():
+            for part in parts:
+                if part.nbytes:
+                    reader.check_readable(part.entry)
+        ranks.check()
         total = sum(part.nbytes for part in parts)
         parallel = self._driver != "direct" and reader.suits_mpio and has_parallel_hdf5()
         bar = progress_bar(ranks.leads and progress, "loading", ranks.path, total)
@@ -201,8 +223,13 @@ class Loading(contextlib.ExitStack):
                 stack.enter_context(ranks.parallel_hdf5(reader.open_parallel))
                 with ranks.attempt():
                     reader.check_not_replaced()
-            portion = parts, self._arrays
-            read_portion(ranks, reader, portion, advance, verify=verify, careful=careful)
+
+            def read(some: list[Part]) -> None:
+                portion = some, self._arrays
+                read_portion(ranks, reader, portion, advance, verify=verify, careful=in_place)
+
+            self.has_begun = True
+            read(read_tied(ranks, parts, self._arrays, read) if in_place else parts)
         self.check_unchanged()
 
     def check_unchanged(self) -> None:

@@ -9,7 +9,16 @@ from ..layout.layout import Layout
 from ..layout.mesh import ProcessMesh
 from ..runtime.agreement import RankError, list_differences
 from ..runtime.ranks import Runs, from_runs, name_ranks, to_runs
-from ..storage.contents import ArrayEntry, Codec, Entry, Keys, ValueEntry, key_texts, keys_from
+from ..storage.contents import (
+    STRINGS,
+    ArrayEntry,
+    Codec,
+    Entry,
+    Keys,
+    ValueEntry,
+    key_texts,
+    keys_from,
+)
 from ..storage.names import shown
 from .ranks import FileRanks
 from .state import value_summary
@@ -91,9 +100,13 @@ class Merger:
 
 def _summary(entry: Entry) -> str:
     if isinstance(entry, ArrayEntry):
+        if entry.kind in STRINGS:
+            return f"a long {entry.kind}"
         return f"{entry.dtype} {entry.layout or entry.shape}"
     if isinstance(entry, ValueEntry):
         return value_summary(entry)
+    if entry.fields:
+        return f"a tuple of {', '.join(entry.fields)}"
     return "a dict" if entry.kind == "dict" else f"a {entry.kind} of {entry.length}"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..layout.dist_attr import DistAttr
@@ -13,20 +13,33 @@ from ..layout.mesh import ProcessMesh, as_mesh
 from ..layout.placements import Placement, Replicate, Shard, on_axis
 from ..layout.values import Shape, as_int
 from ..plan.reshard_plan import ReshardPlan
-from ..storage.contents import ArrayEntry, ContainerEntry, Contents, Entry
-from ..storage.names import matches
+from ..runtime.caller import warn
+from ..storage.contents import STRINGS, ArrayEntry, ContainerEntry, Contents, Entry, Keys
+from ..storage.names import Finder
 from .waves import Selection, everything
 
 
-def chosen(contents: Contents, keys: str | Iterable[str] | None) -> list[Entry]:
-    """List the entries that ``keys`` asks for, with the containers around them."""
-    if keys is None:
-        return contents.entries
-    patterns = [keys] if isinstance(keys, str) else list(keys)
-    _check_patterns("keys", patterns, contents.entries[1:])
-    wanted = {e.keys for e in contents.entries if any(matches(p, e) for p in patterns)} | {()}
-    wanted |= {keys[:depth] for keys in wanted for depth in range(len(keys))}
-    return [entry for entry in contents.entries if entry.keys in wanted]
+def as_patterns(keys: str | Iterable[str] | None) -> list[str] | None:
+    """Accept ``keys``."""
+    return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+
+
+def chosen(contents: Contents, patterns: list[str] | None) -> tuple[list[Entry], set[Keys]]:
+    """List what ``keys`` asks for, with the containers around it; and its keys, without them."""
+    if patterns is None:
+        return contents.entries, {entry.keys for entry in contents.entries}
+    asked = set(first_matches("keys", patterns, contents.entries[1:], contents.skipped))
+    wanted = {keys[:depth] for keys in asked for depth in range(len(keys) + 1)} | {()}
+    return [entry for entry in contents.entries if entry.keys in wanted], asked
+
+
+def asked_among(patterns: list[str] | None, entries: Sequence[Entry]) -> list[Entry]:
+    """Keep the entries that ``keys`` names. Here a pattern need not match anything."""
+    if patterns is None or not entries:
+        return list(entries)
+    finder = Finder(entries)
+    found = {keys for p in patterns if isinstance(p, str) for keys in finder.find(p)}
+    return [entry for entry in entries if entry.keys in found]
 
 
 class Selector:
@@ -36,12 +49,12 @@ class Selector:
         if not isinstance(index, Mapping | None):
             raise TypeError(f"index maps patterns to slices, as {{'u': np.s_[:8]}}, not {index!r}")
         self._index = index or {}
-        _check_patterns("index", self._index, contents.arrays)
+        arrays = [entry for entry in contents.arrays if entry.kind not in STRINGS]
+        self._patterns = first_matches("index", self._index, arrays)
 
     def __call__(self, entry: ArrayEntry) -> Selection:
-        for pattern, index in self._index.items():
-            if matches(pattern, entry):
-                return self._select(entry, index)
+        if entry.keys in self._patterns:
+            return self._select(entry, self._index[self._patterns[entry.keys]])
         return everything(entry.shape)
 
     @staticmethod
@@ -85,10 +98,10 @@ class Placer:
         self.mesh = None if mesh is None else as_mesh(mesh)
         self._contents, self._everyone, self._rules = contents, everyone, placements
         self._carried: ArrayEntry | None = None
+        self._warned = False
         if isinstance(placements, Mapping):
-            _check_patterns(
-                "placements", placements, [e for e in contents.arrays if e.kind == "tensor"]
-            )
+            tensors = [entry for entry in contents.arrays if entry.kind == "tensor"]
+            self._patterns = first_matches("placements", placements, tensors)
 
     def __call__(self, entry: ArrayEntry, selection: Selection) -> Layout:
         try:
@@ -112,11 +125,18 @@ class Placer:
                     f"it was saved on {saved.mesh}, but {first.path!r} on {other.mesh}; "
                     "tensors from different meshes need a rule in placements"
                 )
+        if not self._warned and _loses_its_split(saved, mesh):
+            self._warned = True
+            warn(
+                f"{entry.path!r} was split on {saved.mesh}, but placements carry over by dimension "
+                f"name, so on {mesh} every rank holds all of it and of the tensors like it; "
+                "use the saved names, or give placements"
+            )
         return carried_over(saved, mesh, selection)
 
     def _rule(self, entry: ArrayEntry) -> Any:
         if isinstance(self._rules, Mapping):
-            return next((r for pattern, r in self._rules.items() if matches(pattern, entry)), None)
+            return self._rules[self._patterns[entry.keys]] if entry.keys in self._patterns else None
         if callable(self._rules):
             return self._rules(entry.path, self._contents.info(entry))
         return self._rules
@@ -156,14 +176,35 @@ def replanned(plan: ReshardPlan, mesh: ProcessMesh | None) -> ReshardPlan:
     return plan._between(carried_over(plan.src, mesh), carried_over(plan.dst, mesh))
 
 
-def _check_patterns(what: str, patterns: Iterable[Any], entries: Sequence[Entry]) -> None:
+def first_matches(
+    what: str, patterns: Collection[Any], entries: Sequence[Entry], skipped: Sequence[str] = ()
+) -> dict[Keys, str]:
+    """Find the first pattern that names each entry. One that names none is an error."""
+    finder, first = Finder(entries if patterns else []), dict[Keys, str]()
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"a pattern in {what} must be a string, not {pattern!r}")
-        if not any(matches(pattern, entry) for entry in entries):
-            paths = [entry.path for entry in entries if not isinstance(entry, ContainerEntry)]
-            examples = difflib.get_close_matches(pattern, paths[:5000], 3) or paths[:3]
-            raise ValueError(
-                f"the pattern {pattern!r} in {what} matches nothing; "
-                + (f"the file has paths such as {examples}" if paths else "the file has no tensors")
-            )
+        if not (found := finder.find(pattern)):
+            problem = f"the pattern {pattern!r} in {what} matches nothing"
+            raise ValueError(f"{problem}; {_hint(pattern, entries, skipped)}")
+        for keys in found:
+            first.setdefault(keys, pattern)
+    return first
+
+
+def _hint(pattern: str, entries: Sequence[Entry], skipped: Sequence[str]) -> str:
+    for text in skipped:
+        if text.startswith(f"{pattern.strip('/')!r} "):
+            return f"loading skips {text}"
+    paths = [entry.path for entry in entries if not isinstance(entry, ContainerEntry)]
+    examples = difflib.get_close_matches(pattern, paths[:5000], 3) or paths[:3]
+    return f"the file has paths such as {examples}" if paths else "the file has no tensors"
+
+
+def _loses_its_split(saved: Layout, mesh: ProcessMesh) -> bool:
+    """Tell whether a mesh has ranks along new names, and none of the names that split a tensor."""
+    pairs = zip(saved.mesh.dim_names, saved.placements, strict=True)
+    splitting = {name for name, placement in pairs if isinstance(placement, Shard)}
+    wide = {name for name, size in zip(mesh.dim_names, mesh.shape, strict=True) if size > 1}
+    has_new = not wide.issubset(saved.mesh.dim_names)
+    return bool(splitting) and splitting.isdisjoint(mesh.dim_names) and has_new

@@ -19,6 +19,8 @@ from ..tensor.dist_tensor import DistTensor
 
 T = TypeVar("T")
 
+_LONGEST_STRING = 1 << 16
+
 
 class PerRank(Generic[T]):
     """Marks a value that differs between ranks, such as a seed, so that each rank's is saved."""
@@ -59,7 +61,8 @@ def walk(state: Any, position: int, ranks: int, keys: Keys = ()) -> Iterator[tup
         entry = ContainerEntry(keys, "")
         children = [(as_key(key, keys), value) for key, value in state.items()]
     elif isinstance(state, list | tuple):
-        entry = ContainerEntry(keys, "", "list" if isinstance(state, list) else "tuple", len(state))
+        kind = "list" if isinstance(state, list) else "tuple"
+        entry = ContainerEntry(keys, "", kind, len(state), fields_of(state))
         children = enumerate(state)
     elif isinstance(state, PerRank):
         entry = ContainerEntry(keys, "", "per_rank", ranks if state._own else len(state.values))
@@ -81,6 +84,20 @@ def as_key(key: Any, keys: Keys) -> Key:
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
         return int(key)
     raise TypeError(f"keys must be strings or integers, but {shown(keys)} has the key {key!r}")
+
+
+def fields_of(item: Any) -> tuple[str, ...]:
+    """Return the names of a named tuple's fields; of anything else, none."""
+    return tuple(getattr(item, "_fields", ())) if isinstance(item, tuple) else ()
+
+
+def long_string(item: Any) -> tuple[str, Any] | None:
+    """Return the kind and the bytes of a str or bytes too long for the table of contents."""
+    if not isinstance(item, str | bytes | bytearray) or len(item) <= _LONGEST_STRING:
+        return None
+    if isinstance(item, str):
+        return "str", np.frombuffer(item.encode(errors="surrogatepass"), np.uint8)
+    return "bytes", np.frombuffer(item, np.uint8)
 
 
 def has_data(item: Any) -> bool:
@@ -126,10 +143,20 @@ def assemble(
             children = dict(reversed(built.pop(entry.keys, {}).items()))
             item = _container(entry, children, position, ranks)
         else:
-            item = leaves[entry.keys][()] if entry.kind == "scalar" else leaves[entry.keys]
+            item = _leaf(entry, leaves[entry.keys])
         if keys := entry.keys:
             built.setdefault(keys[:-1], {})[keys[-1]] = item
     return item
+
+
+def _leaf(entry: Entry, loaded: Any) -> Any:
+    if isinstance(entry, ValueEntry):
+        return loaded
+    if entry.kind == "str":
+        return str(loaded.data, errors="surrogatepass")
+    if entry.kind == "bytes":
+        return loaded.tobytes()
+    return loaded[()] if entry.kind == "scalar" else loaded
 
 
 def _container(entry: ContainerEntry, children: dict[Key, Any], position: int, ranks: int) -> Any:

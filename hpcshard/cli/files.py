@@ -9,7 +9,7 @@ from ..checkpoint.state import value_of, value_summary
 from ..layout.placements import format_placements
 from ..layout.records import layout_record
 from ..plan.description import format_bytes
-from ..storage.contents import ArrayEntry, ContainerEntry, Contents, ValueEntry
+from ..storage.contents import STRINGS, ArrayEntry, ContainerEntry, Contents, ValueEntry
 from ..storage.files import as_path
 from ..storage.formats import reading
 from .output import counted, say, say_json, say_table
@@ -27,13 +27,14 @@ def inspect(args: argparse.Namespace) -> int:
     with reading(as_path(args.file)) as reader:
         contents = reader.contents
     items = [entry for entry in contents.entries if not isinstance(entry, ContainerEntry)]
+    skipped = contents.skipped + [f"{path!r} ({why})" for path, why in contents.refused.items()]
     if args.json:
         records = [_record(entry) for entry in items]
-        say_json({"format": contents.format, "items": records, "skipped": contents.skipped})
+        say_json({"format": contents.format, "items": records, "skipped": skipped})
         return 0
     say(f"{args.file}: {contents.format}, {_amount(contents)}", "")
     say_table([["path", "dtype", "shape", "size", "layout or value"], *map(_row, items)])
-    say(*(f"skipped {text}" for text in contents.skipped))
+    say(*(f"skipped {text}" for text in skipped))
     return 0
 
 
@@ -63,6 +64,8 @@ def _amount(contents: Contents) -> str:
 
 def _row(entry: ArrayEntry | ValueEntry) -> list[str]:
     if isinstance(entry, ArrayEntry):
+        if entry.kind in STRINGS:
+            return [entry.path, entry.kind, "", format_bytes(entry.nbytes), f"a long {entry.kind}"]
         layout = entry.layout
         place = f"{format_placements(layout.placements)} on {layout.mesh}" if layout else ""
         return [entry.path, str(entry.dtype), str(entry.shape), format_bytes(entry.nbytes), place]

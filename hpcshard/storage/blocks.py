@@ -1,8 +1,9 @@
 """Blocks, in which arrays are read and written, and where their bytes lie."""
 
 import functools
+import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,24 @@ class Block(NamedTuple):
         place = map(operator.floordiv, self.start, entry.block)
         return _flat_index(place, entry.grid) if any(self.start) else 0
 
+    def within(self, extent: Sequence[int]) -> "Block":
+        """Return the part that lies inside an array of some shape."""
+        axes = zip(self.start, self.shape, extent, strict=True)
+        return Block(self.start, tuple(max(min(n, end - at), 0) for at, n, end in axes))
+
+
+def blocks_of(shape: Shape, block: Shape, corner: Point | None = None) -> Iterator[Block]:
+    """Yield the blocks of an array, or of a box at ``corner``, in C order and one by one."""
+    corner = corner or (0,) * len(shape)
+    grid = [-(-n // step) for n, step in zip(shape, block, strict=True)]
+    end = tuple(map(operator.add, corner, shape))
+    for number in range(math.prod(grid)):
+        start = list(corner)
+        for axis in reversed(range(len(grid))):
+            number, place = divmod(number, grid[axis])
+            start[axis] += place * block[axis]
+        yield Block(tuple(start), block).within(end)
+
 
 class Location(NamedTuple):
     """Where and how a file has an array: what a reader or a sink knows beyond its entry."""
@@ -42,6 +61,14 @@ class Location(NamedTuple):
     problem: str | None = None
     """Why they cannot be read."""
     unwritten: bool = False
+    filters: Sequence[int] = ()
+    """The HDF5 plugins that they pass through."""
+    name: str | None = None
+    """The dataset's path, if it is not the entry's."""
+    extent: Sequence[int] | None = None
+    """The dataset's shape, if it is less than the entry's."""
+    fill: str = ""
+    """The bytes of each value beyond the extent, in hexadecimal."""
 
     def offset_of(self, entry: ArrayEntry, block: Block) -> int:
         """Return where a block starts in its file."""

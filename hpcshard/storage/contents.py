@@ -25,6 +25,8 @@ Keys = tuple[Key, ...]
 BLOCK_BYTES = 4 << 20
 DEEPEST = 64
 """The most levels of nesting, in a state or in a file."""
+STRINGS = "bytes", "str"
+"""The kinds of values that are stored as arrays of bytes when they are long."""
 
 
 class ContainerEntry(NamedTuple):
@@ -34,6 +36,8 @@ class ContainerEntry(NamedTuple):
     path: str
     kind: str = "dict"
     length: int = 0
+    fields: tuple[str, ...] = ()
+    """Of a named tuple."""
 
 
 class ValueEntry(NamedTuple):
@@ -46,7 +50,7 @@ class ValueEntry(NamedTuple):
 
 
 class ArrayEntry(NamedTuple):
-    """A "tensor", a plain "array" or a NumPy "scalar", whose data lie in blocks of one shape."""
+    """A "tensor", a plain "array", a NumPy "scalar" or one of `STRINGS`, in blocks of one shape."""
 
     keys: Keys
     path: str
@@ -91,6 +95,8 @@ class Contents:
     attrs: dict[str, Any] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
     """What cannot be loaded: each path with the reason."""
+    refused: dict[str, str] = field(default_factory=dict)
+    """What HDF5 must not even open, by path, with the reason. Asking for it is an error."""
 
     @property
     def arrays(self) -> list[ArrayEntry]:
@@ -120,14 +126,16 @@ class Contents:
         if self.attrs:
             entries[0]["attrs"] = self.attrs
         record = {"format": self.format, "meshes": codec.meshes, "entries": entries}
-        return record | {"skipped": self.skipped} if self.skipped else record
+        problems = {"skipped": self.skipped, "refused": self.refused}
+        return record | {name: found for name, found in problems.items() if found}
 
     @staticmethod
     def from_record(record: Record) -> Contents:
         """Read what `to_record` wrote."""
         codec, attrs = Codec(record["meshes"]), record["entries"][0].get("attrs", {})
         entries = [codec.decode(keys_from(e["keys"]), e["path"], e) for e in record["entries"]]
-        return Contents(record["format"], entries, attrs, record.get("skipped", []))
+        skipped, refused = record.get("skipped", []), record.get("refused", {})
+        return Contents(record["format"], entries, attrs, skipped, refused)
 
 
 class Codec:
@@ -155,6 +163,8 @@ class Codec:
             record["value"] = entry.value
         elif entry.kind != "dict":
             record["length"] = entry.length
+            if entry.fields:
+                record["fields"] = entry.fields
         return record
 
     def decode(self, keys: Keys, path: str, record: Record) -> Entry:
@@ -163,7 +173,8 @@ class Codec:
         if "value" in record:
             return ValueEntry(keys, path, kind, record["value"])
         if "shape" not in record:
-            return ContainerEntry(keys, path, kind, record.get("length", 0))
+            fields = tuple(record.get("fields", ()))
+            return ContainerEntry(keys, path, kind, record.get("length", 0), fields)
         shape, block, dtype = tuple(record["shape"]), record["block"], DTYPES[record["dtype"]]
         layout = record.get("mesh") and self._layout(shape, record["mesh"], record["placements"])
         return ArrayEntry(keys, path, kind, shape, dtype, tuple(block), layout, record.get("attrs"))

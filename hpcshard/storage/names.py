@@ -1,5 +1,6 @@
 """The paths of a state's items, which are also the names of their HDF5 datasets."""
 
+import bisect
 import fnmatch
 import re
 from collections.abc import Sequence
@@ -40,16 +41,32 @@ def shown(keys: Keys) -> str:
     return repr("/".join(map(plain, keys))) if keys else "the state"
 
 
-def matches(pattern: str, entry: Entry) -> bool:
-    """Tell whether a glob pattern names an item, or something that contains it."""
-    pattern = pattern.strip("/")
-    return any(
-        path == pattern
-        or path.startswith(pattern + "/")
-        or fnmatch.fnmatchcase(path, pattern)
-        or fnmatch.fnmatchcase(path, pattern + "/*")
-        for path in {entry.path, "/".join(map(plain, entry.keys))}
-    )
+class Finder:
+    """Finds the entries that glob patterns name, without trying each pattern on each entry."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._paths = sorted(
+            ((path, e.keys) for e in entries for path in {e.path, "/".join(map(plain, e.keys))}),
+            key=lambda pair: pair[0],
+        )
+
+    def find(self, pattern: str) -> set[Keys]:
+        """Return the keys of the entries that a pattern names, or that lie in what it names."""
+        pattern = pattern.strip("/")
+        literals = re.split(r"[*?]", pattern.partition("[")[0])
+        first, longest = literals[0], max(literals, key=len)
+        start = bisect.bisect_left(self._paths, first, key=lambda pair: pair[0])
+        stop = bisect.bisect_right(self._paths, first, key=lambda pair: pair[0][: len(first)])
+        globs = () if first == pattern else (pattern, pattern + "/*")
+        return {
+            keys
+            for path, keys in self._paths[start:stop]
+            if longest in path
+            and (
+                f"{path}/".startswith(pattern + "/")
+                or any(fnmatch.fnmatchcase(path, glob) for glob in globs)
+            )
+        }
 
 
 def _escaped(character: str) -> str:

@@ -15,7 +15,9 @@ from ..plan.tables import ranks_of
 from .blocks import Block, Bytes, Location, raw_dtype
 from .contents import ArrayEntry, Contents, ValueEntry, dataset_attributes
 from .files import CheckpointError, write_all
-from .hdf5 import Datasets, Hdf5Reader, h5py
+from .filters import plugin_filters, provide_filters
+from .hdf5 import Datasets, Hdf5Reader
+from .library import h5py
 from .names import RESERVED
 from .reader import CHANGED
 from .sink import Pieces, Sink
@@ -42,6 +44,8 @@ class NativeReader(Hdf5Reader):
             known = f"this hpcshard reads up to {VERSION}"
             raise CheckpointError(f"it has format version {version}, but {known}; upgrade it")
         stored, table = own["manifest"], own["checksums"]
+        filters = sorted(plugin_filters(table.id.get_create_plist()))  # if it was repacked
+        provide_filters([*filters, *plugin_filters(stored.id.get_create_plist())])
         if stored.nbytes > size * 1000 or table.nbytes > size:
             raise CheckpointError("its table of contents is larger than the file")
         manifest = stored[()].tobytes()
@@ -61,7 +65,7 @@ class NativeReader(Hdf5Reader):
         else:
             placed = (e for e in record["entries"] if "offset" in e)
             self.locations = {e["path"]: Location(e["offset"]) for e in placed}
-        self.locations[_CHECKSUMS] = Location(table.id.get_offset())
+        self.locations[_CHECKSUMS] = Location(table.id.get_offset(), filters=filters)
 
     def _is_sound(self, entry: ArrayEntry, block: Block, data: Bytes) -> bool:
         firsts, count = self.contents.block_numbers
@@ -100,7 +104,7 @@ class NativeSink(Sink):
         if self._datasets is None:
             super().write(entry, block, encoded)
         else:  # independently: a collective write that fails on one rank hangs the rest
-            dataset, *spaces = self._datasets.select(entry, block)
+            dataset, *spaces = self._datasets.select(entry.path, block)
             dataset.write(*spaces, np.ndarray(block.shape, raw_dtype(entry.dtype), encoded))
 
     def finish(self) -> bytes:
@@ -134,6 +138,7 @@ class NativeSink(Sink):
             own = file.create_group(RESERVED)
             own.attrs["version"] = VERSION
             self._checksums_at = maker.dataset(_CHECKSUMS, (self._count,), _UINT64, {})
+            holes.append((self._checksums_at, self._count * _UINT64.itemsize))
             size_at = maker.dataset(f"{RESERVED}/size", (), _UINT64, {})
             manifest = json.dumps(record, ensure_ascii=False).encode(errors="surrogatepass")
             dataset = own.create_dataset("manifest", data=np.frombuffer(manifest, np.uint8))
@@ -144,7 +149,7 @@ class NativeSink(Sink):
                     dataset.attrs["columns"] = np.bytes_(_COLUMNS)
         image.seek(size_at)
         image.write(image.size.to_bytes(8, "little"))
-        return image.size, image.around(holes), [offset for offset, _ in holes]
+        return image.size, image.around(holes), [offset for offset, _ in holes[:-1]]
 
 
 def _locate(file: Any, entry: ArrayEntry) -> Location:
@@ -153,7 +158,9 @@ def _locate(file: Any, entry: ArrayEntry) -> Location:
         dataset = h5py.h5d.open(file.id, entry.path.encode())
         if (dataset.shape, dataset.get_type()) != (entry.shape, _type(raw_dtype(entry.dtype))):
             return Location(problem="is not as it was saved")
-        return Location(dataset.get_offset())  # None if it has been chunked
+        if (offset := dataset.get_offset()) is not None:
+            return Location(offset)
+        return Location(filters=sorted(plugin_filters(dataset.get_create_plist())))  # repacked
     except (KeyError, OSError, RuntimeError, ValueError):
         return Location(problem="is damaged or missing")
 

@@ -4,15 +4,14 @@ import abc
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import numpy as np
 
-from ..plan.boxes import blocks
 from ..plan.description import format_boxes
 from ..plan.steps import slices
-from .blocks import Block, Bytes, Location
+from .blocks import Block, Bytes, Location, blocks_of
 from .contents import ArrayEntry, Contents
 from .files import CheckpointError, open_shared, read_all
 from .progress import progress_bar
@@ -32,6 +31,8 @@ class Reader(contextlib.ExitStack):
         self.locations: dict[str, Location] = {}
         self.sizes: dict[str, int] = {}
         """Of the files that were scanned, by which other processes tell that theirs differ."""
+        self.dead_links: dict[str, str] = {}
+        """Links to other files that lead nowhere, with the reason. Only a scan finds them."""
         self.suits_mpio = False
         self.checksum_digests: list[int] = []
         self._files: dict[str, BinaryIO] = {}
@@ -54,10 +55,14 @@ class Reader(contextlib.ExitStack):
                 raise CheckpointError(CHANGED)
         return self._files[path]
 
-    def read(self, entry: ArrayEntry, block: Block, data: Bytes, *, verify: bool = True) -> None:
-        """Fill ``data`` with a block's bytes, which the entry's location can see as values."""
+    def check_readable(self, entry: ArrayEntry) -> None:
+        """Raise if the scan has shown that an array's data cannot be had."""
         if problem := self.locations[entry.path].problem:
             raise CheckpointError(f"the dataset {entry.path!r} {problem}")
+
+    def read(self, entry: ArrayEntry, block: Block, data: Bytes, *, verify: bool = True) -> None:
+        """Fill ``data`` with a block's bytes, which the entry's location can see as values."""
+        self.check_readable(entry)
         try:
             self._fill(entry, block, data)
             sound = not verify or self._is_sound(entry, block, data)
@@ -70,13 +75,15 @@ class Reader(contextlib.ExitStack):
 
     def find_damage(self) -> Iterator[tuple[str, str]]:
         """Read every block; yield the path and the problem of each that is not sound."""
+        for path, problem in (self.contents.refused | self.dead_links).items():
+            yield path, f"{path!r} cannot be read: {problem}"
         arrays = [e for e in self.contents.arrays if not self.locations[e.path].unwritten]
         with progress_bar(None, "verifying", self.path, sum(e.nbytes for e in arrays)) as advance:
             for entry in arrays:
-                for start, shape in blocks(entry.shape, entry.block):
-                    data = np.empty(math.prod(shape) * entry.dtype.itemsize, np.uint8)
+                for block in self._stored_blocks(entry):
+                    data = np.empty(math.prod(block.shape) * entry.dtype.itemsize, np.uint8)
                     try:
-                        self.read(entry, Block(start, shape), data)
+                        self.read(entry, block, data)
                     except CheckpointError as error:
                         yield entry.path, str(error)
                         if self.locations[entry.path].problem:
@@ -98,6 +105,9 @@ class Reader(contextlib.ExitStack):
         location = self.locations[entry.path]
         file = self.hold(location.file or self.path)
         read_all(file.fileno(), data, location.offset_of(entry, block))
+
+    def _stored_blocks(self, entry: ArrayEntry) -> Iterable[Block]:
+        return blocks_of(entry.shape, entry.block)
 
     def _is_sound(self, entry: ArrayEntry, block: Block, data: Bytes) -> bool:
         return True

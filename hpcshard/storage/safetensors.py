@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from ..layout.dtypes import DTYPES, NAMES
 from ..layout.values import as_shape
 from .blocks import Location
-from .contents import ArrayEntry, ContainerEntry, Contents, Entry, array_entry
+from .contents import STRINGS, ArrayEntry, ContainerEntry, Contents, Entry, array_entry
 from .files import CheckpointError, reason
 from .names import plain, shown
 from .reader import Reader
@@ -111,7 +111,9 @@ class SafetensorsSink(Sink):
         super().__init__(path, contents)
         names = {_METADATA}
         for entry in contents.entries:
-            what = NAMES[entry.dtype] if isinstance(entry, ArrayEntry) else entry.kind
+            what = entry.kind
+            if isinstance(entry, ArrayEntry) and what not in STRINGS:
+                what = NAMES[entry.dtype]
             if entry.kind in ("dict", "list", "tuple"):
                 continue
             if not isinstance(entry, ArrayEntry) or what not in _CODES:

@@ -1,0 +1,252 @@
+"""Pairing the items of a state with the entries of a file, and checking that they fit."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..device.arrays import as_array
+from ..plan.reshard_plan import ReshardPlan
+from ..runtime.caller import warn
+from ..storage.contents import DEEPEST, STRINGS, ArrayEntry, ContainerEntry, Entry, Keys, ValueEntry
+from ..storage.names import plain, shown
+from ..tensor.dist_tensor import DistTensor
+from .load import Loading
+from .rules import Selector, as_patterns, asked_among, shape_of
+from .state import PerRank, as_key, fields_of, has_data, value_of, walk
+
+
+class Match:
+    """A state whose arrays the loading has been asked to fill. Making one changes nothing."""
+
+    def __init__(self, loading: Loading, state: Any, keys: Any, index: Any, strict: bool) -> None:
+        self._loading, self._strict = loading, strict
+        patterns = as_patterns(keys)
+        self._entries, self._asked = loading.choose(patterns)
+        self._select = Selector(loading.contents, index)
+        self._by_keys = {entry.keys: entry for entry in self._entries}
+        self._stored = {entry.keys: entry for entry in loading.contents.entries}
+        self._children: dict[Keys, list[Entry]] = defaultdict(list)
+        for entry in self._entries[1:]:
+            self._children[entry.keys[:-1]].append(entry)
+        self._claimed: set[Keys] = set()
+        self._absent: list[Entry] = []
+        self._empty: list[Keys] = []
+        self._slots: dict[tuple[int, Any], tuple[Any, Keys]] = {}
+        self.replaced: dict[Keys, list[Entry]] = {}
+        next(walk(state, 0, 1))  # refuses what is not a container
+        self._visit(state, ())
+        if strict and (absent := asked_among(patterns, self._absent)):
+            raise ValueError(
+                f"the file has no {shown(absent[0].keys)}; pass strict=False to leave it as it is"
+            )
+
+    def check_claims(self) -> None:
+        """Raise or warn, on all ranks, of what the file has and no rank's state takes."""
+        leaves = [entry for entry in self._entries if not isinstance(entry, ContainerEntry)]
+        left = [k for k, entry in enumerate(leaves) if entry.keys not in self._claimed]
+        empty = [self._by_keys[keys].path for keys in self._empty]
+        answers = self._loading.ranks.pool({"left": json.dumps(left), "empty": json.dumps(empty)})
+        unclaimed = [
+            leaves[k] for k in sorted(set(left).intersection(*map(json.loads, answers["left"])))
+        ]
+        if not unclaimed:
+            return
+        names = ", ".join(repr(entry.path) for entry in unclaimed[:5])
+        problem = f"the file has {len(unclaimed)} items that the state lacks, such as {names}"
+        above = {self._stored[e.keys[:n]].path for e in unclaimed for n in range(1, len(e.keys))}
+        if hollow := sorted(above.intersection(p for t in answers["empty"] for p in json.loads(t))):
+            problem += (
+                f"; {hollow[0]!r} is an empty dict, and load_into adds no keys. Create its items "
+                "first (an optimizer does so in its first step), or get them from "
+                f"hpcshard.load(path, keys=[{hollow[0]!r}])"
+            )
+        elif len(unclaimed) == len(leaves):
+            problem = f"nothing is loaded: {problem}; use the file's keys, or hpcshard.load"
+        elif self._strict:
+            problem += "; add them to it, or pass strict=False or keys to go without them"
+        else:
+            return
+        if self._strict:
+            raise ValueError(problem)
+        warn(problem)
+
+    def updated(self, item: Any, keys: Keys) -> Any:
+        """Set the plain values in an item; dicts and lists change in place."""
+        if keys in self.replaced:
+            new = self._loading.assemble(self.replaced[keys])
+            if not (isinstance(item, list) and isinstance(new, list)):
+                return new
+            item[:] = new
+        elif isinstance(item, PerRank) and item._own:
+            item._own[0] = self.updated(item.value, (*keys, self._loading.group.position))
+        elif isinstance(item, Mapping | list):
+            for key, child, inner in self._items(item, keys):
+                if (new := self.updated(child, inner)) is not child:
+                    item[key] = new  # type: ignore[index]
+        elif isinstance(item, tuple):
+            items = [self.updated(child, inner) for _, child, inner in self._items(item, keys)]
+            if any(new is not old for new, old in zip(items, item, strict=True)):
+                return item._make(items) if hasattr(item, "_make") else tuple(items)
+        return item
+
+    def _visit(self, item: Any, keys: Keys) -> dict[Keys, Any]:
+        """Match an item. Return the old values in it for whose sake its container must be set."""
+        if len(keys) > DEEPEST:
+            raise ValueError(f"a state has at most {DEEPEST} levels")
+        entry = self._by_keys.get(keys)
+        if entry is None and self._loading.contents.format == "safetensors":  # as save names them
+            entry = self._by_keys.get((".".join(map(plain, keys)),))
+        if entry is not None and has_data(item):
+            self._fill(item, entry)
+        elif self._goes_into(item, entry):
+            return self._visit_items(item, keys, entry)
+        elif entry is not None:
+            self._replace(item, keys, entry)
+            if not (isinstance(item, list) and entry.kind == "list"):
+                return {keys: item}
+            self._check_slot(item, slice(None), list(item), keys, {keys: item})
+        else:
+            self._absent.append(ContainerEntry(keys, shown(keys)[1:-1]))
+        return {}
+
+    def _visit_items(self, container: Any, keys: Keys, entry: Entry | None) -> dict[Keys, Any]:
+        is_mapping, rebuilt = isinstance(container, Mapping), dict[Keys, Any]()
+        if is_mapping and not container and isinstance(entry, ContainerEntry):
+            self._empty.append(keys)
+        for key, child, inner in self._items(container, keys):
+            replacements = self._visit(child, inner)
+            if isinstance(container, tuple):
+                rebuilt |= replacements
+            elif replacements:
+                self._check_slot(container, key, child, inner, replacements)
+            elif is_mapping and inner in self._claimed and _is_a_copy(child, container[key]):
+                raise TypeError(
+                    f"{shown(inner)} cannot be filled: its {type(container).__name__} hands out "
+                    "copies; use a dict of arrays"
+                )
+        return rebuilt
+
+    def _check_slot(
+        self, container: Any, key: Any, old: Any, keys: Keys, replacements: dict[Keys, Any]
+    ) -> None:
+        """Make sure that a place in a container can be set, and is not to be set to two values."""
+        slot = id(container), None if isinstance(key, slice) else key
+        _, other = self._slots.setdefault(slot, (container, keys))
+        if other != keys and self._values(other) != self._values(keys):
+            raise ValueError(
+                f"{shown(other)} and {shown(keys)} are one place in the state, but differ in the "
+                f"file; give each a {type(container).__name__} of its own"
+            )
+        if isinstance(container, PerRank):
+            return
+        try:
+            container[key] = old  # only an attempt shows it: some frozen classes derive from dict
+        except Exception as error:
+            for inner, value in replacements.items():
+                if not _has_value(self.replaced.pop(inner)[0], value):
+                    raise TypeError(
+                        f"{shown(inner)} cannot be set, since a {type(container).__name__} does "
+                        f"not allow it ({error}); use a dict or a list, or leave it out with keys"
+                    ) from error
+
+    def _values(self, keys: Keys) -> list[Any]:
+        """Describe what the file has at a place, so that two places can be compared."""
+        entries = self._subtree(self._by_keys[keys]) if keys in self._by_keys else []
+        return [(entry.keys[len(keys) :], entry[2:]) for entry in entries]
+
+    def _goes_into(self, item: Any, entry: Entry | None) -> bool:
+        """Tell whether an item is matched part by part, rather than replaced as one value."""
+        stored = (entry.kind, entry.length) if isinstance(entry, ContainerEntry) else None
+        if isinstance(item, PerRank):
+            if not item._own or stored != ("per_rank", self._loading.group.size):
+                return False
+        elif not isinstance(item, list | tuple):
+            return isinstance(item, Mapping)
+        elif stored in (("list", len(item)), ("tuple", len(item))) or self._by_name(item, entry):
+            return True
+        if entry and (
+            entry.keys not in self._asked or any(e.kind == "tensor" for e in self._subtree(entry))
+        ):
+            return True
+        return any(has_data(inner) for _, inner in walk(item, 0, 1))
+
+    def _by_name(self, item: Any, entry: Entry | None) -> dict[str, Any]:
+        """Return the file's key for each field of a named tuple, if the file has names too."""
+        names = fields_of(item)
+        if not names or not isinstance(entry, ContainerEntry):
+            return {}
+        if not entry.fields and not any((*entry.keys, name) in self._stored for name in names):
+            return {}
+        places = {name: k for k, name in enumerate(entry.fields)}
+        return {name: places.get(name, name) for name in names}
+
+    def _items(self, container: Any, keys: Keys) -> list[tuple[Any, Any, Keys]]:
+        """List a container's keys and items, each with its keys in the file."""
+        if isinstance(container, PerRank):
+            return [(0, container.value, (*keys, self._loading.group.position))]
+        if isinstance(container, Mapping):
+            return [(key, item, (*keys, as_key(key, keys))) for key, item in container.items()]
+        places = list(self._by_name(container, self._stored.get(keys)).values())
+        return [(k, item, (*keys, places[k] if places else k)) for k, item in enumerate(container)]
+
+    def _fill(self, item: Any, entry: Entry) -> None:
+        if not isinstance(entry, ArrayEntry) or entry.kind in STRINGS:
+            raise ValueError(
+                f"{entry.path!r} is an array in the state, but a {entry.kind} in the file"
+            )
+        self._claimed.add(entry.keys)
+        tensor = item if isinstance(item, DistTensor) else None
+        if tensor is not None and tensor.local is None:
+            return
+        array, dtype = as_array(
+            item if tensor is None else tensor.local, repr(entry.path), writable=True
+        )
+        shape, dtype = (array.shape, dtype) if tensor is None else (tensor.shape, tensor.dtype)
+        selection = self._select(entry)
+        if shape != shape_of(selection) or dtype != entry.dtype:
+            raise ValueError(
+                f"{entry.path!r} is {dtype} {shape} in the state, "
+                f"but {entry.dtype} {shape_of(selection)} in the file"
+            )
+        self._loading.want(entry, selection, array, None if tensor is None else tensor.layout)
+
+    def _replace(self, item: Any, keys: Keys, entry: Entry) -> None:
+        if isinstance(item, PerRank) != (entry.kind == "per_rank") and item is not None:
+            raise ValueError(f"{entry.path!r} is a PerRank in only one of the state and the file")
+        # A plan that the state has for its own mesh must not turn into one for the saved mesh.
+        mesh = item.src.mesh if isinstance(item, ReshardPlan) else None
+        self.replaced[keys] = self._subtree(entry)
+        for inner in self.replaced[keys]:
+            if (
+                isinstance(inner, ArrayEntry)
+                and inner.kind == "tensor"
+                and (inner.shape or inner.layout)
+            ):
+                raise ValueError(
+                    f"{inner.path!r} is a tensor in the file, so the state needs a tensor or an "
+                    f"array there, not {type(item).__name__}"
+                )
+            self._claimed.add(inner.keys)
+            self._loading.new_plain(inner, self._select, mesh)
+
+    def _subtree(self, entry: Entry) -> list[Entry]:
+        return [entry, *(e for child in self._children[entry.keys] for e in self._subtree(child))]
+
+
+def _is_a_copy(first: Any, second: Any) -> bool:
+    """Tell whether two look-ups of one key gave arrays with different memory."""
+    return (
+        isinstance(first, np.ndarray) and first.size > 0 and not np.may_share_memory(first, second)
+    )
+
+
+def _has_value(entry: Entry, value: Any) -> bool:
+    if not isinstance(entry, ValueEntry):
+        return False
+    stored = value_of(entry)
+    return type(stored) is type(value) and bool(stored == value)

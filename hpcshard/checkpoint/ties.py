@@ -1,0 +1,84 @@
+"""Targets that share memory, as tied weights do. They can take only values that agree there."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import xxhash
+
+from ..device.arrays import copy_into, copy_to, on_host, overlapping_pairs, same_view
+from ..device.host import HOST
+from ..device.seam import Array
+from ..plan.boxes import block_shape
+from ..plan.steps import slices
+from ..storage.blocks import blocks_of
+from ..storage.contents import BLOCK_BYTES, Keys
+from .ranks import FileRanks
+from .waves import Part
+
+
+def read_tied(
+    ranks: FileRanks,
+    parts: list[Part],
+    arrays: Mapping[Keys, Array],
+    read: Callable[[list[Part]], None],
+) -> list[Part]:
+    """Read the parts whose targets overlap on any rank, and return the others. Collective.
+
+    Those that overlap are read in turns. If a later one changes an earlier one, all ranks put the
+    old values back and raise.
+    """
+    targets = [arrays.get(part.entry.keys) for part in parts]
+    pairs = _pooled(ranks, overlapping_pairs(targets))
+    if not pairs:
+        return parts
+    turns = _turns(pairs)
+    mine = {k: array for k in turns if (array := targets[k]) is not None}
+    again = {b for a, b in pairs if a in mine and b in mine and same_view(mine[a], mine[b])}
+    old: dict[int, Array] = {}
+    with ranks.attempt():
+        old = {k: copy_to(HOST, mine[k], parts[k].entry.dtype) for k in mine.keys() - again}
+    ranks.check()
+    digests: dict[int, bytes] = {}
+    for turn in range(max(turns.values()) + 1):
+        now = {k for k in turns if turns[k] == turn}
+        read([parts[k] for k in sorted(now)])
+        changed = {k for k in digests if _digest(mine[k], parts[k]) != digests[k]}
+        suspects = [p for p in pairs if changed.intersection(p) and now.intersection(p)]
+        if clashes := _pooled(ranks, suspects):
+            for k, values in old.items():
+                copy_into(mine[k], values)
+            first, second = (parts[k].entry.path for k in clashes[0])
+            raise ValueError(
+                f"{first!r} and {second!r} share memory in the state, but differ in the file; "
+                "give each an array of its own, or load only one of them with keys"
+            )
+        digests |= {k: _digest(mine[k], parts[k]) for k in now if k in mine}
+    return [part for k, part in enumerate(parts) if k not in turns]
+
+
+def _pooled(ranks: FileRanks, pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Return the pairs that any rank has, sorted, and each with its lower number first."""
+    texts = ranks.pool({"pairs": json.dumps(pairs)})["pairs"]
+    return sorted({(min(pair), max(pair)) for text in texts for pair in json.loads(text)})
+
+
+def _turns(pairs: list[tuple[int, int]]) -> dict[int, int]:
+    """Give each number the first turn that none of its partners has."""
+    earlier = defaultdict(list)
+    for first, second in pairs:
+        earlier[second].append(first)
+    turns: dict[int, int] = {}
+    for number in sorted({k for pair in pairs for k in pair}):
+        taken = {turns[k] for k in earlier[number]}
+        turns[number] = min(set(range(len(taken) + 1)) - taken)
+    return turns
+
+
+def _digest(array: Array, part: Part) -> bytes:
+    state, dtype = xxhash.xxh3_128(), part.entry.dtype
+    for block in blocks_of(array.shape, block_shape(array.shape, BLOCK_BYTES // dtype.itemsize)):
+        values = on_host(array[slices(*block)], dtype)
+        state.update(np.ascontiguousarray(values).view(np.uint8).data)
+    return state.digest()

@@ -1,0 +1,164 @@
+"""Finding the numeric datasets of an HDF5 or netCDF-4 file that another program wrote."""
+
+import math
+import os
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ..layout.dtypes import DTYPES, EXTENDED, as_bits, as_dtype, is_supported
+from ..layout.values import Shape, as_shape
+from ..plan.boxes import block_shape
+from .blocks import Location
+from .contents import BLOCK_BYTES, DEEPEST, ArrayEntry, ContainerEntry, Contents, Keys, array_entry
+from .elsewhere import AbsentError, Sources, UnsafeError, follow
+from .files import CheckpointError
+from .library import h5py
+from .netcdf import NOT_A_COORDINATE, Dimensions, fill_value, is_bare_dimension
+
+_LARGEST_ATTRIBUTE = 1 << 16
+_MOST_NAMES = 8  # of one group, since links to links multiply
+
+
+class Hierarchy:
+    """What a walk through a file's groups has found."""
+
+    def __init__(self, file: Any) -> None:
+        self.contents = Contents("hdf5")
+        self.locations: dict[str, Location] = {}
+        self.dead_links: dict[str, str] = {}
+        """Those that name another file, with the reason."""
+        self.refers_to_others = False
+        self._seen: Counter[Any] = Counter()
+        self._sources, self._dimensions = Sources(), Dimensions()
+        self._unlimited: dict[str, tuple[Shape, bytes]] = {}
+        """The chunks and the fill value of the variables that may need padding."""
+        self._visit(file.id, (), [])
+        self._see_as_netcdf()
+
+    def _visit(self, group: Any, keys: Keys, above: list[Any]) -> None:
+        if len(keys) > DEEPEST:
+            raise CheckpointError(f"its groups are nested more than {DEEPEST} levels deep")
+        self._seen[group] += 1
+        self.contents.entries.append(ContainerEntry(keys, _path(keys)))
+        for name in group:
+            inner = (*keys, name.decode(errors="surrogateescape"))
+            try:
+                self._add(group, name, inner, [*above, group])
+            except UnsafeError as error:
+                self.contents.refused[_path(inner)] = str(error)
+                self.refers_to_others = True
+
+    def _add(self, group: Any, name: bytes, keys: Keys, above: list[Any]) -> None:
+        kind, path = group.links.get_info(name).type, _path(keys)
+        try:
+            found = follow(group, name)
+        except (AbsentError, KeyError, OSError, RuntimeError) as error:
+            if kind == h5py.h5l.TYPE_HARD:
+                raise
+            self.contents.skipped.append(f"{path!r} (a link that leads nowhere: {error})")
+            if kind != h5py.h5l.TYPE_SOFT:
+                self.dead_links[path] = str(error)
+            return
+        if found.fileno != group.fileno:
+            self.refers_to_others = True
+        if isinstance(found, h5py.h5d.DatasetID):
+            self._add_dataset(h5py.Dataset(found), keys, path)
+        elif isinstance(found, h5py.h5g.GroupID):
+            if found in above or self._seen[found] >= _MOST_NAMES:
+                self.contents.skipped.append(f"{path!r} (another name of a group)")
+            else:
+                self._visit(found, keys, above)
+
+    def _add_dataset(self, dataset: Any, keys: Keys, path: str) -> None:
+        problem, filters = self._sources.check(dataset.id)  # first: even the shape may open them
+        attrs = _attributes(dataset)
+        may_be_longer = self._dimensions.add(path, dataset, attrs)
+        if is_bare_dimension(attrs):
+            return
+        try:
+            raw = dataset.dtype
+        except (TypeError, ValueError):  # HDF5 has types that NumPy lacks
+            raw = np.dtype(object)
+        if dataset.shape is None or not is_supported(raw):
+            self.contents.skipped.append(f"{path!r} (not numeric)")
+            return
+        try:
+            shape, dtype = as_shape(dataset.shape), as_dtype(raw)
+        except ValueError as error:
+            self.contents.skipped.append(f"{path!r} ({error})")
+            return
+        tagged = DTYPES.get(str(attrs.get("dtype")), dtype)
+        if tagged in EXTENDED and raw == as_bits(tagged):
+            dtype = tagged
+        size = dataset.id.get_storage_size()
+        offset = dataset.id.get_offset() if size else None
+        if elsewhere := bool(dataset.is_virtual or dataset.external):
+            self.refers_to_others = True
+        elif offset is not None and offset + size > os.path.getsize(dataset.file.filename):
+            raise CheckpointError(f"the data of {path!r} end after the file does")
+        entry = array_entry(keys, path, "tensor", shape, dtype)._replace(attrs=attrs)
+        self.contents.entries.append(_in_chunks(entry, dataset.chunks))
+        self.locations[path] = Location(
+            raw=as_bits(dtype).str,
+            problem=problem,
+            unwritten=not elsewhere and not size,
+            filters=sorted(filters),
+        )
+        if may_be_longer:
+            fill = np.array(fill_value(dataset, attrs), as_bits(dtype))
+            self._unlimited[path] = dataset.chunks, fill.tobytes()
+
+    def _see_as_netcdf(self) -> None:
+        """Give variables the shapes and the names that netCDF shows."""
+        shapes, taken = self._dimensions.shapes(), {e.keys for e in self.contents.entries}
+        for k, entry in enumerate(self.contents.entries):
+            if not isinstance(entry, ArrayEntry):
+                continue
+            location = self.locations.pop(entry.path)
+            if (shape := shapes.get(entry.path, entry.shape)) != entry.shape:
+                chunks, fill = self._unlimited[entry.path]
+                location = location._replace(extent=entry.shape, fill=fill.hex())
+                entry = _in_chunks(entry._replace(shape=as_shape(shape)), chunks)
+            keys = (*entry.keys[:-1], str(entry.keys[-1]).removeprefix(NOT_A_COORDINATE))
+            if keys not in taken and keys[-1]:
+                location = location._replace(name=entry.path)
+                entry = entry._replace(keys=keys, path=_path(keys))
+            self.contents.entries[k], self.locations[entry.path] = entry, location
+
+
+def _path(keys: Keys) -> str:
+    return "/".join(map(str, keys))
+
+
+def _in_chunks(entry: ArrayEntry, chunks: Shape | None) -> ArrayEntry:
+    """Make blocks of whole chunks, so that each is decompressed once."""
+    if not chunks:
+        return entry
+    most = BLOCK_BYTES // (math.prod(chunks) * entry.dtype.itemsize)
+    counts = block_shape(entry._replace(block=chunks).grid, most)
+    axes = zip(counts, chunks, entry.shape, strict=True)
+    return entry._replace(block=tuple(max(min(n * c, e), 1) for n, c, e in axes))
+
+
+def _attributes(dataset: Any) -> dict[str, Any]:
+    """Read those attributes that are small and made of numbers or text."""
+    found = {}
+    for name in dataset.attrs:
+        try:
+            if dataset.attrs.get_id(name).get_storage_size() <= _LARGEST_ATTRIBUTE:
+                found[os.fsdecode(name)] = _plain(np.asarray(dataset.attrs[name]).tolist())
+        except (OSError, RuntimeError, TypeError, ValueError):
+            continue
+    return found
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if not isinstance(value, str | int | float):
+        raise TypeError
+    return value
