@@ -1,11 +1,16 @@
-"""Shapes, meshes and sizes as people type them."""
+"""Shapes, dtypes, meshes and sizes as people type them."""
 
 import re
 
+from ..layout.dtypes import DType, as_dtype
 from ..layout.mesh import ProcessMesh, row_major_mesh
 from ..layout.values import Shape, as_shape
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+_SHORT_DTYPES = {"bf16": "bfloat16"} | {
+    f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)
+}
+_LARGEST_COUNT = (1 << 63) - 1
 
 
 def parse_shape(text: str) -> Shape:
@@ -22,6 +27,22 @@ def parse_shape(text: str) -> Shape:
     if not all(re.fullmatch(r"[1-9][\d_]{0,24}|0", word) for word in words):
         raise ValueError(f"cannot read the shape {text!r}; write it as 4096x1024 or 4096,1024")
     return as_shape(map(int, words))
+
+
+def parse_dtype(text: str) -> DType:
+    """Read a dtype by NumPy's or torch's name, or a float's short one.
+
+    >>> print(parse_dtype("BF16"), parse_dtype("fp32"), parse_dtype("torch.int8"))
+    bfloat16 float32 int8
+    """
+    name = text.strip().lower().removeprefix("torch.")
+    return as_dtype(_SHORT_DTYPES.get(name, name))
+
+
+def check_count(number: int | None, flag: str) -> None:
+    """Refuse a number of ranks that NumPy could not count with."""
+    if number is not None and abs(number) > _LARGEST_COUNT:
+        raise ValueError(f"{flag} is a number of ranks, which cannot be {number}")
 
 
 def parse_mesh(text: str, ranks: int | None = None) -> ProcessMesh:

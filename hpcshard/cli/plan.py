@@ -7,9 +7,8 @@ import argparse
 from ..layout.layout import Layout
 from ..layout.placements import parse_placements
 from ..plan.description import cost_of, describe, shown_ranks
-from ..plan.reshard_plan import plan_record, plan_reshard
-from ..plan.tables import ranks_of
-from .arguments import parse_bytes, parse_mesh, parse_shape
+from ..plan.reshard_plan import plan_record, plan_reshard, ranks_of
+from .arguments import check_count, parse_bytes, parse_dtype, parse_mesh, parse_shape
 from .output import say, say_json
 
 
@@ -17,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
     add = parser.add_argument
     add("--shape", required=True, help="of the whole array, as 4096x4096")
-    add("--dtype", default="float32", help="default: float32")
+    add("--dtype", default="float32", help="as int8 or bf16; default: float32")
     add("--mesh", required=True, help="as dp=2,mp=4 or 2x4")
     add(
         "--from",
@@ -37,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def plan(args: argparse.Namespace) -> int:
     """Show who holds what before and after a reshard, and its bytes, messages and memory."""
+    check_count(args.ranks, "--ranks")
+    check_count(args.ranks_per_node, "--ranks-per-node")
     shape, mesh = parse_shape(args.shape), parse_mesh(args.mesh, args.ranks)
     recipe = plan_reshard(
         Layout(shape, mesh, parse_placements(args.src)),
@@ -45,7 +46,7 @@ def plan(args: argparse.Namespace) -> int:
             parse_mesh(args.to_mesh, args.ranks) if args.to_mesh else mesh,
             parse_placements(args.dst),
         ),
-        args.dtype.strip().lower(),
+        parse_dtype(args.dtype),
         max_buffer_bytes=parse_bytes(args.max_buffer_bytes) if args.max_buffer_bytes else None,
         ranks_per_node=args.ranks_per_node,
     )

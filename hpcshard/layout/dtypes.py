@@ -41,7 +41,7 @@ def as_dtype(dtype: DTypeLike | None) -> DType:
     """Return the native form of a supported dtype."""
     try:
         found = np.dtype(dtype)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError, OverflowError):  # NumPy parses "(2,)f4" as Python
         raise TypeError(f"{dtype!r} is not a dtype") from None
     native = found if found.isnative else found.newbyteorder("=")
     if native not in NAMES:
