@@ -79,7 +79,8 @@ def test_data_that_are_not_there_are_an_error_and_spoil_nothing_else(shared):
         with h5py.File(shared / "source.h5", "w") as file:
             file.update(short=SIX[:3], pipe=h5py.ExternalLink("fifo", "x"))
             virtual(file, "hollow", "gone.h5", "x")
-            virtual(file, "back", "a.h5", "circle")
+            virtual(file, "back", ".", "forth")
+            virtual(file, "forth", ".", "back")
         with h5py.File(shared / "a.h5", "w") as file:
             file.update(sound=SIX, link=h5py.ExternalLink("fifo", "x"))
             file.update(indirect=h5py.SoftLink("/link/y"), dead=h5py.ExternalLink("gone.h5", "x"))
