@@ -19,11 +19,11 @@ from ..execute.operation import together
 from ..execute.tracing import as_one_call
 from ..layout.layout import Layout, pending_op
 from ..layout.placements import resolved
-from ..plan.boxes import blocks
 from ..plan.steps import slices
 from ..runtime.agreement import agree, object_to
 from ..runtime.channel import Channel
 from ..runtime.tasks import Task
+from ..storage.blocks import blocks_of
 from ..storage.contents import ArrayEntry, Contents, Entry, Keys, array_entry
 from ..storage.files import as_path
 from ..storage.formats import sink_for
@@ -41,7 +41,7 @@ from .background import (
 from .merging import Merger
 from .opening import open_save
 from .ranks import FileRanks, check_driver
-from .state import has_data, value_entry, walk
+from .state import has_data, long_string, value_entry, walk
 from .transfer import Portion, WriteOptions, write_file
 from .waves import Part, everything
 
@@ -153,6 +153,9 @@ def _described(keys: Keys, item: Any) -> tuple[Entry, Array | None]:
     if has_data(item) or (isinstance(item, np.generic) and not isinstance(item, str | bytes)):
         (array, dtype), kind = as_data(item, "an array"), "array" if has_data(item) else "scalar"
         return array_entry(keys, "", kind, array.shape, dtype), array
+    if stored := long_string(item):
+        kind, array = stored
+        return array_entry(keys, "", kind, array.shape, array.dtype), array
     return item if isinstance(item, Entry) else value_entry(keys, item), None
 
 
@@ -205,7 +208,7 @@ def _hash(entry: Entry, arrays: dict[Keys, Array]) -> str:
     if not isinstance(entry, ArrayEntry) or entry.layout is not None:
         return ""
     state = xxhash.xxh3_128()
-    for at, shape in blocks(entry.shape, entry.block):
+    for at, shape in blocks_of(entry.shape, entry.block):
         part = on_host(arrays[entry.keys][slices(at, shape)], entry.dtype)
         state.update(np.ascontiguousarray(part, entry.dtype).view(np.uint8).data)
     return state.hexdigest()
