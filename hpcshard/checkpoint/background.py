@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Callable
 
 from ..runtime.channel import Channel, channel_among
@@ -12,6 +13,8 @@ from ..runtime.tasks import Engine, Task
 
 Work = Callable[[Channel, threading.Event], None]
 """A save. It sets the event once its file is created, and only the data are left to write."""
+
+_PATIENCE = 2.0  # seconds
 
 
 class BackgroundTask(Task[None]):
@@ -25,6 +28,7 @@ class BackgroundTask(Task[None]):
         job = self._job = current_job()
         self.group = channel.key
         self._process, self._writing = os.getpid(), threading.Event()
+        self._overdue = time.monotonic() + _PATIENCE
         self._earlier = job.last_saves.get(channel.line[:3])
         own = background_channel(channel)
         self._thread = threading.Thread(
@@ -45,12 +49,16 @@ class BackgroundTask(Task[None]):
         self._job.engine.advance()
         return not self._thread.is_alive()
 
-    def join(self, *, until_writing: bool = False) -> None:
+    def join(self) -> None:
         """Wait without raising. A forked child has nothing to wait for."""
         while self._is_ours() and not self.is_completed():
-            if until_writing and self._writing.is_set():
+            self._thread.join(1e-4 if self._job.engine.queues else 0.1)
+
+    def wait_until_writing(self) -> None:
+        """Wait for the file's creation; but briefly, as other ranks may be waiting for this one."""
+        while self._is_ours() and not self.is_completed() and time.monotonic() < self._overdue:
+            if self._writing.wait(1e-4):
                 return
-            self._thread.join(1e-4 if until_writing or self._job.engine.queues else 0.1)
 
     def report(self) -> None:
         """Wait, and raise the error unless it has been raised before."""
@@ -77,6 +85,8 @@ class BackgroundTask(Task[None]):
     def _run(self, opening: Task[None], work: Work, channel: Channel) -> None:
         try:
             try:
+                if gpu := self._job.devices.gpu:  # in MPI, a thread advances others' transfers too
+                    gpu.make_current()
                 opening.wait()
             finally:  # whoever has joined the last save has then joined them all
                 if self._earlier is not None:

@@ -18,9 +18,8 @@ import numpy as np
 
 from ..collectives.arrays import all_reduce
 from ..collectives.groups import GroupLike, as_group
-from ..execute.operation import together
+from ..execute.operation import Ranks, agreed, together
 from ..layout.values import as_int
-from ..runtime.agreement import agree
 from ..runtime.tasks import Task
 from ..storage.files import CheckpointError, as_path
 from ..storage.temporary import TEMPORARY
@@ -40,8 +39,8 @@ _TIME, _SIGNAL = 1, 2  # reasons to stop; a signal adds its number, and the high
 class CheckpointManager:
     """Keeps the latest checkpoints of a job, restores the best one, and says when to stop.
 
-    Making one is collective over ``group``; do it in the main thread. A directory serves one job at
-    a time. As a context manager, it calls `close` at the end.
+    Make it on all ranks of ``group``, in the main thread; that needs no communication. A directory
+    serves one job at a time. As a context manager, it calls `close` at the end.
 
     Args:
         directory: Where the files go; it is created when needed.
@@ -60,20 +59,16 @@ class CheckpointManager:
         time_limit: float | None = None,
     ) -> None:
         self._group, self._members = group, as_group(group)
+        self._ranks = Ranks(self._members.channel, always_checked=True)
         self._stop_reason: str | None = None
         self._damaged: set[int] = set()
         self._passed_over: set[int] = set()
         self._warned_of: set[int] = set()
         self._pending: BackgroundTask | None = None
-        with contextlib.ExitStack() as on_failure:
-            with together("CheckpointManager", self._members):
-                self._directory = Path(as_path(directory))
-                self._keep = None if keep is None else as_int(keep, "keep", least=1)
-                self._listener = Listener(signals)
-                on_failure.callback(self._listener.close)
-                self._deadline = Deadline(self._seconds_left(time_limit))
-            self._agree({"operation": "CheckpointManager"})
-            on_failure.pop_all()
+        self._directory = Path(as_path(directory))
+        self._keep = None if keep is None else as_int(keep, "keep", least=1)
+        self._deadline = Deadline(self._seconds_left(time_limit))
+        self._listener = Listener(signals)
 
     def __enter__(self) -> CheckpointManager:
         return self
@@ -115,7 +110,7 @@ class CheckpointManager:
             self._damaged.discard(step)
             self._deadline.note_save(time.monotonic() - started)
 
-        with together("save", self._members):
+        with together("save", self._ranks):
             step = as_int(step, "step", least=0)
             _check_options("save", options, save)
             how = WriteOptions(before=self._tidy, after_commit=after_commit, **options)
@@ -143,12 +138,15 @@ class CheckpointManager:
             into: A state to fill, as by `load_into`. The other arguments are those of `load`.
         """
         finish_background_work()
-        with together("restore", self._members):
+
+        def check() -> tuple[None, dict[str, str]]:
             if into is not None and (mesh is not None or placements is not None):
                 raise TypeError("into has its own layouts; give it, or a mesh and placements")
-            step = None if step is None else as_int(step, "step", least=0)
             _check_options("restore", options, load if into is None else load_into)
-        self._agree({"operation": "restore", "directory": str(self._directory), "step": str(step)})
+            number = None if step is None else as_int(step, "step", least=0)
+            return None, {"directory": str(self._directory), "step": str(number)}
+
+        agreed("restore", self._ranks, check)
         stored = self._agreed_steps()
         steps = stored.copy() if step is None else [step]
         while steps:
@@ -195,11 +193,6 @@ class CheckpointManager:
         if isinstance(time_limit, str | bytes) or not time_limit >= 0:
             raise ValueError(f"time_limit is a number of seconds, but it is {time_limit!r}")
         return float(time_limit)
-
-    def _agree(self, facts: dict[str, str]) -> None:
-        if self._members.position >= 0:
-            channel = self._members.channel
-            channel.run(facts["operation"], agree(channel, facts))
 
     def _steps(self) -> list[int]:
         try:

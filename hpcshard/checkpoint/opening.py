@@ -6,17 +6,16 @@ how their earlier saves stand, and all come to the same decision.
 
 from __future__ import annotations
 
-from ..runtime.agreement import agree
+from ..runtime.agreement import agree, pool_unless_withdrawn
 from ..runtime.channel import Channel
-from ..runtime.pooling import pool_answers
 from ..runtime.tasks import Steps, Task
 from .background import BackgroundTask, saves_under_way, unreported_failures
 
 _FAILED, _BUSY, _CLEAR = "failed", "busy", "clear"
 
 
-def open_save(channel: Channel, async_op: bool) -> Task[None]:
-    """Start the ranks' check. It blocks only on a rank that knows of an unreported failure.
+def open_save(channel: Channel, async_op: bool, *, in_background: bool) -> Task[None]:
+    """Start the ranks' check. A background save blocks only if this rank knows of a failure.
 
     The check is on the group's own channel even for an asynchronous save, so it meets any other
     call that a rank makes by mistake.
@@ -24,17 +23,19 @@ def open_save(channel: Channel, async_op: bool) -> Task[None]:
     busy = saves_under_way(channel)  # first: a save that fails joins the failures before it ends
     failures = unreported_failures(channel)
     standing = _FAILED if failures else _BUSY if busy else _CLEAR
-    opening = channel.start("save", _check(channel, async_op, standing, failures))
-    if failures:
-        opening.wait()
-    return opening
+    steps = _check(channel, async_op, standing, failures)
+    return channel.call("save", steps, in_background and not failures) or Task()
 
 
 def _check(
     channel: Channel, async_op: bool, standing: str, failures: list[BackgroundTask]
 ) -> Steps[None]:
-    yield from agree(channel, {"operation": "save", "async_op": str(async_op)})
-    standings = (yield from pool_answers(channel, {"earlier saves": standing}))["earlier saves"]
+    answers = None
+    while answers is None:  # an interrupted save of one rank's passes for this one at first
+        yield from agree(channel, {"operation": "save", "async_op": str(async_op)})
+        mine = {"operation": "save", "earlier saves": standing}
+        answers = yield from pool_unless_withdrawn(channel, mine)
+    standings = answers["earlier saves"]
     if set(standings) == {_FAILED}:
         error = failures[0].take_error()
         error.add_note("An earlier asynchronous save failed so; this save has not been made.")

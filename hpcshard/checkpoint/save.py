@@ -15,12 +15,11 @@ import xxhash
 from ..collectives.groups import Group, GroupLike, as_group
 from ..device.arrays import as_data, on_host, snapshot
 from ..device.seam import Array
-from ..execute.operation import together
+from ..execute.operation import Ranks, agreed, together
 from ..execute.tracing import as_one_call
 from ..layout.layout import Layout, pending_op
 from ..layout.placements import resolved
 from ..plan.steps import slices
-from ..runtime.agreement import agree, object_to
 from ..runtime.channel import Channel
 from ..runtime.tasks import Task
 from ..storage.blocks import blocks_of
@@ -87,11 +86,11 @@ def save_with(
     if members.position < 0:
         return Task()
     channel = members.channel
-    with together("save", members):
+    with together("save", Ranks(channel, always_checked=True)):
         async_op = bool(async_op)
     in_background = async_op and can_use_a_thread()
     for earlier in saves_under_way(channel):  # all failures but those of the disk show by then
-        earlier.join(until_writing=True)
+        earlier.wait_until_writing()
     work: Work
     try:
         path = as_path(path)
@@ -102,9 +101,9 @@ def save_with(
     except Exception as error:
         work = functools.partial(_refuse, error)
     if in_background:
-        return BackgroundTask(channel, open_save(channel, async_op), work)
+        return BackgroundTask(channel, open_save(channel, async_op, in_background=True), work)
     finish_background_work()
-    open_save(channel, async_op).wait()
+    open_save(channel, async_op, in_background=False)
     # Though this rank has no thread for an asynchronous save, the others may.
     work(background_channel(channel) if async_op else channel, threading.Event())
     return Task()
@@ -169,8 +168,8 @@ def _write(
     writing: threading.Event,
 ) -> None:
     """Do the collective part."""
-    facts = {"operation": "save", "path": path, "driver": options.driver}
-    channel.run("save", agree(channel, facts))
+    facts = {"path": path, "driver": options.driver}
+    agreed("save", Ranks(channel, always_checked=True), lambda: (None, facts))
     ranks, merger = FileRanks(channel, "save", path), Merger()
     with ranks.attempt():
         for entry in mine:
@@ -200,7 +199,7 @@ def _write(
 
 
 def _refuse(error: Exception, channel: Channel, writing: threading.Event) -> None:
-    channel.run("save", object_to(channel, "save", error))
+    Ranks(channel, always_checked=True).refuse("save", error)
 
 
 def _hash(entry: Entry, arrays: dict[Keys, Array]) -> str:

@@ -7,7 +7,9 @@ import argparse
 from ..layout.layout import Layout
 from ..layout.placements import parse_placements
 from ..plan.description import cost_of, describe, shown_ranks
-from ..plan.reshard_plan import plan_record, plan_reshard, ranks_of
+from ..plan.reshard_plan import plan_record, plan_reshard
+from ..plan.tables import ranks_of
+from ..storage.files import as_path
 from .arguments import check_count, parse_bytes, parse_dtype, parse_mesh, parse_shape
 from .output import say, say_json
 
@@ -59,7 +61,7 @@ def plan(args: argparse.Namespace) -> int:
     if args.plot:
         from .plot import draw
 
-        draw(recipe, args.plot)
+        draw(recipe, as_path(args.plot))
     if not args.json:
         say(*describe(recipe, shown).split("\n"))
         return 0

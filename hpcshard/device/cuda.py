@@ -30,7 +30,11 @@ class Cuda:
         """Idle buffers, by whether their wire is on the GPU."""
         self._spare_pinned: list[Any] = []
         self._tables: dict[DType, tuple[Array, Array]] = {}
-        cupy.cuda.Device(index).use()
+        self.make_current()
+
+    def make_current(self) -> None:
+        """Make it this thread's GPU."""
+        cupy.cuda.Device(self.index).use()
         cupy.cuda.runtime.free(0)  # creates the context, which some transports look for in MPI_Init
 
     def storage(self, dtype: DType) -> DType:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from ..device.seam import Array, Worker
 from ..device.selection import worker_for
-from ..plan.schedule import DEFAULT_BUDGET, Leg
-from ..plan.steps import COLLECTIVES, SHARED, Schedule, bundle_limit, weight_of
+from ..plan.schedule import DEFAULT_BUDGET, Leg, Schedule
+from ..plan.steps import COLLECTIVES, SHARED, bundle_limit, weight_of
 from ..runtime.abort import abort_if_others_wait
 from ..runtime.agreement import (
     FEW,
@@ -142,7 +142,7 @@ class Call(Procedure):
                     if async_op:
                         yield from settle(worker)
                     if tally:
-                        tally.finish(arrangement.schedule.rounds[0] if done else None)
+                        tally.finish(with_check.round if with_check and done else None)
                     return result
             except (Exception, KeyboardInterrupt, SystemExit) as error:
                 # Peers are in the middle of the same messages, and cannot be told to stop.
@@ -168,7 +168,7 @@ class Call(Procedure):
         opening = self.schedule.opening_bytes
         if opening is None or opening > ROOM:
             return None
-        return WithCheck(self.schedule.rounds[0], mailbox_of(self.channel))
+        return WithCheck(next(iter(self.schedule.rounds)), mailbox_of(self.channel))
 
 
 def _holding(steps: Callable[[contextlib.ExitStack], Steps[T]], label: Any) -> Steps[T]:

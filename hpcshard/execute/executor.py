@@ -1,5 +1,6 @@
 """Running the rounds of a schedule. Transports move bytes; a worker packs, unpacks and reduces."""
 
+import itertools
 from collections.abc import Sequence
 
 from ..device.seam import Array, Worker
@@ -40,7 +41,7 @@ class Executor:
         under_way: tuple[Transport, Delivery] | None = None
         transport: Transport | None = None
         name = ""
-        for number, now in enumerate(schedule.rounds[first:]):
+        for number, now in enumerate(itertools.islice(schedule.rounds, first, None)):
             is_local = not (now.sends or now.receives or now.way.pattern)
             if under_way and (now.barrier or is_local or not under_way[0].overlaps):
                 yield from self._land(*under_way)

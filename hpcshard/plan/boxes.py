@@ -1,6 +1,5 @@
 """Geometry of boxes. A box is its lowest corner and the corner just past its highest element."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -77,9 +76,12 @@ def block_shape(shape: Shape, most: int) -> Shape:
 
 def blocks(shape: Shape, block: Shape) -> Iterator[tuple[Point, Shape]]:
     """Yield the corner and the shape of each block of an array, in C order."""
-    starts = [range(0, extent, step) for extent, step in zip(shape, block, strict=True)]
-    sizes = [[min(r.step, r.stop - at) for at in r] for r in starts]
-    return zip(itertools.product(*starts), itertools.product(*sizes), strict=True)
+    if not shape:
+        yield (), ()
+    elif 0 not in shape:
+        for at in range(0, shape[0], block[0]):
+            for corner, extents in blocks(shape[1:], block[1:]):
+                yield (at, *corner), (min(block[0], shape[0] - at), *extents)
 
 
 def run_of(shape: Shape, start: int, stop: int) -> list[tuple[Point, Shape]]:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..layout.dtypes import NAMES
 from ..layout.layout import Box
 from ..layout.placements import format_placements
-from .schedule import Leg, schedule_of
-from .steps import Schedule
+from .schedule import Leg, Schedule, schedule_of
 from .tables import INPUT, OUTPUT, ranks_of
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ which there is just one round.
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -43,30 +43,27 @@ LARGEST_WHOLE = 3 << 29
 _LARGE_PART = 4096  # elements, from which parts start at aligned addresses
 
 
-def rounds_in_step(stages: Sequence[Bound], rank: int, way: Way, budget: int) -> list[Round]:
-    """Cut independent stages into as few rounds as ``way`` allows."""
-    count = _count_rounds(stages, way, budget)
-    drafts = [_Draft(way, number, count) for number in range(count)]
-    local: list[Copy] = []
-    for place, (stage, arrays) in enumerate(stages):
-        outgoing, incoming = stage.transfers(rank)
-        order = -stage.dtype.itemsize, place  # wide values first: all are aligned, with no gaps
-        for transfer in outgoing:
-            for draft in drafts:
-                draft.send(transfer, (order, transfer.name), stage, arrays)
-        for wanted in incoming:
-            wanted = _in_streaming_order(wanted, stage, rank, budget)
-            for draft in drafts:
-                draft.obtain(wanted, (order, wanted.name), stage, arrays)
-            if stage.reduction is None and isinstance(own := wanted.terms[0], Patch):
-                shape = wanted.shape
-                copy = Copy(region_at(wanted.target, arrays, shape), region_at(own, arrays, shape))
-                if copy.target != copy.source:  # the root of a broadcast may be read-only
-                    local.append(copy)
-    rounds = [draft.finish(rank) for draft in drafts]
-    # On a GPU they thus share the launch of the packing, and an all-gather finds them in place.
-    (rounds[0].before if way.in_step else rounds[0].meanwhile).extend(local)
-    return rounds
+class InStep:
+    """One rank's part in independent stages, cut into as few rounds as ``way`` allows."""
+
+    def __init__(self, stages: Sequence[Bound], rank: int, way: Way, budget: int) -> None:
+        self._stages, self._rank, self._way, self._budget = stages, rank, way, budget
+
+    def __iter__(self) -> Iterator[Round]:
+        """Make the rounds, one by one."""
+        rank, count = self._rank, _count_rounds(self._stages, self._way, self._budget)
+        transfers = [stage.transfers(rank) for stage, _ in self._stages]
+        for number in range(count):
+            draft = _Draft(self._way, number, count)
+            for place, (stage, arrays) in enumerate(self._stages):
+                order = -stage.dtype.itemsize, place  # wide values first: all are aligned, no gaps
+                outgoing, incoming = transfers[place]
+                for transfer in outgoing:
+                    draft.send(transfer, (order, transfer.name), stage, arrays)
+                for wanted in incoming:
+                    wanted = _in_streaming_order(wanted, stage, rank, self._budget)
+                    draft.obtain(wanted, (order, wanted.name), stage, arrays)
+            yield draft.finish(rank)
 
 
 def _count_rounds(stages: Sequence[Bound], way: Way, budget: int) -> int:
@@ -106,6 +103,7 @@ class _Draft:
         self._sends: dict[int, list[tuple[Any, Piece]]] = defaultdict(list)
         self._receives: dict[int, list[tuple[Any, Piece]]] = defaultdict(list)
         self._own: list[tuple[Any, Region]] = []
+        self._copies: list[Copy] = []
         self._reductions: list[tuple[Any, Region, list[int | Region], Any]] = []
 
     def send(self, transfer: Outgoing, key: Any, stage: Stage, arrays: list[int]) -> None:
@@ -114,6 +112,10 @@ class _Draft:
             self._sends[transfer.peer].append(((key, at), piece))
 
     def obtain(self, wanted: Incoming, key: Any, stage: Stage, arrays: list[int]) -> None:
+        if self._number == 0 and not stage.reduction and isinstance(own := wanted.terms[0], Patch):
+            copy = Copy(*(region_at(patch, arrays, wanted.shape) for patch in (wanted.target, own)))
+            if copy.target != copy.source:  # the root of a broadcast may be read-only
+                self._copies.append(copy)
         for at, shape in _part(wanted.shape, self._number, self._count):
             target = region_at(wanted.target, arrays, shape, at)
             piece = Piece(None if stage.reduction else target, shape, stage.dtype)
@@ -132,6 +134,8 @@ class _Draft:
     def finish(self, rank: int) -> Round:
         now = Round(self._way, barrier=self._number == 0)
         self._add_sends(now, rank)
+        # On a GPU copies thus share the launch of the packing; an all-gather finds them in place.
+        (now.before if self._way.in_step else now.meanwhile).extend(self._copies)
         spans: dict[Any, Span] = {}
         for peer, keyed in self._receives.items():
             keyed.sort(key=itemgetter(0))

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from ..layout.dtypes import NAMES, DType, as_dtype
 from ..layout.layout import Ints, Layout, check_dtype, grid_of, pending_op
+from ..layout.mesh import MOST_RANKS
 from ..layout.placements import Partial, Replicate
 from ..layout.records import Record, layout_from, layout_record
 from ..layout.values import as_int
@@ -185,7 +186,9 @@ def route_of(plan: ReshardPlan, nodes: Ints | None) -> Route:
     """Return a plan's route in a job with these nodes, unless the plan has its own."""
     meshes = plan.src.mesh.mesh, plan.dst.mesh.mesh
     if plan.ranks_per_node is not None:
-        nodes = np.arange(max(mesh.max() for mesh in meshes) + 1) // plan.ranks_per_node
+        nodes = np.arange(max(mesh.max() for mesh in meshes) + 1) // min(
+            plan.ranks_per_node, MOST_RANKS
+        )
     if nodes is not None and all(
         (nodes[mesh] == nodes[meshes[0].flat[0]]).all() for mesh in meshes
     ):

@@ -9,19 +9,19 @@ arrays, and the temporaries of a reduction.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..layout.dtypes import DType
 from ..layout.values import Shape
-from .lockstep import Bound, rounds_in_step
+from .lockstep import Bound, InStep
 from .steps import (
     ALIGN,
     Copy,
     EndToEnd,
     LocalSteps,
     Round,
-    Schedule,
     Span,
     Stage,
     Way,
@@ -34,6 +34,60 @@ from .steps import Leg as Leg
 from .streaming import Stream
 
 DEFAULT_BUDGET = 64 << 20
+
+_SMALLEST_ALLOWANCE = 8 << 20  # bytes for a schedule itself, which else may take the budget again
+_BYTES_PER_BOX = 2048
+
+
+class Rounds:
+    """The rounds of a schedule, of which only so many boxes are kept.
+
+    The others are made anew in each run: under a small budget they would outweigh the arrays.
+    """
+
+    def __init__(self, most_boxes: int) -> None:
+        self.buffer_bytes = self.outbox_bytes = 0
+        """The most that any round needs."""
+        self._room, self._count = most_boxes, 0
+        self._parts: list[Iterable[Round]] = []
+
+    def add(self, part: Iterable[Round]) -> None:
+        """Append rounds that can be gone through again."""
+        kept: list[Round] | None = []
+        for now in part:
+            self._count += 1
+            self._room -= 1 + len(now.before) + len(now.meanwhile) + len(now.afterwards)
+            self.outbox_bytes = max(self.outbox_bytes, now.outbox_bytes)
+            if not (now.way.in_step and now.way.whole):
+                self.buffer_bytes = max(self.buffer_bytes, now.nbytes)
+            if kept is not None and (self._room >= 0 or not kept):  # a single round always stays
+                kept.append(now)
+            else:
+                kept = None
+        self._parts.append(part if kept is None else kept)
+
+    def __iter__(self) -> Iterator[Round]:
+        return itertools.chain.from_iterable(self._parts)
+
+    def __len__(self) -> int:
+        return self._count
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """All that one rank does in a call."""
+
+    rounds: Rounds
+    arrays: int
+    """How many arrays the call has."""
+    scratch: list[Span]
+    """Extra arrays, numbered after the call's own, as they lie in one scratch buffer."""
+    round_bytes: int
+    scratch_bytes: int
+    outbox_bytes: int
+    """The most that a round packs for peers that read it on the GPU."""
+    opening_bytes: int | None
+    """If the first round has one message per peer on all ranks: a bound on the largest."""
 
 
 class Policy(NamedTuple):
@@ -57,14 +111,13 @@ def schedule_of(
     for bundle in _bundles(legs, limit - 2 * ALIGN * ranks, budget // 8):
         builder.add(bundle)
     rounds, scratch = builder.rounds, builder.scratch
-    buffered = [now for now in rounds if not (now.way.in_step and now.way.whole)]
     return Schedule(
         rounds,
         arrays,
         scratch,
-        round_bytes=aligned(max((now.nbytes for now in buffered), default=0)),
+        round_bytes=aligned(rounds.buffer_bytes),
         scratch_bytes=max((s.offset + bytes_of(s.shape, s.dtype) for s in scratch), default=0),
-        outbox_bytes=aligned(max((now.outbox_bytes for now in rounds), default=0)),
+        outbox_bytes=aligned(rounds.outbox_bytes),
         opening_bytes=builder.opening_bytes,
     )
 
@@ -88,7 +141,7 @@ def _bundles(legs: Sequence[Leg], most_weight: int, most_scratch: int) -> Iterat
 
 class _Builder:
     def __init__(self, rank: int, budget: int, policy: Policy, arrays: int) -> None:
-        self.rounds: list[Round] = []
+        self.rounds = Rounds(max(budget, _SMALLEST_ALLOWANCE) // _BYTES_PER_BOX)
         self.scratch: list[Span] = []
         self.opening_bytes: int | None = None
         self._rank, self._budget, self._policy, self._arrays = rank, budget, policy, arrays
@@ -107,23 +160,23 @@ class _Builder:
                     by_way[self._policy.way(stage)].append((stage, arrays))
             self._add_stages(by_way)
         self._add_local([(route.finish, arrays) for route, arrays in routes if route.finish])
-        self.rounds += parting
+        self.rounds.add(parting)
 
     def _add_stages(self, by_way: dict[Way, list[Bound]]) -> None:
         """Add stages that do not depend on each other."""
         small: list[Bound] = []
         for way, stages in by_way.items():
             if way.in_step:
-                self.rounds += rounds_in_step(stages, self._rank, way, self._budget)
+                self.rounds.add(InStep(stages, self._rank, way, self._budget))
                 self._at_start = False
             elif weight_of(stages[0][0]) > bundle_limit(self._budget):
-                stream = Stream(*stages[0], self._rank, way, self._budget)
-                self.rounds += stream.rounds(self._scratch_for_a_stage)
+                new_scratch = self._scratch_for_a_stage
+                self.rounds.add(Stream(*stages[0], self._rank, way, self._budget, new_scratch))
             else:
                 small += stages
                 small_way = way
         if small:
-            self.rounds += rounds_in_step(small, self._rank, small_way, self._budget)
+            self.rounds.add(InStep(small, self._rank, small_way, self._budget))
             if self._at_start:
                 self.opening_bytes = sum(s.traffic[1] * s.dtype.itemsize for s, _ in small)
         self._at_start = False
@@ -139,7 +192,7 @@ class _Builder:
             now = Round(Way(), barrier=True)
             now.meanwhile += itertools.chain(*steps_together)
             if now.meanwhile:
-                self.rounds.append(now)
+                self.rounds.add([now])
         self._at_start = self._at_start and not work
 
     def _number_arrays(self, leg: Leg, parting: list[Round]) -> list[int]:
@@ -154,7 +207,7 @@ class _Builder:
         starts = itertools.accumulate(sizes, initial=self._scratch_used)
         spans = [Span(at, how.shape, dtype) for at, how in zip(starts, leg.joined, strict=False)]
         if self._rank in mesh:
-            self.rounds.append(Round(Way(), True, meanwhile=EndToEnd(leg.arrays[::2], spans, True)))
+            self.rounds.add([Round(Way(), True, meanwhile=EndToEnd(leg.arrays[::2], spans, True))])
             parting.append(Round(Way(), True, meanwhile=EndToEnd(leg.arrays[1::2], spans, False)))
         self._at_start = False
         return self._scratch_for_the_bundle((sum(sizes) // dtype.itemsize,), dtype)

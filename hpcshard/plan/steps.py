@@ -331,23 +331,6 @@ class Round:
         return spans
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """All that one rank does in a call."""
-
-    rounds: list[Round]
-    arrays: int
-    """How many arrays the call has."""
-    scratch: list[Span]
-    """Extra arrays, numbered after the call's own, as they lie in one scratch buffer."""
-    round_bytes: int
-    scratch_bytes: int
-    outbox_bytes: int
-    """The most that a round packs for peers that read it on the GPU."""
-    opening_bytes: int | None
-    """If the first round has one message per peer on all ranks: a bound on the largest."""
-
-
 def region(array: int, start: Point, shape: Shape) -> Region:
     """Make a region."""
     return Region(array, slices(start, shape))

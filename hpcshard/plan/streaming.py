@@ -4,7 +4,9 @@ Every rank sorts its pieces by a `_Place` that both ends compute, and takes them
 So the job's first unfinished piece is always posted at both ends: no deadlock.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from .steps import (
     Copy,
     Incoming,
     Name,
+    Outgoing,
     Patch,
     Piece,
     Reduce,
@@ -64,11 +67,22 @@ def order_of_arrival(wanted: Incoming, rank: int) -> list[int]:
 
 
 class Stream:
-    """One rank's part in a large stage."""
+    """One rank's part in a large stage. ``new_scratch`` gives an array for a running total."""
 
-    def __init__(self, stage: Stage, arrays: list[int], rank: int, way: Way, budget: int) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        arrays: list[int],
+        rank: int,
+        way: Way,
+        budget: int,
+        new_scratch: Callable[[Shape, DType], int],
+    ) -> None:
         self._stage, self._arrays, self._rank, self._way = stage, arrays, rank, way
         self._room = min(budget // 4, LARGEST_ROUND)
+        self._total_array = functools.cache(
+            lambda shape: new_scratch(shape, accumulator(stage.dtype))
+        )
         reduction = stage.reduction
         self._holds_all_terms = reduction is not None and reduction.terms <= LONG
         if reduction is None:
@@ -81,19 +95,11 @@ class Stream:
             itemsize = accumulator(stage.dtype).itemsize
         self._most = min(self._piece_bytes, self._room // at_once) // itemsize
 
-    def rounds(self, new_scratch: Callable[[Shape, DType], int]) -> list[Round]:
-        """Cut the stage. ``new_scratch`` gives an array for a running total."""
+    def __iter__(self) -> Iterator[Round]:
+        """Make the rounds, one by one."""
         outgoing, incoming = self._stage.transfers(self._rank)
-        steps: list[tuple[_Place, _Step]] = []
-        for name, shape, source, peer in outgoing:
-            for number, (at, extent) in enumerate(blocks(shape, block_shape(shape, self._most))):
-                step = _Step(extent, region_at(source, self._arrays, extent, at), to=peer)
-                steps.append((self._place(name, number, self._rank, peer), step))
-        for wanted in incoming:
-            for number, sender, step in self._cut(wanted, new_scratch):
-                steps.append((self._place(wanted.name, number, sender, self._rank), step))
-        steps.sort(key=itemgetter(0))
-        return self._deal(steps)
+        transfers = [*map(self._sending, outgoing), *map(self._obtaining, incoming)]
+        return self._deal(heapq.merge(*transfers, key=itemgetter(0)))
 
     def _place(self, name: Name, number: int, sender: int, receiver: int) -> _Place:
         if self._holds_all_terms:  # so all terms of a piece have to be together at the receiver
@@ -101,49 +107,53 @@ class Stream:
         distance = (receiver - sender) % _RING  # so that each rank has another first peer
         return _Place(name[0], number, distance, (sender, name))
 
-    def _deal(self, steps: list[tuple[_Place, _Step]]) -> list[Round]:
+    def _deal(self, steps: Iterable[tuple[_Place, _Step]]) -> Iterator[Round]:
         """Give each piece number a round. One that has enough bytes takes no further peers."""
         dtype = self._stage.dtype
         enough = self._room if self._stage.reduction else 2 * self._piece_bytes
-        rounds: list[Round] = []
-        last = None
+        now, last = Round(self._way, barrier=True), None
         for place, step in steps:
             messages = sum(isinstance(term, int) for term in step.terms) + (step.to is not None)
-            if (
-                last is None
-                or (place.turn, place.number) != (last.turn, last.number)
-                or rounds[-1].nbytes + messages * bytes_of(step.shape, dtype) > self._room
-                or (place.partner != last.partner and rounds[-1].nbytes >= enough)
+            if last is not None and (
+                (place.turn, place.number) != (last.turn, last.number)
+                or now.nbytes + messages * bytes_of(step.shape, dtype) > self._room
+                or (place.partner != last.partner and now.nbytes >= enough)
             ):
-                rounds.append(Round(self._way, barrier=last is None))
-            _add_step(rounds[-1], step, dtype)
+                yield now
+                now = Round(self._way)
+            _add_step(now, step, dtype)
             last = place
-        return rounds
+        if last is not None:
+            yield now
 
-    def _cut(
-        self, wanted: Incoming, new_scratch: Callable[[Shape, DType], int]
-    ) -> Iterator[tuple[int, int, _Step]]:
-        """Yield the pieces of a box to obtain, each with its number and the sender it sorts by."""
-        reduction, arrays = self._stage.reduction, self._arrays
-        block, senders = block_shape(wanted.shape, self._most), _senders(wanted, self._rank)
-        if reduction is not None and not self._holds_all_terms:
-            total_array = new_scratch(block, accumulator(reduction.dtype))
-            arrival = order_of_arrival(wanted, self._rank)
-            undivided = reduction._replace(divisor=1)
+    def _sending(self, transfer: Outgoing) -> Iterator[tuple[_Place, _Step]]:
+        name, shape, source, peer = transfer
+        for number, (at, extent) in enumerate(blocks(shape, block_shape(shape, self._most))):
+            step = _Step(extent, region_at(source, self._arrays, extent, at), to=peer)
+            yield self._place(name, number, self._rank, peer), step
+
+    def _obtaining(self, wanted: Incoming) -> Iterator[tuple[_Place, _Step]]:
+        reduction, arrays, rank = self._stage.reduction, self._arrays, self._rank
+        block, senders = block_shape(wanted.shape, self._most), _senders(wanted, rank)
+        has_total = reduction is not None and not self._holds_all_terms
+        arrival = order_of_arrival(wanted, rank) if has_total else []
         for number, (at, extent) in enumerate(blocks(wanted.shape, block)):
             target = region_at(wanted.target, arrays, extent, at)
             terms = [
                 region_at(t, arrays, extent, at) if isinstance(t, Patch) else t
                 for t in wanted.terms
             ]
-            if reduction is None or self._holds_all_terms:
-                yield number, senders[0], _Step(extent, target, terms, reduction)
+            if reduction is None or not has_total:
+                place = self._place(wanted.name, number, senders[0], rank)
+                yield place, _Step(extent, target, terms, reduction)
                 continue
-            total = region(total_array, (0,) * len(extent), extent)
+            total = region(self._total_array(block), (0,) * len(extent), extent)
+            undivided = reduction._replace(divisor=1)
             for k in arrival:
                 operands = [terms[k]] if k == arrival[0] else [total, terms[k]]
                 into, how = (target, reduction) if k == arrival[-1] else (total, undivided)
-                yield number, senders[k], _Step(extent, into, operands, how)
+                place = self._place(wanted.name, number, senders[k], rank)
+                yield place, _Step(extent, into, operands, how)
 
 
 def _senders(wanted: Incoming, rank: int) -> list[int]:

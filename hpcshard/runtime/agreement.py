@@ -32,6 +32,7 @@ _DIGEST_BYTES = STAMP_BYTES - 1
 _OBJECTION = bytes(_DIGEST_BYTES)
 _IN_STEP = b"in step".ljust(_DIGEST_BYTES)
 _ERROR, _KIND, _ASKS, _OFFER = "(error)", "(kind of error)", "(asks)", "(offer)"
+_WITHDRAWN = "(withdrawn)"
 _MOST_SHOWN = 4
 
 
@@ -143,25 +144,23 @@ def poll(channel: Channel, flags: int) -> Steps[int]:
 
 def agree(channel: Channel, facts: Facts) -> Steps[None]:
     """Return on all members if they have the same facts, else raise on all."""
-    if not (yield from compare(channel, digest_of(facts))):
+    while not (yield from compare(channel, digest_of(facts))):
         yield from explain(channel, facts)
 
 
 def explain(channel: Channel, facts: Facts, offer: str = "") -> Steps[None]:
     """Follow up a failed comparison by raising the reason.
 
-    It returns only if the reason is that some ranks `ask`. They have then been given ``offer``,
-    and the comparison is to be repeated.
+    It returns only if the comparison is to be repeated: because some ranks `ask`, who have then
+    been given ``offer``, or because some were still in a call that they have withdrawn from.
     """
-    _raise_any_fault(
-        facts["operation"], (yield from pool_answers(channel, {**facts, _OFFER: offer}))
-    )
+    if answers := (yield from pool_unless_withdrawn(channel, {**facts, _OFFER: offer})):
+        _raise_any_fault(facts["operation"], answers)
 
 
 def ask(channel: Channel, operation: str, offer: str) -> Steps[list[str]]:
     """Take part in a call's check without knowing all its facts, and learn the others' offers."""
-    yield from compare(channel, _OBJECTION)
-    answers = yield from pool_answers(channel, {"operation": operation, _ASKS: "", _OFFER: offer})
+    answers = yield from _object(channel, {"operation": operation, _ASKS: "", _OFFER: offer})
     _raise_any_fault(operation, answers)
     return list(answers[_OFFER])
 
@@ -171,10 +170,9 @@ def object_to(channel: Channel, operation: str, error: Exception) -> Steps[NoRet
 
     If all ranks made the same kind of mistake each raises its own error, else a `RankError`.
     """
-    yield from compare(channel, _OBJECTION)
     kind = type(error).__name__
     mine = {"operation": operation, _KIND: kind, _ERROR: f"{kind}: {error}"}
-    answers = yield from pool_answers(channel, mine)
+    answers = yield from _object(channel, mine)
     if len(from_runs(answers[_KIND][kind])) == channel.size:
         raise error
     raise RankError(f"{operation}: {list_errors(answers[_ERROR])}") from error
@@ -188,6 +186,22 @@ def list_errors(errors: Mapping[str, Runs]) -> str:
 def list_differences(values: Mapping[str, Runs]) -> str:
     """Say which ranks have which value."""
     return _some([f"{text} on {name_ranks(runs)}" for text, runs in values.items()], ", ")
+
+
+def _object(channel: Channel, mine: Facts) -> Steps[Answers]:
+    while True:
+        yield from compare(channel, _OBJECTION)
+        if answers := (yield from pool_unless_withdrawn(channel, mine)):
+            return answers
+
+
+def pool_unless_withdrawn(channel: Channel, mine: Facts) -> Steps[Answers | None]:
+    """Pool answers. A call that its rank has withdrawn from ends here, and the others get None."""
+    if channel.engine.is_withdrawn(channel.line):
+        yield from pool_answers(channel, {_WITHDRAWN: ""})
+        raise RankError(f"{mine['operation']} was interrupted, and the other ranks never made it")
+    answers = yield from pool_answers(channel, mine)
+    return None if _WITHDRAWN in answers else answers
 
 
 def _combined(stamp: bytes, other: bytes) -> bytes:

@@ -28,7 +28,17 @@ _LOOK_EVERY = 0.05
 class Task(Generic[T]):
     """A call that may still be under way. Until it is done, leave its arrays alone."""
 
-    __slots__ = ("_engine", "_error", "_line", "_name", "_result", "_since", "_steps", "_waiting")
+    __slots__ = (
+        "_engine",
+        "_error",
+        "_line",
+        "_name",
+        "_result",
+        "_since",
+        "_steps",
+        "_waiting",
+        "_withdrawn",
+    )
 
     def __init__(self, result: T | None = None) -> None:
         self._steps: Steps[T] | None = None
@@ -39,6 +49,7 @@ class Task(Generic[T]):
         self._line: Line
         self._waiting: Waiting
         self._since: float | None
+        self._withdrawn = False
 
     def wait(self) -> T:
         """Advance all tasks until this one is done; return its result, or raise its error."""
@@ -58,6 +69,9 @@ class Task(Generic[T]):
     def _step(self) -> bool:
         """Run until the next wait; tell whether the task is done."""
         assert self._steps is not None
+        # While it is stuck its own code does not run, so that a signal's exception cannot end it.
+        if self._since and not all(request.Get_status() for request in self._waiting[0]):
+            return False
         try:
             waiting = next(self._steps)
         except StopIteration as stop:
@@ -111,7 +125,17 @@ class Engine:
             except StopIteration as stop:
                 result: T = stop.value
                 return result
-        return self.start(name, line, steps).wait()
+        task = self.start(name, line, steps)
+        try:
+            return task.wait()
+        except BaseException:  # such as Ctrl-C; the task stays queued, to keep in step
+            task._withdrawn = True
+            raise
+
+    def is_withdrawn(self, line: Line) -> bool:
+        """Tell whether the caller of a line's first task has been interrupted, and has gone on."""
+        queue = self.queues.get(line)
+        return bool(queue and queue[0]._withdrawn)
 
     def advance(self) -> None:
         """Take every task as far as it goes without waiting."""

@@ -1,7 +1,6 @@
 """Blocks, in which arrays are read and written, and where their bytes lie."""
 
 import functools
-import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..layout.dtypes import DType, as_bits
 from ..layout.values import Shape
-from ..plan.boxes import Point
+from ..plan.boxes import Point, blocks
 from .contents import ArrayEntry
 
 Bytes = NDArray[np.uint8]
@@ -36,15 +35,8 @@ class Block(NamedTuple):
 
 def blocks_of(shape: Shape, block: Shape, corner: Point | None = None) -> Iterator[Block]:
     """Yield the blocks of an array, or of a box at ``corner``, in C order and one by one."""
-    corner = corner or (0,) * len(shape)
-    grid = [-(-n // step) for n, step in zip(shape, block, strict=True)]
-    end = tuple(map(operator.add, corner, shape))
-    for number in range(math.prod(grid)):
-        start = list(corner)
-        for axis in reversed(range(len(grid))):
-            number, place = divmod(number, grid[axis])
-            start[axis] += place * block[axis]
-        yield Block(tuple(start), block).within(end)
+    for start, extents in blocks(shape, block):
+        yield Block(tuple(map(operator.add, corner, start)) if corner else start, extents)
 
 
 class Location(NamedTuple):

@@ -65,7 +65,12 @@ def shard_tensor(
     x = allocate(tuple(data.shape), mesh, placements, dtype, device_named(device))
     if x.local is not None and not fill_if_idle(x):
         for box, place in placed_boxes(x.layout, current_job().rank):
-            copy_into(x.local[(*place, ...)], as_data(data[(*box, ...)], "data")[0])
+            part, found = as_data(data[(*box, ...)], "data")
+            if found != dtype:  # as where netCDF4 applies a scale factor
+                raise TypeError(
+                    f"data has dtype {dtype}, but gives {found}; pass data[...] instead"
+                )
+            copy_into(x.local[(*place, ...)], part)
     return x
 
 

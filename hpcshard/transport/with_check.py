@@ -17,7 +17,7 @@ class WithCheck:
     """A round that has one message for each peer, none larger than the room in a letter."""
 
     def __init__(self, first: Round, mailbox: Mailbox) -> None:
-        self.mailbox = mailbox
+        self.round, self.mailbox = first, mailbox
         self.letters = mailbox.letters({message.peer: message.nbytes for message in first.sends})
         outgoing = [(mailbox.outgoing[m.peer], STAMP_BYTES - m.offset) for m in first.sends]
         incoming = [(mailbox.incoming[m.peer], STAMP_BYTES - m.offset) for m in first.receives]

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import oracle
 import pytest
@@ -196,3 +198,16 @@ def test_mistakes_are_refused_on_every_rank(call, error, message):
 def test_outputs_must_not_be_one_array():
     with pytest.raises(ValueError, match="share memory"):
         hs.all_gather([np.ones(1)] * SIZE, np.ones(1))
+
+
+@pytest.mark.parametrize("length", [5, 4_000_000])
+def test_a_read_only_array_is_broadcast_without_a_copy(length):
+    array = np.full(length, RANK + 1)
+    array.flags.writeable = RANK != 0
+    hs.broadcast(array, 0)  # makes the buffers
+    tracemalloc.start()
+    hs.broadcast(array, 0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    check(array, np.ones(length, int))
+    assert peak < 1 << 20

@@ -14,6 +14,8 @@ from job import RANK, S0, WORLD, check, check_tensor, line
 import hpcshard as hs
 from hpcshard.storage.formats import reading
 
+pytestmark = pytest.mark.once
+
 SIX = np.arange(1, 7)
 
 

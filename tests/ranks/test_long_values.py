@@ -9,6 +9,8 @@ from job import RANK, ranks
 import hpcshard as hs
 from hpcshard.checkpoint.convert import convert_file
 
+pytestmark = pytest.mark.once
+
 BYTES, TEXT = bytes(range(256)) * 300, "aé\ud800\0" * 20_000
 
 

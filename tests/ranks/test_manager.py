@@ -8,6 +8,8 @@ from job import LAST, RANK, S0, WORLD, check_tensor, line
 
 import hpcshard as hs
 
+pytestmark = pytest.mark.once
+
 
 def state(step):
     return {"x": hs.shard_tensor(np.arange(5) + step, line(), [S0]), "step": step}

@@ -10,6 +10,8 @@ from job import LAST, RANK, S0, WORLD, check_tensor, line
 
 import hpcshard as hs
 
+pytestmark = pytest.mark.once
+
 FAILURES = TypeError, hs.RankError
 
 

@@ -265,3 +265,16 @@ def test_a_replicated_result_enters_each_real_node_once(monkeypatch):
     check_tensor(hs.reshard(x, line(), [R]), whole)
     assert node.allreduce(sum(entered)) == whole.nbytes * (SIZE - node.size) // SIZE
     node.Free()
+
+
+@pytest.mark.once
+def test_a_tiny_budget_does_not_make_a_huge_schedule():
+    whole = oracle.numbered((SIZE * 20, 1024))
+    x, out = (hs.shard_tensor(whole, line(), [p], device="cpu") for p in (S0, S1))
+    out.local[...] = 0
+    tracemalloc.start()
+    hs.reshard(x, out.layout, out=out, max_buffer_bytes=512)
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    check_tensor(out, whole)
+    assert peak <= 8 << 20 and kept <= 1 << 19

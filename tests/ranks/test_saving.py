@@ -10,6 +10,8 @@ from job import LAST, RANK, WORLD, line, ranks
 
 import hpcshard as hs
 
+pytestmark = pytest.mark.once
+
 GOOD = {"step": 1}
 MODES = pytest.mark.parametrize("async_op", [False, True])
 
@@ -72,14 +74,28 @@ def test_ranks_that_differ_in_async_op_or_in_the_call(shared):
     assert listing(shared) == [manager.path(2).name]
 
 
+@ranks(2)
+def test_starting_two_saves_needs_no_other_rank(shared):
+    if RANK:
+        WORLD.Barrier()
+    tasks = [hs.save(shared / name, GOOD, async_op=True) for name in ("a.h5", "b.h5")]
+    if not RANK:
+        WORLD.Barrier()
+    for task in tasks:
+        task.wait()
+    assert listing(shared) == ["a.h5", "b.h5"]
+
+
 def told(call, good, bad, message):
     """Give the last rank bad arguments, and expect the reason on all."""
     with pytest.raises(hs.RankError, match=f"rank {LAST} failed with .*{message}"):
         call(**(good | bad if RANK == LAST else good))
 
 
-@ranks(2)
-def test_one_ranks_bad_argument_to_the_constructor(shared):
+def test_one_rank_may_make_a_manager_alone_and_is_told_of_a_bad_argument(shared):
+    if RANK != LAST:
+        return
+    assert hs.CheckpointManager(shared, signals=()).latest_step() is None
     before = signal.getsignal(signal.SIGTERM)
     for bad, message in [
         ({"directory": None}, "path must be"),
@@ -91,7 +107,8 @@ def test_one_ranks_bad_argument_to_the_constructor(shared):
         ({"time_limit": -1}, "number of seconds"),
         ({"time_limit": "1:00:00"}, "number of seconds"),
     ]:
-        told(hs.CheckpointManager, {"directory": shared}, bad, message)
+        with pytest.raises((TypeError, ValueError), match=message):
+            hs.CheckpointManager(**{"directory": shared} | bad)
         assert signal.getsignal(signal.SIGTERM) == before
 
 
