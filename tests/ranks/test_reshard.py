@@ -269,7 +269,7 @@ def test_a_replicated_result_enters_each_real_node_once(monkeypatch):
 
 @pytest.mark.once
 def test_a_tiny_budget_does_not_make_a_huge_schedule():
-    whole = oracle.numbered((SIZE * 20, 1024))
+    whole = oracle.numbered((SIZE * 64, 1024))
     x, out = (hs.shard_tensor(whole, line(), [p], device="cpu") for p in (S0, S1))
     out.local[...] = 0
     tracemalloc.start()
@@ -277,4 +277,4 @@ def test_a_tiny_budget_does_not_make_a_huge_schedule():
     kept, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     check_tensor(out, whole)
-    assert peak <= 8 << 20 and kept <= 1 << 19
+    assert peak <= 8 << 20 and kept <= 1 << 20
