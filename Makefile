@@ -57,10 +57,12 @@ test-ranks: $(VENV)/.extra-test
 	$(RUN) echo "3 ranks" && $(MPIEXEC) -n 3 $(ON_RANKS)
 	$(RUN) for n in $(TEST_RANKS); do echo "$$n ranks"; $(MPIEXEC) -n $$n $(AGAIN) || exit; done
 	$(RUN) echo "4 ranks, collectives" && HPCSHARD_TRANSPORT=collectives $(MPIEXEC) -n 4 $(AGAIN)
+	$(RUN) for mode in 3:aware:collectives; do $(ON_STANDIN); done
 
 test-standin: $(VENV)/.extra-test
 	$(RUN) python -m pytest -q tests/kernels --device standin-staged
-	$(RUN) for mode in 2:staged:auto 3:aware:collectives 2:staged:messages 2:mixed:auto; do $(ON_STANDIN); done
+	$(RUN) echo "stand-in" && $(MPIEXEC) -n 2 $(ON_RANKS) --device standin-staged
+	$(RUN) for mode in 2:staged:messages 2:mixed:auto; do $(ON_STANDIN); done
 
 test-transports: $(VENV)/.extra-test ## The rest of: every transport, on one node and on two, on the host and the stand-in (MPICH only)
 	$(RUN) for way in shared messages; do echo "one node, $$way"; \

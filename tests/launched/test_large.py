@@ -17,7 +17,8 @@ PATTERN = """
 """
 
 
-def test_a_gather_and_a_send():
+@pytest.mark.parametrize("transport", ["auto", "collectives"])
+def test_a_gather_and_a_send(transport):
     text = """
     n, rank = 2**30 + 1, hs.get_rank()
     mesh = hs.create_mesh({"x": 3})
@@ -32,7 +33,7 @@ def test_a_gather_and_a_send():
         hs.recv(whole, 0)
         check(whole)
     """
-    succeed(3, *code(PATTERN + text), seconds=280)
+    succeed(3, *code(PATTERN + text), env={"HPCSHARD_TRANSPORT": transport}, seconds=280)
 
 
 @pytest.mark.parametrize("driver", ["direct", pytest.param("mpio", marks=pytest.mark.mpio)])
