@@ -96,6 +96,7 @@ def channel_like(comm: Intracomm, ranks: Sequence[int]) -> Channel:
 
     As in MPI, calls on two communicators need no common order, even among the same ranks.
     """
+    current_job().watch.refuse_in_child()
     job, among, (duplicate, request) = current_job(), channel_among(ranks), comm.Idup()
     line = *among.line, next(job.serial_numbers)
     channel = Channel(among.members, duplicate, line, job.engine, line)

@@ -95,6 +95,7 @@ class Engine:
     """
 
     def __init__(self, watch: Watch, *, background: bool = False) -> None:
+        watch.refuse_in_child()
         self._watch = watch
         self.background = background
         self.queues: dict[Line, deque[Task[Any]]] = {}
@@ -106,6 +107,7 @@ class Engine:
 
     def start(self, name: str, line: Line, steps: Steps[T]) -> Task[T]:
         """Queue a call and take its first steps, without blocking."""
+        self._watch.refuse_in_child()
         task: Task[T] = Task()
         task._engine, task._name, task._line, task._steps = self, name, line, steps
         task._waiting, task._since = NOTHING, None
@@ -118,6 +120,7 @@ class Engine:
 
     def run(self, name: str, line: Line, steps: Steps[T]) -> T:
         """Start a call and wait for it."""
+        self._watch.refuse_in_child()
         if not self.queues:  # a short call with nothing else under way needs no Task
             try:
                 for _ in range(_POLLS_BEFORE_YIELD):
@@ -139,6 +142,7 @@ class Engine:
 
     def advance(self) -> None:
         """Take every task as far as it goes without waiting."""
+        self._watch.refuse_in_child()
         with self._lock:
             for line in list(self.queues):
                 self._advance(line)

@@ -46,10 +46,20 @@ class Watch:
 
     def __init__(self, comm: Intracomm, timeout: float | None) -> None:
         self.comm, self._timeout = comm, timeout
+        self.forked = False
+        """Whether this process is only a forked child of the rank."""
         self._asked: set[tuple[int, Line]] = set()
         self._gone: dict[tuple[int, Line], float] = {}
         self._questions: list[tuple[int, Line]] = []
         self._notices: list[Any] = []  # requests, which keep their buffers alive
+
+    def refuse_in_child(self) -> None:
+        """Keep a forked child from sending and receiving in its parent's name."""
+        if self.forked:
+            raise RuntimeError(
+                "a forked child of a rank cannot make communicating calls or wait for them; "
+                "make the call in the rank itself, and hand the child plain arrays"
+            )
 
     def look_into(
         self, name: str, line: Line, waiting: Waiting, seconds: float, *, timed: bool
