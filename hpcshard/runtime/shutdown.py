@@ -1,40 +1,111 @@
 """Leaving the job: finish what was started, and make sure that nobody waits for this rank."""
 
-import atexit
-import time
+from __future__ import annotations
 
-from . import abort
+import atexit
+import contextlib
+import os
+import threading
+import time
+from typing import Any
+
+from . import hooks
+from .abort import abort, shared_world, tell
+from .forks import end_without_mpi
 from .job import Job
 
 _GRACE = 3.0  # seconds that a failing rank gives the others to exit as well
+_GRACE_TO_RESUME = 120.0  # after status 75, "try again": an abort would cost the job its requeue
+_PATIENCE = 30.0  # seconds before a rank that may have failed says that it is waiting
 
 
 def arrange_leaving(job: Job) -> None:
-    """Have the job stop when Python exits, or when the user finalizes MPI."""
-    abort.install_hooks(job.at_stop)
-    # MPI deletes COMM_SELF's attributes first thing in Finalize.
-    own = job.mpi.COMM_SELF
-    key = own.Create_keyval(delete_fn=lambda *_: _leave(job))
-    own.Set_attr(key, True)
-    job.at_stop.callback(atexit.unregister, atexit.register(lambda: own.Delete_attr(key)))
+    """Make this rank's failure end the job, and have the job stop with Python or with MPI."""
+    departure = _Departure(job)
+    job.at_stop.callback(departure.withdraw)
 
 
-def _leave(job: Job) -> None:
-    """Serve unfinished tasks, then stay until every rank is on its way out."""
-    deadline, queues = time.monotonic() + _GRACE, job.engine.queues
-    barrier = None
-    while barrier is None or not barrier.Test():
-        for queue in list(queues.values()):
-            if queue:
-                queue[0].is_completed()
-        job.watch.answer_on_exit({line[:3] for line in [*queues, *list(job.saves.values())]})
-        if barrier is None and not queues and not job.saves:
-            barrier = job.watch.comm.Ibarrier()
-        if time.monotonic() > deadline:
-            abort.abort_if_exit_is_a_failure()
-        if not queues:
+class _Departure:
+    """What a job has installed in its process, and the way out of it."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._status, self._active = job, hooks.ExitStatus(), True
+        self._ended: Any = None  # a request that is done when the program has ended on all ranks
+        self._hooks = contextlib.ExitStack()
+        # MPI deletes COMM_SELF's attributes first thing in Finalize.
+        self._key = job.mpi.COMM_SELF.Create_keyval(delete_fn=lambda *_: self._leave())
+        job.mpi.COMM_SELF.Set_attr(self._key, True)
+        self._hooks.callback(atexit.unregister, atexit.register(self._at_exit))
+        if hooks.python_is_exiting():
+            hooks.AfterExitHandlers(self._at_exit)
+        self._shared = shared_world() is not None
+        if self._shared:
+            self._hooks.enter_context(hooks.aborting_on_exceptions())
+            self._hooks.enter_context(self._status.watching())
+            hooks.before_threads_are_joined(self._at_end_of_program)
+        os.register_at_fork(after_in_child=self._in_child)
+
+    def withdraw(self) -> None:
+        """Remove the hooks. Those that Python cannot remove do nothing from now on."""
+        self._active = False
+        self._hooks.close()
+
+    def _in_child(self) -> None:
+        if self._active:  # else the job has stopped, or this is a grandchild and inherits it all
+            self.withdraw()
+            self._job.watch.forked = self._shared  # a lone process has nobody to confuse
+            end_without_mpi()
+
+    def _at_end_of_program(self) -> None:
+        """Keep a failure from waiting behind threads that may never end."""
+        if not self._active:
+            return
+        started, self._ended = time.monotonic(), self._job.watch.comm.Ibarrier()
+        while self._status.get() and _other_threads_live() and not self._ended.Test():
+            self._abort_if_failed(time.monotonic() - started)
             time.sleep(1e-3)
-    job.watch.answer_on_exit(())
-    for reason in job.failed_saves.values():
-        abort.abort(reason)
-    job.stop(for_good=False)
+
+    def _at_exit(self) -> None:
+        if self._active:
+            self._job.mpi.COMM_SELF.Delete_attr(self._key)
+
+    def _leave(self) -> None:
+        """Serve unfinished tasks, then stay until every rank is on its way out."""
+        job, started, told = self._job, time.monotonic(), False
+        queues, barrier = job.engine.queues, None
+        if self._ended is None:
+            self._ended = job.watch.comm.Ibarrier()
+        while barrier is None or not job.mpi.Request.Testall([self._ended, barrier]):
+            for queue in list(queues.values()):
+                if queue:
+                    queue[0].is_completed()
+            job.watch.answer_on_exit({line[:3] for line in [*queues, *list(job.saves.values())]})
+            if barrier is None and not queues and not job.saves:
+                barrier = job.watch.comm.Ibarrier()
+            waited = time.monotonic() - started
+            self._abort_if_failed(waited)
+            if waited > _PATIENCE and not told:
+                self._tell_if_status_is_unknown()
+                told = True
+            if not queues:
+                time.sleep(1e-3)
+        job.watch.answer_on_exit(())
+        for reason in job.failed_saves.values():
+            abort(reason)
+        job.stop(for_good=False)
+
+    def _abort_if_failed(self, waited: float) -> None:
+        status = self._status.get() if self._shared else 0
+        if status and waited > (_GRACE_TO_RESUME if status == os.EX_TEMPFAIL else _GRACE):
+            abort(f"it exited with status {status}", status)
+
+    def _tell_if_status_is_unknown(self) -> None:
+        if hooks.python_is_exiting() and self._status.get() is None:
+            tell(
+                f"rank {self._job.rank} has exited, and has waited {_PATIENCE:g} s for the others; "
+                "if it has failed, 'python -m mpi4py' would see its status and end the job"
+            )
+
+
+def _other_threads_live() -> bool:
+    return any(not t.daemon and t is not threading.main_thread() for t in threading.enumerate())
