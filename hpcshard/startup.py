@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 from .device.selection import Devices, device_named
@@ -9,6 +10,7 @@ from .runtime import environment
 from .runtime.job import Job
 from .runtime.library import is_communicator, library_name, load_mpi
 from .runtime.shutdown import arrange_leaving
+from .runtime.watchdog import watchdog
 from .transport.resources import Transports
 
 if TYPE_CHECKING:
@@ -52,9 +54,13 @@ def _start(
     comm: Intracomm | None = None, device: str | None = None, cuda_aware: bool | None = None
 ) -> Job:
     devices = Devices(device, cuda_aware)  # some MPIs need the GPU chosen before MPI_Init
-    mpi = load_mpi()
-    environment.check_launcher(mpi.COMM_WORLD.size, library_name())
-    job = Job(mpi, mpi.COMM_WORLD if comm is None else comm)
+    if comm is None:
+        environment.check_torchrun()
+    has_peers = environment.launched_processes() > 1
+    with watchdog(environment.timeout()) if has_peers else contextlib.nullcontext():
+        mpi = load_mpi()
+        environment.check_launcher(mpi.COMM_WORLD.size, library_name())
+        job = Job(mpi, mpi.COMM_WORLD if comm is None else comm)
     try:
         devices.agree(job)
         job.devices = devices

@@ -47,12 +47,40 @@ def local_rank() -> int | None:
     return next((int(os.environ[name]) for name in _LOCAL_RANK if _is_count(name)), None)
 
 
+def slurm_job() -> str | None:
+    """Name this job for squeue. The plain id of an array's last element names the whole array."""
+    if "SLURM_ARRAY_JOB_ID" in os.environ and "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
 def launcher() -> tuple[str, str, int] | None:
     """Return the launcher's name, the variable that shows it, and its number of processes."""
     for variable, name in _JOB_SIZE.items():
-        if _is_count(variable):
+        if _is_count(variable) and not (name == "srun" and _typed_into_srun_shell()):
             return name, variable, int(os.environ[variable])
     return None
+
+
+def launched_processes() -> int:
+    """Return the number of processes that the launcher announced; 1 without a launcher."""
+    found = launcher()
+    return 1 if found is None else found[2]
+
+
+def check_torchrun() -> None:
+    """Refuse processes that torchrun has started: to MPI, each would be a job of its own."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and _is_count("WORLD_SIZE"):
+        size = int(os.environ["WORLD_SIZE"])
+        if size > launched_processes():
+            raise RuntimeError(
+                f"torchrun started {size} processes (WORLD_SIZE={size}), but it does not start "
+                f"MPI, so they would be separate jobs. Use 'mpiexec -n {size} python' or "
+                f"'srun -n {size} python', set MASTER_ADDR and MASTER_PORT, and call "
+                "torch.distributed.init_process_group(rank=hpcshard.get_rank(), "
+                "world_size=hpcshard.get_world_size()). If separate jobs are what you want, "
+                "call hpcshard.init(MPI.COMM_SELF) first"
+            )
 
 
 def check_launcher(world_size: int, library: str) -> None:
@@ -66,6 +94,12 @@ def check_launcher(world_size: int, library: str) -> None:
             "Use the mpiexec that came with this library; with srun, pass --mpi=pmix for "
             "Open MPI or --mpi=pmi2 for MPICH"
         )
+
+
+def _typed_into_srun_shell() -> bool:
+    """Tell a command in the shell of ``srun --pty``, which runs once, from a task of srun's."""
+    has_terminal = "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_PROCID") == "0"
+    return has_terminal and os.environ.get("SLURM_TASK_PID") != str(os.getpid())
 
 
 def _is_count(variable: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import h5py
 import numpy as np
@@ -60,6 +61,59 @@ def test_a_failure_before_the_first_call(failure, message):
     fails(text, message, 2, before=("-m", "mpi4py"))
     timeout = {"HPCSHARD_TIMEOUT": "1"}
     fails(text, f"{message}.*start-up waited HPCSHARD_TIMEOUT=1 s", 2, env=timeout)
+
+
+def test_a_failure_before_mpi_starts_is_not_waited_for_in_silence():
+    text = f"""
+        hs.runtime.watchdog.PATIENCE = 0.1
+        if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "1": sys.exit(3)
+        {WAIT}
+    """
+    by_watchdog = "has waited 0.1 s for the other ranks.*HPCSHARD_TIMEOUT=0.5 s"
+    fails(text, f"{by_watchdog}|non-zero (exit code|status)", 2, env={"HPCSHARD_TIMEOUT": "0.5"})
+
+
+def test_an_exit_after_a_second_attempt_to_start():
+    text = f"""
+        try:
+            hs.init(device="cuda")
+        except RuntimeError:
+            hs.init(device="cpu")
+            if hs.get_rank() == 0:
+                {WAIT}
+    """
+    fails(text, "waits for rank 1, which has exited", 2, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+def test_a_failing_exit_while_a_thread_lives():
+    text = f"""
+        threading.Thread(target=time.sleep, args=[60]).start()
+        if hs.get_rank() == 1: sys.exit(3)
+        {WAIT}
+    """
+    fails(text, "rank 1 of 2 aborts the job: it exited with status 3", 2)
+
+
+def test_threads_may_finish_when_all_ranks_fail():
+    text = """
+        hs.runtime.shutdown._GRACE = 1
+        hs.barrier()
+        threading.Timer(1.5, os.write, [1, b"written"]).start()
+        sys.exit(3)
+    """
+    status, output = launch(2, *code(text))
+    assert status == 3 and output.count("written") == 2 and "aborts the job" not in output
+
+
+def test_ranks_that_ask_to_be_resumed_wait_for_each_other():
+    text = "hs.runtime.shutdown._GRACE = 0\ntime.sleep(hs.get_rank())\nsys.exit(75)"
+    status, output = launch(2, *code(text))
+    assert status == 75 and "aborts the job" not in output
+
+
+def test_a_rank_of_unknown_status_says_that_it_waits():
+    text = "hs.runtime.shutdown._PATIENCE = 0.1\ntime.sleep(hs.get_rank())\nraise SystemExit"
+    assert "rank 0 has exited, and has waited 0.1 s" in succeed(2, *code(text))
 
 
 def test_none_in_place_of_a_handle():
@@ -134,6 +188,22 @@ def test_the_wrong_launcher():
         env={"SLURM_STEP_NUM_TASKS": "4"},
     )
     succeed(None, *code("hs.init()"), env={"SLURM_NTASKS": "4"})
+
+
+@pytest.mark.peer
+def test_torchrun_is_the_wrong_launcher(tmp_path):
+    # It meets through a file, since its TCP store would listen on every interface.
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"
+    store = "--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path}/s"
+    program = "--no-python", sys.executable, *code("hs.init()")
+    no_server = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    status, output = launch(None, *torchrun, *store, *program, env=no_server)
+    assert status and re.search("torchrun started 2 processes.*mpiexec -n 2", output), output
+
+
+def test_separate_jobs_under_torchrun_on_request():
+    text = "from mpi4py import MPI\nhs.init(MPI.COMM_SELF)"
+    succeed(None, *code(text), env={"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2"})
 
 
 def test_ranks_may_finish_at_different_times_and_leave_tasks_unwaited(tmp_path):
