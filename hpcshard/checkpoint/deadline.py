@@ -7,6 +7,8 @@ import re
 import subprocess
 import time
 
+from ..runtime.environment import slurm_job
+
 _SLACK = 30.0  # seconds for what has not been measured; at most a twentieth of the limit
 
 
@@ -36,7 +38,7 @@ def slurm_seconds_left() -> float:
     """Return the time that SLURM leaves this job; infinity if it does not say."""
     if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdecimal():  # since SLURM 23.02
         return int(end) - time.time()
-    if job := os.environ.get("SLURM_JOB_ID"):
+    if job := slurm_job():
         try:
             command = ["squeue", "--noheader", "--jobs", job, "--format", "%L"]
             answer = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
