@@ -119,6 +119,8 @@ def main() -> int:
         if state["step"] % args.save_every == 0:
             manager.save(state["step"], state, async_op=True)
     manager.save(state["step"], state)
+    if manager.stop_reason:
+        say(f"stopped early: {manager.stop_reason}")
 
     error = abs(u - exact(shape, mesh, state["step"] * dt)).max().item()
     say(f"saved step {state['step']}; largest error against the analytic solution: {error:.3e}")
@@ -128,7 +130,7 @@ def main() -> int:
             say(
                 f"largest difference from numpy.fft: {abs(spectrum - np.fft.fftn(whole)).max():.3e}"
             )
-    return STOPPED_EARLY if state["step"] < args.steps else 0
+    return STOPPED_EARLY if manager.stop_reason else 0
 
 
 def say(text: str) -> None:
@@ -137,4 +139,5 @@ def say(text: str) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    status = main()  # first, so that sys.exit is the one that the job watches
+    sys.exit(status)

@@ -4,13 +4,15 @@ import os
 import re
 import socket
 import subprocess
+import tempfile
 import time
+import venv
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
-from launching import ROOT, succeed
+from launching import ROOT, code, succeed
 
 pytestmark = pytest.mark.slurm
 
@@ -30,6 +32,7 @@ MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 NodeName={host} NodeAddr=127.0.0.1 CPUs=8
@@ -70,6 +73,18 @@ class Slurm:
     def output(self, job):
         path = self.work / f"slurm-{job}.out"
         return path.read_text() if path.exists() else ""
+
+    def submit_with(self, program, script, *options, args=()):
+        """Submit a shipped script from a folder of its own, in which it finds another program."""
+        folder = Path(tempfile.mkdtemp(dir=self.work))
+        (folder / "jobs").mkdir()
+        for name in ("jobs/simulation.py", "benchmarks.py"):
+            (folder / name).write_text(code(program)[1])
+        where = f"--chdir={folder}", f"--output={self.work}/slurm-%j.out"
+        return self("sbatch", "--parsable", *where, *options, f"jobs/{script}", *args)
+
+    def state(self, job):
+        return self.field(job, "JobState"), int(self.field(job, "Restarts"))
 
     def finish(self, job):
         until(lambda: self.field(job, "JobState") in ("COMPLETED", "FAILED"), f"job {job}", 200)
@@ -123,6 +138,90 @@ def test_the_cpu_script(slurm):
 def test_the_benchmark_script(slurm):
     job = slurm("sbatch", "--parsable", "jobs/benchmark.sbatch", "program")
     assert "1,000 Allreduce calls" in slurm.finish(job)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (["--nodes=1", "--ntasks-per-node=3"], "3 tasks, None CPUs"),
+        (["--ntasks=4", "--cpus-per-task=2"], "4 tasks, 2 CPUs"),
+    ],
+)
+def test_the_benchmark_script_takes_its_size_from_the_command(slurm, options, expected):
+    program = """
+        tasks, cpus = map(os.environ.get, ["SLURM_STEP_NUM_TASKS", "SRUN_CPUS_PER_TASK"])
+        print(f"{tasks} tasks, {cpus} CPUs")
+    """
+    assert expected in slurm.finish(slurm.submit_with(program, "benchmark.sbatch", *options))
+
+
+@pytest.mark.parametrize("script", ["benchmark", "cpu", "gpu", "preemptible"])
+def test_without_the_mpich_wheel_a_script_leaves_the_protocol_to_the_site(script, tmp_path):
+    """The script is read up to its first srun, by a Python that has no packages."""
+    venv.create(tmp_path)
+    settings = re.split("^srun", (ROOT / f"jobs/{script}.sbatch").read_text(), flags=re.M)[0]
+    env = {"PATH": f"{tmp_path}/bin:/usr/bin:/bin", "SLURM_JOB_ID": "1", "SLURM_NTASKS": "2"}
+    command = ["bash", "-c", settings + "echo ${SLURM_MPI_TYPE:-default}"]
+    assert subprocess.check_output(command, env=env, text=True) == "default\n"
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(slurm):
+    args = "--shape", 21, 19, 14, "--steps", 10**6, "--save-every", 20
+    job = slurm("sbatch", "--parsable", "--ntasks=2", "jobs/preemptible.sbatch", "ended", *args)
+    until(lambda: list(slurm.work.glob("ended/step-*.h5")), "a first checkpoint")
+    slurm("scancel", job)
+    until(lambda: slurm.state(job)[0] != "COMPLETING", "the job to end")
+    assert slurm.state(job) == ("CANCELLED", 0)
+    saved = re.search(r"stopped early: SIGTERM\nsaved step (\d+)", slurm.output(job))
+    assert (slurm.work / f"ended/step-{int(saved[1]):09d}.h5").exists()
+
+
+def test_what_the_preemptible_script_does_with_each_ending(slurm):
+    """The jobs run side by side, since they mostly wait."""
+    programs = {
+        "killed": "if hs.get_rank(): os.kill(os.getpid(), signal.SIGKILL)\nhs.barrier()",
+        "late": "time.sleep(6 * hs.get_rank())\nsys.exit(75)",
+        "starting": "print('starting', flush=True)\ntime.sleep(60)",
+    }
+    jobs = {
+        name: slurm.submit_with(program, "preemptible.sbatch", "--ntasks=2")
+        for name, program in programs.items()
+    }
+    until(lambda: "starting" in slurm.output(jobs["starting"]), "the start")
+    slurm("scancel", "--signal=USR1", jobs["starting"])
+    until(lambda: not slurm("squeue", "-h", "--states=RUNNING,COMPLETING"), "the jobs to end", 60)
+    states = {name: slurm.state(job) for name, job in jobs.items()}
+    assert states == {"killed": ("FAILED", 0), "late": ("PENDING", 1), "starting": ("PENDING", 1)}
+    slurm("scancel", jobs["late"], jobs["starting"])
+
+
+def test_each_element_of_an_array_requeues_itself_alone(slurm):
+    """The last element has the id of the array itself."""
+    program = """
+        from hpcshard.checkpoint.deadline import slurm_seconds_left
+        if sys.argv[1] == "out/2":
+            print(f"{slurm_seconds_left() / 3600:.0f} hour left", flush=True)
+            sys.exit(75)
+        time.sleep(100)
+    """
+    options = "--array=1-2", "--ntasks=1"
+    job = slurm.submit_with(program, "preemptible.sbatch", *options, args=["out"])
+    until(lambda: "1 hour left" in slurm.output(job), "the last element", 60)
+    until(lambda: slurm.state(f"{job}_2") == ("PENDING", 1), "the requeue", 60)
+    assert slurm.state(f"{job}_1") == ("RUNNING", 0)
+    slurm("scancel", job)
+
+
+def test_python_in_the_shell_of_srun_is_a_job_of_one_rank(slurm):
+    python = "python -c 'import hpcshard; print(hpcshard.get_world_size(), \"rank\")'"
+    controller, terminal = os.openpty()
+    with open(controller, "w") as keyboard, open(terminal) as stdin:
+        keyboard.write(f"{python} > typed.txt 2>&1; exit\n")
+        keyboard.flush()
+        command = ["srun", "--pty", "--mpi=none", "-n", "8", "sh"]
+        options = {"env": slurm.env, "cwd": slurm.work, "timeout": 60}
+        subprocess.run(command, stdin=stdin, stdout=stdin, check=True, **options)
+    assert (slurm.work / "typed.txt").read_text() == "1 rank\n"
 
 
 def test_a_signalled_job_requeues_itself_and_resumes_on_fewer_tasks(slurm):
