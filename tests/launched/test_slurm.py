@@ -181,7 +181,12 @@ def test_what_the_preemptible_script_does_with_each_ending(slurm):
     programs = {
         "killed": "if hs.get_rank(): os.kill(os.getpid(), signal.SIGKILL)\nhs.barrier()",
         "late": "time.sleep(6 * hs.get_rank())\nsys.exit(75)",
-        "starting": "print('starting', flush=True)\ntime.sleep(60)",
+        "starting": """
+            if hs.get_rank(): signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it is further on
+            hs.barrier()
+            print("starting", flush=True)
+            time.sleep(60)
+        """,
     }
     jobs = {
         name: slurm.submit_with(program, "preemptible.sbatch", "--ntasks=2")
