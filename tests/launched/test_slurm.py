@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slurm
 
 CONFIGURATION = """
 ClusterName=test
+FirstJobId={first_job}
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
 SlurmdPort={ports[1]}
@@ -98,7 +99,10 @@ def slurm(tmp_path_factory):
     host = socket.gethostname().partition(".")[0]
     # With NoInAddrAny, SLURM listens on the address of the host's name.
     assert socket.gethostbyname(socket.gethostname()).startswith("127."), "that is not loopback"
-    (folder / "slurm.conf").write_text(CONFIGURATION.format(host=host, ports=ports, folder=folder))
+    # MPICH names its shared memory by the job's id, and trips over what a killed job has left.
+    first_job = 1 + int(time.time()) % 500_000 * 100
+    settings = CONFIGURATION.format(host=host, ports=ports, folder=folder, first_job=first_job)
+    (folder / "slurm.conf").write_text(settings)
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "munge.key").chmod(0o600)
     cluster, daemons = Slurm(folder), []
