@@ -186,7 +186,7 @@ def test_what_the_preemptible_script_does_with_each_ending(slurm):
         "killed": "if hs.get_rank(): os.kill(os.getpid(), signal.SIGKILL)\nhs.barrier()",
         "late": "time.sleep(6 * hs.get_rank())\nsys.exit(75)",
         "starting": """
-            if hs.get_rank(): signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it is further on
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN if hs.get_rank() else signal.SIG_DFL)
             hs.barrier()
             print("starting", flush=True)
             time.sleep(60)
