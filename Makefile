@@ -77,6 +77,7 @@ test-nodes: test-transports
 
 test-peers: $(VENV)/.extra-test $(VENV)/.extra-peers ## Compare results with torch.distributed and DTensor
 	$(RUN) for n in 3 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m peer || exit; done
+	$(RUN) python -m pytest -q -m peer tests/launched
 
 test-cupy: $(VENV)/.extra-test $(VENV)/.extra-cuda12 $(VENV)/.extra-nvrtc ## Without a GPU: real CuPy's names, NVRTC, waits and launches, every fence
 	$(RUN) python -m pytest -q -m cupy tests/tools tests/launched

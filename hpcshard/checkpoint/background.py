@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from ..runtime.channel import Channel, channel_among
+from ..runtime.hooks import python_is_exiting
 from ..runtime.job import Job, current_job
 from ..runtime.tasks import Engine, Task
 
@@ -109,7 +110,7 @@ def background_channel(channel: Channel) -> Channel:
 
 def can_use_a_thread() -> bool:
     """Tell whether MPI allows a thread, and Python will wait for it: not so in exit handlers."""
-    return current_job().threads and threading.main_thread().is_alive()
+    return current_job().threads and not python_is_exiting()
 
 
 def saves_under_way(channel: Channel) -> list[BackgroundTask]:

@@ -70,43 +70,46 @@ class _End(Ranks):
             raise error
         return self.channel.call(name, self._fail(error), async_op)
 
-    def check(self, expected: str) -> Steps[None]:
-        """Compare the sender's array with the receiver's; only the receiver learns the outcome."""
+    def check(self, expected: str, asks: bool) -> Steps[bool]:
+        """Compare the two arrays, on the receiver alone. Return whether the sender ``asks``."""
         if self.sending:
-            yield from self._announce({"array": expected})
-        elif (sent := (yield from self._announced())) != expected:
-            yield from self._discard(sent)
+            yield from self._announce({"array": expected, "asks": asks})
+            return asks
+        sent, asks = yield from self._announced()
+        if sent != expected:
+            yield from self._discard(sent, asks)
             raise RankError(
                 f"recv: rank {self.peer} sent {sent}, "
                 f"but rank {self.channel.rank} expects {expected}"
             )
+        return asks
 
     def _fail(self, error: Exception) -> Steps[None]:
         if self.sending:
             reason = f"{type(error).__name__}: {error}"
             yield from self._announce({"error": reason[:_LONGEST_REASON]})
         else:
-            yield from self._discard((yield from self._announced()))
+            yield from self._discard(*(yield from self._announced()))
         raise error
 
-    def _announce(self, header: dict[str, str]) -> Steps[None]:
+    def _announce(self, header: dict[str, Any]) -> Steps[None]:
         request = self.channel.send(json.dumps(header).encode(), self.peer)
         yield from self.channel.wait(([request], [self.peer]))
 
-    def _announced(self) -> Steps[str]:
+    def _announced(self) -> Steps[tuple[str, bool]]:
         buffer = bytearray(_HEADER_BYTES)
         yield from self.channel.wait(([self.channel.receive(buffer, self.peer)], [self.peer]))
-        header: dict[str, str] = json.loads(buffer[: buffer.find(0)])
+        header = json.loads(buffer[: buffer.find(0)])
         if "error" in header:
             raise RankError(f"recv: the send on rank {self.peer} failed with {header['error']}")
-        return header["array"]
+        return header["array"], header["asks"]
 
-    def _discard(self, sent: str) -> Steps[None]:
+    def _discard(self, sent: str, asks: bool) -> Steps[None]:
         """Receive the announced data into a single element, so that the sender can go on."""
         name, _, extents = sent.partition(" ")
         shape, dtype = tuple(json.loads(extents)), DTYPES[name]
         sink = np.ndarray(shape, dtype, np.empty(1, dtype), strides=(0,) * len(shape))
-        yield from _call(self, shape, dtype).steps([sink], None, HOST, False)
+        yield from _call(self, shape, dtype, asks).steps([sink], None, HOST, False)
 
 
 class _Transfer(Procedure):
@@ -116,23 +119,26 @@ class _Transfer(Procedure):
 
     def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
         end, shape, dtype = self._end, arrays[0].shape, self._dtype
+        # To ask the receiver about its array pays only for a large one on another rank's GPU.
+        asks = bytes_of(shape, dtype) > _LARGEST_UNASKED and end.peer != self.channel.rank
         if end.are_checked:
-            yield from end.check(f"{NAMES[dtype]} {list(shape)}")
-        return (yield from _call(end, shape, dtype).steps(arrays, result, worker, async_op))
+            asks = yield from end.check(
+                f"{NAMES[dtype]} {list(shape)}", asks and worker is not HOST
+            )
+        return (yield from _call(end, shape, dtype, asks).steps(arrays, result, worker, async_op))
 
 
 _end = functools.lru_cache(maxsize=256)(_End)
 
 
 @functools.lru_cache(maxsize=256)
-def _call(end: _End, shape: Shape, dtype: DType) -> Call:
+def _call(end: _End, shape: Shape, dtype: DType, asks: bool) -> Call:
     traffic = math.prod(shape), math.prod(shape)
     if end.sending:
         stage = WholeArrays(dtype, traffic, [(0, shape, end.peer)], [])
     else:
         stage = WholeArrays(dtype, traffic, [], [(0, shape, [end.peer])])
-    unasked = bytes_of(shape, dtype) <= _LARGEST_UNASKED or end.peer == end.channel.rank
-    return Call(end.facts, end.channel, [Leg(stage.route(), [0])], checked=False, unasked=unasked)
+    return Call(end.facts, end.channel, [Leg(stage.route(), [0])], checked=False, unasked=not asks)
 
 
 def _peer(rank: Any, what: str) -> int:

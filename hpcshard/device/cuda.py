@@ -69,10 +69,13 @@ class Cuda:
         return cupy.take(self._table(to)[1], index).view(self.storage(to))
 
     def matmul(self, left: Array, right: Array, dtypes: tuple[DType, DType], to: DType) -> Array:
-        # CuPy 14 does only products of two matrices in bfloat16; stacks of them may crash.
-        if {*dtypes, to} == {_BFLOAT16} and right.ndim == 2 and self._computes_bfloat16:
-            rows = left.reshape(math.prod(left.shape[:-1]), left.shape[-1])
-            return cupy.matmul(rows, right).reshape(*left.shape[:-1], right.shape[1])
+        # In bfloat16, CuPy 14 may crash on stacks of matrices, and leaves cuBLAS, which adds in
+        # float32, out of a product that is a single number.
+        rows = math.prod(left.shape[:-1])
+        is_plain = right.ndim == 2 and rows * right.shape[1] > 1 and left.size > 0
+        if is_plain and {*dtypes, to} == {_BFLOAT16} and self._multiplies_bfloat16:
+            product = cupy.matmul(left.reshape(rows, -1), right)
+            return product.reshape(*left.shape[:-1], right.shape[1])
         wide = accumulator(to)
         product = cupy.matmul(self.cast(left, dtypes[0], wide), self.cast(right, dtypes[1], wide))
         return self.cast(cupy.asarray(product), wide, to)
@@ -100,14 +103,11 @@ class Cuda:
         """Copy arrays into contiguous host arrays, with one wait for all."""
         with cupy.cuda.Device(self.index):
             for array, target in zip(arrays, targets, strict=True):
-                as_integers(array).get(out=as_integers(target), blocking=False)
+                dense(as_integers(array)).get(out=as_integers(target), blocking=False)
             cupy.cuda.get_current_stream().synchronize()
 
     def borrow_pinned(self, nbytes: int) -> Array:
-        """Return pinned bytes. Once no array refers to them, they are kept for the next time.
-
-        CuPy's own pool would round the size up to a power of two.
-        """
+        """Return pinned bytes. Once no array refers to them, they are kept for the next time."""
         memory = self._spare_pinned.pop() if self._spare_pinned else None
         if memory is None or memory.size < nbytes:
             memory = None  # freed first, so that there never are both
@@ -116,8 +116,8 @@ class Cuda:
                     memory = cupy.cuda.PinnedMemory(nbytes)
             except cupy.cuda.runtime.CUDARuntimeError:  # a system may limit what is pinned
                 return np.empty(nbytes, np.uint8)
-        array = np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes)
-        weakref.finalize(array, self._keep_pinned, memory)
+        array = bytes_in(memory)[:nbytes]
+        weakref.finalize(array.base, self._keep_pinned, memory)
         return array
 
     def _keep_pinned(self, memory: Any) -> None:
@@ -142,6 +142,12 @@ class Cuda:
             return False
         return True
 
+    @functools.cached_property
+    def _multiplies_bfloat16(self) -> bool:
+        """cuBLAS does that from compute capability 8.0 on."""
+        capability = int(cupy.cuda.Device(self.index).compute_capability)
+        return capability >= 80 and self._computes_bfloat16
+
     def _table(self, dtype: DType) -> tuple[Array, Array]:
         """Return the float32 of every bit pattern of ``dtype``, and the way back."""
         if dtype not in self._tables:
@@ -153,6 +159,16 @@ class Cuda:
             cupy.cuda.get_current_stream().synchronize()  # once, as other streams will read them
             self._tables.setdefault(dtype, on_gpu)
         return self._tables[dtype]
+
+
+def bytes_in(memory: Any) -> Array:
+    """See pinned memory as an array. That of CuPy's pool is rounded up to a power of two."""
+    return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, memory.size)
+
+
+def dense(array: Array) -> Array:
+    """Make an array contiguous before a download: ``get`` would, but undo a stream's ``use()``."""
+    return array if array.flags.c_contiguous else array.copy()
 
 
 def as_integers(array: Array) -> Array:

@@ -5,18 +5,19 @@ nothing of streams, so the executor waits for a `CudaWorker.fence` before it let
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cupy
-import cupyx
 import numpy as np
 
 from ..layout.dtypes import as_bits
 from ..plan.boxes import block_shape, blocks
+from ..plan.schedule import Schedule
 from ..plan.steps import ALIGN, Copy, Fill, Reduce, Span, Work, bytes_of, slices
 from . import kernels
-from .cuda import Cuda, as_integers
+from .cuda import Cuda, as_integers, bytes_in, dense
 from .host import HOST
 from .recipes import Recipe, Recipes, on_host
 from .seam import Array, Buffers, Place
@@ -35,24 +36,30 @@ class CudaWorker:
         self._staging: Array = None
         self._busy = True  # with the user's own kernels, at first
 
-    def reserve(self, wire_bytes: int, scratch_bytes: int, mpi_sees_gpu: bool) -> Buffers:
+    def reserve(self, schedule: Schedule, mpi_sees_gpu: bool) -> Buffers:
+        staging_bytes = 0 if mpi_sees_gpu else schedule.round_bytes
+        sizes = [max(schedule.wire_bytes, ALIGN), schedule.scratch_bytes, staging_bytes]
         self._mpi_sees_gpu, spare = mpi_sees_gpu, self._gpu.spare[mpi_sees_gpu]
         buffers = spare.pop() if spare else None
-        if buffers and (buffers.wire.size < wire_bytes or buffers.scratch.size < scratch_bytes):
-            buffers.last_use.synchronize()  # before their memory returns to a pool
-            buffers = None
+        if buffers and not buffers.hold(*sizes):
+            buffers.last_use.synchronize()  # before their memory is freed
+            # They only grow, since pinning is slow.
+            had = len(buffers.wire), len(buffers.scratch), len(buffers.staging)
+            sizes, buffers = list(map(max, sizes, had)), None
         with self._current():
             if buffers is None:
-                allocate = cupy.empty if mpi_sees_gpu else cupyx.empty_pinned
-                wire = allocate(max(wire_bytes, ALIGN), np.uint8)
-                buffers = Buffers(wire, cupy.empty(scratch_bytes, np.uint8))
+                on_gpu = functools.partial(cupy.empty, dtype=np.uint8)
+                wire = (
+                    on_gpu(sizes[0]) if mpi_sees_gpu else bytes_in(cupy.cuda.PinnedMemory(sizes[0]))
+                )
+                buffers = Buffers(wire, *map(on_gpu, sizes[1:]))
             else:
                 self._stream.wait_event(buffers.last_use)
         self._staging, self._busy = buffers.staging, True
         return buffers
 
     def release(self, buffers: Buffers) -> None:
-        buffers.staging, buffers.last_use = self._staging, self._event()
+        buffers.last_use = self._event()
         self._gpu.spare[self._mpi_sees_gpu].append(buffers)
 
     def view(self, buffer: Array, span: Span) -> Array:
@@ -108,9 +115,6 @@ class CudaWorker:
         """Do the boxes that are on the GPU. Messages in pinned memory pass through a copy."""
         if recipe.uploads or recipe.downloads:
             wire = next(place[0] for place in places if place and on_host(place[0]))
-            if self._staging is None or self._staging.size < wire.size:
-                self._staging = None  # freed first, so that there never are both
-                self._staging = cupy.empty(wire.size, np.uint8)
         for part in recipe.uploads:
             self._staging[part].set(wire[part])
         launches = recipe.launches(addresses)
@@ -170,7 +174,7 @@ def _copy_across(target: Array, source: Array) -> None:
     if on_host(target) and on_host(source):
         HOST.copy(target, source)
     elif target.shape != source.shape and on_host(target):
-        target[...] = source.get()
+        target[...] = dense(source).get()
     elif target.shape != source.shape:
         cupy.copyto(target, _uploaded(source))
     elif target.flags.c_contiguous and source.flags.c_contiguous and target.dtype == source.dtype:
@@ -180,7 +184,7 @@ def _copy_across(target: Array, source: Array) -> None:
         for box in blocks(target.shape, block):
             index = slices(*box)
             if on_host(target):
-                target[index] = source[index].get()
+                target[index] = dense(source[index]).get()
             else:
                 cupy.copyto(target[index], _uploaded(source[index]))
 

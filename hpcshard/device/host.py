@@ -12,6 +12,7 @@ import numpy as np
 
 from ..layout.dtypes import UFUNCS, DType, accumulator
 from ..layout.values import Shape
+from ..plan.schedule import Schedule
 from ..plan.steps import EndToEnd, Fill, Reduce, Reduction, Region, Span, Work
 from .seam import Array, Buffers, Place
 
@@ -57,10 +58,11 @@ class Host:
         product = np.matmul(left.astype(wide, copy=False), right.astype(wide, copy=False))
         return np.asarray(product).astype(to, copy=False)
 
-    def reserve(self, wire_bytes: int, scratch_bytes: int, mpi_sees_gpu: bool) -> Buffers:
+    def reserve(self, schedule: Schedule, mpi_sees_gpu: bool) -> Buffers:
+        wire_bytes, scratch_bytes = schedule.wire_bytes, schedule.scratch_bytes
         try:
             buffers = self._spare.pop()
-            if buffers.wire.size >= wire_bytes and buffers.scratch.size >= scratch_bytes:
+            if buffers.hold(wire_bytes, scratch_bytes):
                 return buffers
             del buffers
         except IndexError:

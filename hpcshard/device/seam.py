@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from ..layout.dtypes import DType
 from ..layout.values import Shape
+from ..plan.schedule import Schedule
 from ..plan.steps import Span, Work
 
 Array = Any
@@ -46,7 +47,7 @@ class Device(Protocol):
 class Worker(Protocol):
     """Does the local work of one call, on arrays of any device that the call involves."""
 
-    def reserve(self, wire_bytes: int, scratch_bytes: int, mpi_sees_gpu: bool) -> Buffers:
+    def reserve(self, schedule: Schedule, mpi_sees_gpu: bool) -> Buffers:
         """Borrow memory: some that MPI may see, and some where the arrays are."""
 
     def release(self, buffers: Buffers) -> None:
@@ -71,9 +72,17 @@ class Worker(Protocol):
 class Buffers:
     """Byte arrays that calls reuse, since fresh memory is slow, and pinned memory slower."""
 
-    def __init__(self, wire: Array, scratch: Array) -> None:
+    def __init__(self, wire: Array, scratch: Array, staging: Array = ()) -> None:
         self.wire, self.scratch = wire, scratch
-        self.staging: Array = None
+        self.staging = staging
         """Where a GPU packs and unpacks one round, if the wire is in host memory."""
         self.last_use: Any = None
         """The event after which a GPU no longer touches them."""
+
+    def hold(self, wire_bytes: int, scratch_bytes: int, staging_bytes: int = 0) -> bool:
+        """Tell whether they are large enough."""
+        return (
+            len(self.wire) >= wire_bytes
+            and len(self.scratch) >= scratch_bytes
+            and len(self.staging) >= staging_bytes
+        )

@@ -26,8 +26,7 @@ class Executor:
         schedule = arrangement.schedule
         self._arrangement, self._channel, self._worker = arrangement, channel, worker
         self._tally = tally
-        wire_bytes = schedule.round_bytes * min(len(schedule.rounds), 2)
-        self._buffers = worker.reserve(wire_bytes, schedule.scratch_bytes, arrangement.mpi_sees_gpu)
+        self._buffers = worker.reserve(schedule, arrangement.mpi_sees_gpu)
         self._arrays = arrays
         if schedule.scratch:
             scratch = [worker.view(self._buffers.scratch, span) for span in schedule.scratch]

@@ -40,7 +40,7 @@ def cost_of(plan: ReshardPlan, rank: int) -> Cost:
     schedule = schedule_for(plan, rank)
     sends = [message.nbytes for now in schedule.rounds for message in now.sends]
     receives = [message.nbytes for now in schedule.rounds for message in now.receives]
-    buffers = schedule.round_bytes * min(len(schedule.rounds), 2) + schedule.scratch_bytes
+    buffers = schedule.wire_bytes + schedule.scratch_bytes
     boxes = plan.src.boxes(rank), plan.dst.boxes(rank)
     return Cost(rank, *boxes, sum(sends), sum(receives), len(sends), len(receives), buffers)
 

@@ -7,6 +7,7 @@ On the host the budget has four equal parts: the buffers of the two rounds that 
 arrays, and the temporaries of a reduction.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -88,6 +89,11 @@ class Schedule:
     """The most that a round packs for peers that read it on the GPU."""
     opening_bytes: int | None
     """If the first round has one message per peer on all ranks: a bound on the largest."""
+
+    @functools.cached_property
+    def wire_bytes(self) -> int:
+        """The size of the buffers of the rounds that may overlap."""
+        return self.round_bytes * min(len(self.rounds), 2)
 
 
 class Policy(NamedTuple):

@@ -94,6 +94,8 @@ class Collectives(Transport):
 
     def _buffer(self, side: _Side, delivery: Delivery) -> tuple[Place, list[Any]]:
         """Return where some messages lie, and MPI's buffer, counts and displacements for them."""
+        if not any(side.counts):  # Open MPI takes two buffers at one address for MPI_IN_PLACE
+            return None, [memoryview(bytearray(1))[:0], side.counts, side.counts, self.channel.byte]
         if side.in_array is not None:
             start, stop, displacements = side.in_array
             if (data := self.bytes_of_array(side.array, start, stop)) is not None:

@@ -7,7 +7,7 @@ import sys
 import h5py
 import numpy as np
 import pytest
-from launching import code, launch, succeed
+from launching import DATA, code, launch, succeed
 
 SECONDS = 20  # of which most are for starting Python on a busy machine
 WAIT = "hs.all_reduce(np.ones(3))"
@@ -267,10 +267,9 @@ def test_it_runs_on_a_communicator_of_the_users():
     succeed(4, *code(text))
 
 
-def test_32_ranks(tmp_path, request):
+def test_32_ranks(tmp_path):
     """Named meshes as Paddle has them, and the paths that only large groups take."""
-    recorded = request.config.rootpath.parent / "shared/cases/paddle_meshes.json"
-    cases = json.loads(recorded.read_text())["cases"] if recorded.exists() else []
+    cases = json.loads((DATA / "paddle_meshes.json").read_text())["cases"]
     text = f"""
         from mpi4py import MPI
         mesh, rank = hs.create_mesh([("dp", 2), ("pp", 4), ("mp", 4)]), hs.get_rank()

@@ -245,6 +245,20 @@ def test_a_profiler_sees_each_call(counts, cupy):
     assert cupy.cuda.nvtx._ranges == [["hpcshard.all_reduce", False], ["hpcshard.reshard", False]]
 
 
+def test_strided_downloads_keep_to_the_calls_stream(cupy, shared):
+    whole, default = oracle.numbered((40, 30)), cupy.cuda.get_current_stream()
+    own = cupy.cuda.Stream(non_blocking=True).use()
+    x = (hs.shard_tensor(whole, line(), [S0]) + 0).T
+    moved = hs.reshard(x, line(), [S0], device="cpu")
+    for name, async_op in ("a.h5", True), ("b.h5", False):
+        hs.save(shared / name, [x, x + 1], async_op=async_op).wait()
+    current, _ = cupy.cuda.get_current_stream(), default.use()
+    assert current is own
+    check_tensor(moved, whole.T)
+    for name in ("a.h5", "b.h5"):
+        check_tensor(hs.load(shared / name)[1], whole.T + 1)
+
+
 def test_tensors_move_between_devices(cupy):
     whole = oracle.values((6, 5), "bfloat16")
     x = hs.shard_tensor(whole, line(), [S0])

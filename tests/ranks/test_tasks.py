@@ -161,3 +161,14 @@ def test_a_1f1b_pipeline_over_four_stages():
     assert len(done) == batches
     for batch, gradient in enumerate(done):
         check_tensor(gradient, (whole + batch + 4) * 2 ** (4 - stage))
+
+
+@ranks(2)
+def test_a_host_array_that_is_sent_as_a_task_needs_no_further_call_of_the_senders():
+    array = np.full(50_000, float(RANK))
+    task = hs.send(array, 1, async_op=True) if RANK == 0 else hs.Task()
+    if RANK == 1:
+        hs.recv(array, 0)
+        check(array, np.zeros(50_000))
+    WORLD.Barrier()
+    task.wait()

@@ -123,6 +123,9 @@ class ndarray:
     def get(self, out=None, blocking=True):
         out = np.empty(self.shape, self.dtype) if out is None else out
         _check_pair(self, out, out)
+        if not self.flags.c_contiguous:
+            with cuda.get_current_stream():  # as in CuPy, which thereby forgets a stream's use()
+                self = self.copy()
         _memory.counts["to_host"] += self.nbytes
         pinned, stream = _memory.by_address(out), cuda.get_current_stream()
         target, source = out if pinned is None else pinned, self._data

@@ -75,6 +75,8 @@ class Event:
 
 
 class Device:
+    compute_capability = property(lambda self: "90")
+
     def __init__(self, device=None):
         self.id = runtime.getDevice() if device is None else device
 
