@@ -7,7 +7,7 @@ import os
 import platform
 from pathlib import Path
 
-from hpcshard.runtime.library import library_name
+from hpcshard.runtime.process.library import library_name
 
 from . import checkpoints, programs, resharding
 from .harness import RANK, SIZE

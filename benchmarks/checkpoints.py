@@ -16,7 +16,7 @@ import h5py
 from mpi4py import MPI
 
 import hpcshard as hs
-from hpcshard.plan.schedule import DEFAULT_BUDGET
+from hpcshard.plan.rounds.schedule import DEFAULT_BUDGET
 
 from . import peers
 from .harness import MESH, OURS, PLACEMENTS, RANK, SIZE, WORLD, Row, pattern, race, rows, verify

@@ -3,8 +3,8 @@
 Importing hpcshard starts neither MPI nor CUDA.
 """
 
-from .checkpoint.load import load, read_metadata
-from .checkpoint.load_into import load_into
+from .checkpoint.loading.load import load, read_metadata
+from .checkpoint.loading.load_into import load_into
 from .checkpoint.manager import CheckpointManager
 from .checkpoint.save import save
 from .checkpoint.state import PerRank

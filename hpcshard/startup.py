@@ -6,11 +6,11 @@ import contextlib
 from typing import TYPE_CHECKING
 
 from .device.selection import Devices, device_named
-from .runtime import environment
 from .runtime.job import Job
-from .runtime.library import is_communicator, library_name, load_mpi
+from .runtime.process import environment
+from .runtime.process.library import is_communicator, library_name, load_mpi
+from .runtime.process.watchdog import watchdog
 from .runtime.shutdown import arrange_leaving
-from .runtime.watchdog import watchdog
 from .transport.resources import Transports
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict, deque
 import numpy as np
 from oracle import combine, is_narrow
 
-from hpcshard.plan.schedule import ON_HOST, Leg, schedule_of
+from hpcshard.plan.rounds.schedule import ON_HOST, Leg, schedule_of
 from hpcshard.plan.steps import ALL_GATHER, BROADCAST, Copy, Reduce, Region
 from hpcshard.transport.choice import Choice
 from hpcshard.transport.seam import run_in_array

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 
 from ..runtime.channel import Channel, channel_among
-from ..runtime.hooks import python_is_exiting
 from ..runtime.job import Job, current_job
+from ..runtime.process.hooks import python_is_exiting
 from ..runtime.tasks import Engine, Task
 
 Work = Callable[[Channel, threading.Event], None]

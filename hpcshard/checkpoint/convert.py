@@ -25,9 +25,9 @@ from ..storage.contents import (
 from ..storage.files import as_path
 from ..storage.formats import sink_for
 from ..storage.names import paths_of
-from .load import Loading
+from .loading.load import Loading
+from .loading.rules import Placer, replanned
 from .ranks import FileRanks
-from .rules import Placer, replanned
 from .state import value_entry, value_of
 from .transfer import Portion, WriteOptions, read_portion, write_file
 from .waves import Part, everything

@@ -7,7 +7,7 @@ import re
 import subprocess
 import time
 
-from ..runtime.environment import slurm_job
+from ..runtime.process.environment import slurm_job
 
 _SLACK = 30.0  # seconds for what has not been measured; at most a twentieth of the limit
 

@@ -25,8 +25,8 @@ from ..storage.files import CheckpointError, as_path
 from ..storage.temporary import TEMPORARY
 from .background import BackgroundTask, finish_background_work
 from .deadline import Deadline, slurm_seconds_left
-from .load import load
-from .load_into import load_into
+from .loading.load import load
+from .loading.load_into import load_into
 from .ranks import FileRanks
 from .save import save, save_with
 from .signals import Listener, signal_name

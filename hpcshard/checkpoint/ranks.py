@@ -12,7 +12,7 @@ from ..runtime.channel import Channel
 from ..runtime.pooling import Answers, pool_answers, receive_bytes, send_bytes
 from ..runtime.ranks import name_ranks
 from ..storage.files import CheckpointError, reason
-from ..storage.hdf5 import Datasets, has_parallel_hdf5
+from ..storage.hdf5.foreign import Datasets, has_parallel_hdf5
 
 _FAILURE = "(failure)"
 

@@ -26,8 +26,8 @@ from ..storage.blocks import blocks_of
 from ..storage.contents import ArrayEntry, Contents, Entry, Keys, array_entry
 from ..storage.files import as_path
 from ..storage.formats import sink_for
+from ..storage.hdf5.native import NativeSink
 from ..storage.names import paths_of, shown
-from ..storage.native import NativeSink
 from ..tensor.dist_tensor import DistTensor
 from .background import (
     BackgroundTask,

@@ -12,13 +12,13 @@ import numpy as np
 
 from ..device.seam import Array
 from ..execute.call import Call
-from ..plan.schedule import Leg
+from ..plan.rounds.schedule import Leg
 from ..storage.blocks import Block, Bytes
 from ..storage.contents import BLOCK_BYTES, ArrayEntry, Contents, Keys
 from ..storage.disk import LARGE, PAGE
 from ..storage.files import CheckpointError
 from ..storage.formats import sink_for
-from ..storage.native import NativeSink
+from ..storage.hdf5.native import NativeSink
 from ..storage.progress import Advance, progress_bar
 from ..storage.reader import Reader
 from ..storage.sink import Sink

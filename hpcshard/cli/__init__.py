@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..runtime.job import Job
-from ..runtime.library import start_only_on_request
+from ..runtime.process.library import start_only_on_request
 from . import convert, doctor, files, plan
 from .output import complain, say_json
 

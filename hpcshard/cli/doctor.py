@@ -15,10 +15,10 @@ import hpcshard as hs
 
 from ..device.arrays import on_host
 from ..device.selection import can_tell_awareness
-from ..runtime import environment
 from ..runtime.job import Job, current_job
-from ..runtime.library import library_name
-from ..storage.hdf5 import has_parallel_hdf5, hdf5_version
+from ..runtime.process import environment
+from ..runtime.process.library import library_name
+from ..storage.hdf5.foreign import has_parallel_hdf5, hdf5_version
 from .output import counted, say, say_json
 
 

@@ -22,7 +22,7 @@ from ..layout.mesh import ProcessMesh
 from ..layout.placements import Partial, Placement, Replicate, Shard, as_op
 from ..layout.values import Shape
 from ..plan.reshard_plan import ReshardPlan, route_of
-from ..plan.schedule import Leg
+from ..plan.rounds.schedule import Leg
 from ..runtime.job import current_job
 from ..runtime.tasks import Task
 from .groups import Group, GroupLike, submit_to

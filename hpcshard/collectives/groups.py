@@ -13,7 +13,7 @@ from ..layout.mesh import ProcessMesh, label_ids
 from ..layout.values import as_int
 from ..runtime.channel import Channel, channel_among, channel_like
 from ..runtime.job import current_job
-from ..runtime.library import is_communicator
+from ..runtime.process.library import is_communicator
 from ..runtime.tasks import Task
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from ..layout.dtypes import DTYPES, NAMES, DType, check_op
 from ..layout.placements import as_op
 from ..layout.values import MOST_AXES, Shape
 from ..plan.patterns import over_all
-from ..plan.schedule import Leg
+from ..plan.rounds.schedule import Leg
 from ..plan.steps import ALL_GATHER, ALL_TO_ALL, Patch, Reduction
 from ..plan.whole_arrays import WholeArrays, whole
 from ..runtime.agreement import object_to

@@ -15,7 +15,7 @@ from ..execute.operation import Operation, Ranks, submit
 from ..execute.symbols import Symbol
 from ..layout.dtypes import DTYPES, NAMES, DType
 from ..layout.values import Shape, as_int
-from ..plan.schedule import Leg
+from ..plan.rounds.schedule import Leg
 from ..plan.steps import bytes_of
 from ..plan.whole_arrays import WholeArrays
 from ..runtime.agreement import RankError

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..layout.dtypes import as_bits
 from ..plan.boxes import block_shape, blocks
-from ..plan.schedule import Schedule
+from ..plan.rounds.schedule import Schedule
 from ..plan.steps import ALIGN, Copy, Fill, Reduce, Span, Work, bytes_of, slices
 from . import kernels
 from .cuda import Cuda, as_integers, bytes_in, dense

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..layout.dtypes import UFUNCS, DType, accumulator
 from ..layout.values import Shape
-from ..plan.schedule import Schedule
+from ..plan.rounds.schedule import Schedule
 from ..plan.steps import EndToEnd, Fill, Reduce, Reduction, Region, Span, Work
 from .seam import Array, Buffers, Place
 

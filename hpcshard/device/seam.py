@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from ..layout.dtypes import DType
 from ..layout.values import Shape
-from ..plan.schedule import Schedule
+from ..plan.rounds.schedule import Schedule
 from ..plan.steps import Span, Work
 
 Array = Any

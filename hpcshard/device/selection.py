@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..runtime import environment
 from ..runtime.job import Job, current_job
-from ..runtime.library import ask_library, library_name
+from ..runtime.process import environment
+from ..runtime.process.library import ask_library, library_name
 from ..runtime.ranks import name_ranks, to_runs
 from .host import HOST
 from .seam import Array, Device, Worker

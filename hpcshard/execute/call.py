@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 
 from ..device.seam import Array, Worker
 from ..device.selection import worker_for
-from ..plan.schedule import DEFAULT_BUDGET, Leg, Schedule
+from ..plan.rounds.schedule import DEFAULT_BUDGET, Leg, Schedule
 from ..plan.steps import COLLECTIVES, SHARED, bundle_limit, weight_of
-from ..runtime.abort import abort_if_others_wait
 from ..runtime.agreement import (
     FEW,
     ROOM,
@@ -26,6 +25,7 @@ from ..runtime.agreement import (
 )
 from ..runtime.channel import Channel
 from ..runtime.job import current_job
+from ..runtime.process.abort import abort_if_others_wait
 from ..runtime.tasks import Steps, Task
 from ..transport.negotiation import ON_GPU, Negotiator
 from ..transport.seam import settle

@@ -9,7 +9,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from ..plan.description import format_bytes, format_table
-from ..plan.steps import COLLECTIVES, MESSAGES, SHARED, Round
+from ..plan.rounds.round import Round
+from ..plan.steps import COLLECTIVES, MESSAGES, SHARED
 from ..runtime.channel import Channel
 
 NO_TRANSPORT = "none"

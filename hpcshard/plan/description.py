@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..layout.dtypes import NAMES
 from ..layout.layout import Box
 from ..layout.placements import format_placements
-from .schedule import Leg, Schedule, schedule_of
+from .rounds.schedule import Leg, Schedule, schedule_of
 from .tables import INPUT, OUTPUT, ranks_of
 
 if TYPE_CHECKING:

@@ -19,8 +19,8 @@ from ..layout.records import Record, layout_from, layout_record
 from ..layout.values import as_int
 from .description import describe
 from .patterns import route_with_patterns
+from .rounds.schedule import DEFAULT_BUDGET
 from .routes import route_between
-from .schedule import DEFAULT_BUDGET
 from .steps import Elementwise, Route
 
 _MOST_PIECES = 1 << 20

@@ -21,7 +21,7 @@ from ..layout.placements import Partial
 from ..layout.values import Shape
 from . import trees
 from .moves import Move
-from .schedule import DEFAULT_BUDGET
+from .rounds.schedule import DEFAULT_BUDGET
 from .steps import SMALL, Copy, Fill, LocalSteps, Reduction, Region, Route, bundle_limit, weight_of
 from .tables import INPUT, OUTPUT, Table, table_of
 from .trees import RADIX, Level

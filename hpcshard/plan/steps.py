@@ -1,11 +1,11 @@
-"""The vocabulary of plans: one rank's transfers, and the rounds that the executor runs."""
+"""The vocabulary of plans: one rank's transfers, and its local work."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import add
 from typing import Any, NamedTuple, Protocol
 
@@ -175,25 +175,7 @@ def bundle_limit(budget: int) -> int:
     return min(budget // 4, _LARGEST_BUNDLE)
 
 
-# The same, cut into rounds.
-
-
-class Way(NamedTuple):
-    """How a stage is to travel, and so how it is cut into rounds."""
-
-    transport: str = SHARED
-    whole: bool = False
-    """Whether MPI is given the arrays themselves, so that rounds need not fit a buffer."""
-    in_step: bool = False
-    """Whether all ranks have the same, large rounds. Otherwise each streams at its own pace."""
-    pattern: Pattern | None = None
-    """The collective that carries the rounds."""
-    buffer_bytes: int = 0
-    """The most that a round in step sends and receives through its buffer; 0 is no limit."""
-    outbox_bytes: int = 0
-    """The most that it packs for the peers that are ``near``."""
-    near: frozenset[int] = frozenset()
-    """The peers that read this rank's outbox on the GPU."""
+# What it does with its own memory.
 
 
 class Region(NamedTuple):
@@ -211,16 +193,6 @@ class Span(NamedTuple):
     dtype: DType
     message: int = 0
     """Which of its round's sends, or which of its receives, it is part of."""
-
-
-class Message(NamedTuple):
-    """Bytes of the round's buffer, or of an outbox, that go to a peer or come from it."""
-
-    peer: int
-    offset: int
-    nbytes: int
-    regions: list[Region]
-    """What is packed or unpacked. Terms have none: a `Reduce` reads them where they arrive."""
 
 
 class Copy(NamedTuple):
@@ -261,74 +233,6 @@ class EndToEnd(Work):
         super().__init__(map(Copy, spans, wholes) if inward else map(Copy, wholes, spans))
         self.numbers, self.inward, self.dtypes = numbers, inward, [span.dtype for span in spans]
         self.run = slice(spans[0].offset, spans[-1].offset + bytes_of(*spans[-1][1:3]))
-
-
-class Piece(NamedTuple):
-    """A box on its way into a message. A term has no region at the receiver."""
-
-    region: Region | None
-    shape: Shape
-    dtype: DType
-
-
-@dataclass(slots=True)
-class Round:
-    """Messages that are under way together, and the work before, during and after that."""
-
-    way: Way
-    barrier: bool = False
-    """Whether the round before must be over; otherwise the two may overlap."""
-    sends: list[Message] = field(default_factory=list)
-    receives: list[Message] = field(default_factory=list)
-    before: Work = field(default_factory=Work)
-    meanwhile: Work = field(default_factory=Work)
-    afterwards: Work = field(default_factory=Work)
-    nbytes: int = 0
-    """The size of its buffer."""
-    outbox_bytes: int = 0
-    own: list[Region] = field(default_factory=list)
-    """In an all-gather, where the boxes that this rank sends lie among those that it receives."""
-    prepared: Any = None
-    """What a transport has worked out about it, for the next run."""
-
-    def add_send(self, peer: int, pieces: Sequence[Piece]) -> None:
-        """Add a message, and its packing."""
-        if peer in self.way.near:
-            spans = self._add(self.sends, peer, pieces, self.outbox_bytes)
-            self.outbox_bytes = self.sends[-1].offset + self.sends[-1].nbytes
-        else:
-            spans = self._add_in_buffer(self.sends, peer, pieces)
-        self.before += map(Copy, spans, self.sends[-1].regions)
-
-    def add_receive(self, peer: int, pieces: Sequence[Piece]) -> list[Span]:
-        """Add a message, and the unpacking of all but its terms. Return where its pieces lie."""
-        if peer in self.way.near:
-            spans = self._add(self.receives, peer, pieces, 0)
-        else:
-            spans = self._add_in_buffer(self.receives, peer, pieces)
-        placed = [(piece.region, span) for piece, span in zip(pieces, spans, strict=True)]
-        self.afterwards += [Copy(target, span) for target, span in placed if target is not None]
-        return spans
-
-    def _add_in_buffer(
-        self, messages: list[Message], peer: int, pieces: Sequence[Piece]
-    ) -> list[Span]:
-        spans = self._add(messages, peer, pieces, self.nbytes)
-        self.nbytes = messages[-1].offset + messages[-1].nbytes
-        return spans
-
-    def _add(
-        self, messages: list[Message], peer: int, pieces: Sequence[Piece], used: int
-    ) -> list[Span]:
-        start = at = aligned(used, ALIGN if self.way.in_step else pieces[0].dtype.itemsize)
-        spans = []
-        for _, shape, dtype in pieces:
-            spans.append(Span(at, shape, dtype, len(messages)))
-            at += bytes_of(shape, dtype)
-        regions = [piece.region for piece in pieces if piece.region is not None]
-        has_terms = len(regions) < len(pieces)
-        messages.append(Message(peer, start, at - start, [] if has_terms else regions))
-        return spans
 
 
 def region(array: int, start: Point, shape: Shape) -> Region:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import abort, environment
 from .communicators import Communicators
+from .process import abort, environment
 from .tasks import Engine
 from .watch import Line, Watch
 

@@ -9,10 +9,10 @@ import threading
 import time
 from typing import Any
 
-from . import hooks
-from .abort import abort, shared_world, tell
-from .forks import end_without_mpi
 from .job import Job
+from .process import hooks
+from .process.abort import abort, shared_world, tell
+from .process.forks import end_without_mpi
 
 _GRACE = 3.0  # seconds that a failing rank gives the others to exit as well
 _GRACE_TO_RESUME = 120.0  # after status 75, "try again": an abort would cost the job its requeue

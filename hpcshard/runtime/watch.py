@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .abort import abort
+from .process.abort import abort
 from .ranks import name_ranks, to_runs
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from typing import BinaryIO
 from .blocks import Location
 from .contents import Contents
 from .files import CheckpointError, check_regular, reason
-from .hdf5 import Datasets, Hdf5Reader
+from .hdf5.foreign import Datasets, Hdf5Reader
+from .hdf5.native import NativeReader, NativeSink
 from .names import RESERVED
-from .native import NativeReader, NativeSink
 from .npy import NpyReader
 from .reader import Reader
 from .safetensors import IndexReader, SafetensorsReader, SafetensorsSink

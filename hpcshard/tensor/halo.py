@@ -15,7 +15,7 @@ from ..layout.layout import Layout, pending_op
 from ..layout.placements import Shard, format_placements, resolved
 from ..layout.values import Shape, as_int
 from ..plan.halo import BOUNDARIES, halo_route
-from ..plan.schedule import Leg
+from ..plan.rounds.schedule import Leg
 from ..runtime.channel import channel_among
 from ..runtime.job import current_job
 from ..runtime.tasks import Task

@@ -13,7 +13,7 @@ from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout, layout_of
 from ..layout.placements import format_placements
 from ..plan.reshard_plan import ReshardPlan, as_budget, given_budget, route_of
-from ..plan.schedule import Leg
+from ..plan.rounds.schedule import Leg
 from ..plan.tables import ranks_of
 from ..runtime.channel import Channel, channel_among
 from ..runtime.job import current_job

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..layout.layout import Ints
-from ..plan.lockstep import LARGEST_WHOLE
-from ..plan.schedule import Leg, Policy
-from ..plan.steps import ALL_TO_ALL, COLLECTIVES, MESSAGES, SHARED, Pattern, Route, Stage, Way
-from ..plan.streaming import LARGEST_ROUND, PIECE_BYTES
+from ..plan.rounds.lockstep import LARGEST_WHOLE
+from ..plan.rounds.round import Way
+from ..plan.rounds.schedule import Leg, Policy
+from ..plan.rounds.streaming import LARGEST_ROUND, PIECE_BYTES
+from ..plan.steps import ALL_TO_ALL, COLLECTIVES, MESSAGES, SHARED, Pattern, Route, Stage
 
 AUTO = "auto"
 PREFERENCES = AUTO, COLLECTIVES, SHARED, MESSAGES

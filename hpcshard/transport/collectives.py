@@ -6,8 +6,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..device.seam import Array, Place, Worker
-from ..plan.lockstep import LARGEST_WHOLE
-from ..plan.steps import ALL_GATHER, ALL_TO_ALL, BROADCAST, Message, Pattern, Round
+from ..plan.rounds.lockstep import LARGEST_WHOLE
+from ..plan.rounds.round import Message, Round
+from ..plan.steps import ALL_GATHER, ALL_TO_ALL, BROADCAST, Pattern
 from ..runtime.channel import Channel
 from ..runtime.job import current_job
 from ..runtime.watch import InCollective

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..device.seam import Array, Place
-from ..plan.steps import Message
+from ..plan.rounds.round import Message
 from .seam import Delivery, Transport, run_in_array
 
 

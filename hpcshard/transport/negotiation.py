@@ -13,8 +13,8 @@ import numpy as np
 
 from ..device.host import HOST
 from ..device.seam import Array, Worker
-from ..plan.coalescing import coalesced
-from ..plan.schedule import Leg, Schedule, schedule_of
+from ..plan.rounds.coalescing import coalesced
+from ..plan.rounds.schedule import Leg, Schedule, schedule_of
 from ..plan.steps import COLLECTIVES, SHARED
 from ..runtime.agreement import poll
 from ..runtime.channel import Channel

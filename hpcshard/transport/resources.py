@@ -5,8 +5,8 @@ import os
 import numpy as np
 
 from ..plan.steps import SHARED
-from ..runtime import environment
 from ..runtime.job import Job
+from ..runtime.process import environment
 from ..runtime.ranks import name_ranks, to_runs
 from .choice import AUTO, PREFERENCES
 from .gpu_outboxes import GpuOutboxes

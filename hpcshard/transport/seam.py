@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..device.seam import Array, Place, Worker
-from ..plan.steps import Message, Round
+from ..plan.rounds.round import Message, Round
 from ..runtime.channel import Channel
 from ..runtime.tasks import Steps
 from ..runtime.watch import NOTHING, Waiting

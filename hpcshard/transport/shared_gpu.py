@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..device.seam import Array, Place, Worker
-from ..plan.steps import Message
+from ..plan.rounds.round import Message
 from ..runtime.channel import Channel
 from ..runtime.tasks import Steps
 from ..runtime.watch import Waiting

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..device.seam import Array, Place, Worker
-from ..plan.steps import Message
+from ..plan.rounds.round import Message
 from ..runtime.channel import Channel
 from ..runtime.job import Job
 from .messages import Messages

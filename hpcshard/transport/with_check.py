@@ -9,7 +9,8 @@ from typing import Any
 
 from ..device.host import HOST
 from ..device.seam import Array
-from ..plan.steps import Copy, Reduce, Region, Round
+from ..plan.rounds.round import Round
+from ..plan.steps import Copy, Reduce, Region
 from ..runtime.agreement import STAMP_BYTES, Mailbox
 
 

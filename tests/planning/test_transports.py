@@ -12,7 +12,7 @@ from test_scale import S0, S1, P, R, grid
 
 from hpcshard import Layout, Shard, plan_reshard
 from hpcshard.plan.reshard_plan import route_of
-from hpcshard.plan.schedule import Leg, schedule_of
+from hpcshard.plan.rounds.schedule import Leg, schedule_of
 from hpcshard.transport.choice import GPU_BUDGET, Choice, Terms
 
 ON_GPU = {"any_on_gpu": True, "all_on_gpu": True}

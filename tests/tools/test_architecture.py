@@ -28,6 +28,10 @@ OWNERS = {"mpi4py": "runtime", "cupy": "device", "cupyx": "device", "h5py": "sto
 DIST_TENSOR = ROOT / "hpcshard" / "tensor" / "dist_tensor.py"
 
 
+def layer_of(path):
+    return path.relative_to(ROOT / "hpcshard").parts[0]
+
+
 def imported_by(path):
     """Walk a module, but for its imports of types, and those of DistTensor's operators."""
     tree = ast.parse(path.read_text())
@@ -37,12 +41,13 @@ def imported_by(path):
 
 def imports():
     """Yield each import as (file, its layer, the layer or library imported)."""
-    for path in (ROOT / "hpcshard").glob("*/*.py"):
+    for path in (ROOT / "hpcshard").glob("*/**/*.py"):
+        depth = len(path.relative_to(ROOT / "hpcshard").parts)
         for node in imported_by(path):
             if isinstance(node, ast.Import):
-                yield from ((path, path.parent.name, a.name.split(".")[0]) for a in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.level != 1 and node.module:
-                yield path, path.parent.name, node.module.split(".")[0]
+                yield from ((path, layer_of(path), a.name.split(".")[0]) for a in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not 0 < node.level < depth:
+                yield path, layer_of(path), node.module.split(".")[0]
 
 
 def test_a_layer_imports_only_those_before_it():
@@ -69,7 +74,7 @@ def test_every_public_name_is_documented():
 
 def test_no_modules_import_each_other_in_a_circle():
     needs = {}
-    for path in (ROOT / "hpcshard").glob("*/*.py"):
+    for path in (ROOT / "hpcshard").glob("*/**/*.py"):
         needs[path] = set()
         for node in imported_by(path):
             if isinstance(node, ast.ImportFrom) and node.level:

@@ -25,7 +25,7 @@ def test_the_examples_run(page, tmp_path):
 
 
 def test_the_examples_in_docstrings():
-    paths = [path for path in ROOT.glob("hpcshard/*/*.py") if ">>> " in path.read_text()]
+    paths = [path for path in ROOT.glob("hpcshard/*/**/*.py") if ">>> " in path.read_text()]
     names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert results and all(attempted and not failed for failed, attempted in results)

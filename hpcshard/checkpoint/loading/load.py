@@ -10,31 +10,31 @@ from typing import Any
 
 import numpy as np
 
-from ..collectives.groups import GroupLike, as_group
-from ..device.host import HOST
-from ..device.seam import Array, Device
-from ..device.selection import device_named
-from ..execute.operation import Ranks, agreed
-from ..execute.tracing import as_one_call
-from ..layout.dist_attr import DistAttr
-from ..layout.layout import Layout, check_dtype
-from ..layout.mesh import ProcessMesh
-from ..layout.values import Shape
-from ..plan.description import format_bytes
-from ..storage.contents import STRINGS, ArrayEntry, ContainerEntry, Entry, Info, Keys, ValueEntry
-from ..storage.files import CheckpointError, as_path
-from ..storage.formats import open_reader, reader_from_text, reader_to_text, reading
-from ..storage.hdf5 import Hdf5Reader, has_parallel_hdf5
-from ..storage.progress import progress_bar
-from ..tensor.dist_tensor import DistTensor
-from .background import finish_background_work
-from .merging import Merger
-from .ranks import FileRanks, check_driver
+from ...collectives.groups import GroupLike, as_group
+from ...device.host import HOST
+from ...device.seam import Array, Device
+from ...device.selection import device_named
+from ...execute.operation import Ranks, agreed
+from ...execute.tracing import as_one_call
+from ...layout.dist_attr import DistAttr
+from ...layout.layout import Layout, check_dtype
+from ...layout.mesh import ProcessMesh
+from ...layout.values import Shape
+from ...plan.description import format_bytes
+from ...storage.contents import STRINGS, ArrayEntry, ContainerEntry, Entry, Info, Keys, ValueEntry
+from ...storage.files import CheckpointError, as_path
+from ...storage.formats import open_reader, reader_from_text, reader_to_text, reading
+from ...storage.hdf5.foreign import Hdf5Reader, has_parallel_hdf5
+from ...storage.progress import progress_bar
+from ...tensor.dist_tensor import DistTensor
+from ..background import finish_background_work
+from ..merging import Merger
+from ..ranks import FileRanks, check_driver
+from ..state import assemble, value_of
+from ..transfer import read_portion
+from ..waves import Part, Selection
 from .rules import Placer, Selector, as_patterns, asked_among, chosen, replanned, shape_of
-from .state import assemble, value_of
 from .ties import read_tied
-from .transfer import read_portion
-from .waves import Part, Selection
 
 _MOST_SKIPPED_SHOWN = 20
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..layout.values import Shape
+from ...layout.values import Shape
 from .library import h5py
 
 NOT_A_COORDINATE = "_nc4_non_coord_"

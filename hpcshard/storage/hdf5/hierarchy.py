@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..layout.dtypes import DTYPES, EXTENDED, as_bits, as_dtype, is_supported
-from ..layout.values import Shape, as_shape
-from ..plan.boxes import block_shape
-from .blocks import Location
-from .contents import BLOCK_BYTES, DEEPEST, ArrayEntry, ContainerEntry, Contents, Keys, array_entry
+from ...layout.dtypes import DTYPES, EXTENDED, as_bits, as_dtype, is_supported
+from ...layout.values import Shape, as_shape
+from ...plan.boxes import block_shape
+from ..blocks import Location
+from ..contents import BLOCK_BYTES, DEEPEST, ArrayEntry, ContainerEntry, Contents, Keys, array_entry
+from ..files import CheckpointError
 from .elsewhere import AbsentError, Sources, UnsafeError, follow
-from .files import CheckpointError
 from .library import h5py
 from .netcdf import NOT_A_COORDINATE, Dimensions, fill_value, is_bare_dimension
 

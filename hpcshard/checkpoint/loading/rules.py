@@ -7,16 +7,16 @@ import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..layout.dist_attr import DistAttr
-from ..layout.layout import Layout, layout_of
-from ..layout.mesh import ProcessMesh, as_mesh
-from ..layout.placements import Placement, Replicate, Shard, on_axis
-from ..layout.values import Shape, as_int
-from ..plan.reshard_plan import ReshardPlan
-from ..runtime.caller import warn
-from ..storage.contents import STRINGS, ArrayEntry, ContainerEntry, Contents, Entry, Keys
-from ..storage.names import Finder
-from .waves import Selection, everything
+from ...layout.dist_attr import DistAttr
+from ...layout.layout import Layout, layout_of
+from ...layout.mesh import ProcessMesh, as_mesh
+from ...layout.placements import Placement, Replicate, Shard, on_axis
+from ...layout.values import Shape, as_int
+from ...plan.reshard_plan import ReshardPlan
+from ...runtime.caller import warn
+from ...storage.contents import STRINGS, ArrayEntry, ContainerEntry, Contents, Entry, Keys
+from ...storage.names import Finder
+from ..waves import Selection, everything
 
 
 def as_patterns(keys: str | Iterable[str] | None) -> list[str] | None:

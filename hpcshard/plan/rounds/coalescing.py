@@ -7,8 +7,8 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from .steps import SMALL, Leg, bytes_of
-from .trees import RADIX
+from ..steps import SMALL, Leg, bytes_of
+from ..trees import RADIX
 
 _FEWEST = 8
 _LARGEST_MEMBER = 32 << 10

@@ -8,14 +8,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .blocks import Block, Bytes, blocks_of, raw_dtype
-from .contents import ArrayEntry
+from ..blocks import Block, Bytes, blocks_of, raw_dtype
+from ..contents import ArrayEntry
+from ..files import CheckpointError
+from ..reader import Reader
 from .elsewhere import mapped_boxes
-from .files import CheckpointError
 from .filters import provide_filters
 from .hierarchy import Hierarchy
 from .library import h5py
-from .reader import Reader
 
 _LONGEST_MPIO_NAME = 200  # Open MPI derives longer names from it, and crashes if they overflow
 _WORTH_OPENING = 1 << 20  # bytes; opening a smaller dataset takes longer than reading it

@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import xxhash
 
-from ..device.arrays import copy_into, copy_to, on_host, overlapping_pairs, same_view
-from ..device.host import HOST
-from ..device.seam import Array
-from ..plan.boxes import block_shape
-from ..plan.steps import slices
-from ..storage.blocks import blocks_of
-from ..storage.contents import BLOCK_BYTES, Keys
-from .ranks import FileRanks
-from .waves import Part
+from ...device.arrays import copy_into, copy_to, on_host, overlapping_pairs, same_view
+from ...device.host import HOST
+from ...device.seam import Array
+from ...plan.boxes import block_shape
+from ...plan.steps import slices
+from ...storage.blocks import blocks_of
+from ...storage.contents import BLOCK_BYTES, Keys
+from ..ranks import FileRanks
+from ..waves import Part
 
 
 def read_tied(

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
-from ..layout.values import Shape
-from .boxes import Point, run_of
-from .steps import (
+from ...layout.values import Shape
+from ..boxes import Point, run_of
+from ..steps import (
     ALIGN,
     ALL_GATHER,
     LONG,
@@ -21,17 +21,15 @@ from .steps import (
     Incoming,
     Outgoing,
     Patch,
-    Piece,
     Reduce,
     Region,
-    Round,
     Span,
     Stage,
-    Way,
     bundle_limit,
     region_at,
     weight_of,
 )
+from .round import Piece, Round, Way
 from .streaming import order_of_arrival
 
 Bound = tuple[Stage, list[int]]

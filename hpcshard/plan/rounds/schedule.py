@@ -14,24 +14,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..layout.dtypes import DType
-from ..layout.values import Shape
-from .lockstep import Bound, InStep
-from .steps import (
+from ...layout.dtypes import DType
+from ...layout.values import Shape
+from ..steps import (
     ALIGN,
     Copy,
     EndToEnd,
     LocalSteps,
-    Round,
     Span,
     Stage,
-    Way,
     aligned,
     bundle_limit,
     bytes_of,
     weight_of,
 )
-from .steps import Leg as Leg
+from ..steps import Leg as Leg
+from .lockstep import Bound, InStep
+from .round import Round, Way
 from .streaming import Stream
 
 DEFAULT_BUDGET = 64 << 20

@@ -9,15 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from ..device.arrays import as_array
-from ..plan.reshard_plan import ReshardPlan
-from ..runtime.caller import warn
-from ..storage.contents import DEEPEST, STRINGS, ArrayEntry, ContainerEntry, Entry, Keys, ValueEntry
-from ..storage.names import plain, shown
-from ..tensor.dist_tensor import DistTensor
+from ...device.arrays import as_array
+from ...plan.reshard_plan import ReshardPlan
+from ...runtime.caller import warn
+from ...storage.contents import (
+    DEEPEST,
+    STRINGS,
+    ArrayEntry,
+    ContainerEntry,
+    Entry,
+    Keys,
+    ValueEntry,
+)
+from ...storage.names import plain, shown
+from ...tensor.dist_tensor import DistTensor
+from ..state import PerRank, as_key, fields_of, has_data, value_of, walk
 from .load import Loading
 from .rules import Selector, as_patterns, asked_among, shape_of
-from .state import PerRank, as_key, fields_of, has_data, value_of, walk
 
 
 class Match:

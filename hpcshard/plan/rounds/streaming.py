@@ -10,28 +10,26 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from ..layout.dtypes import DType, accumulator
-from ..layout.values import Shape
-from .boxes import block_shape, blocks
-from .steps import (
+from ...layout.dtypes import DType, accumulator
+from ...layout.values import Shape
+from ..boxes import block_shape, blocks
+from ..steps import (
     LONG,
     Copy,
     Incoming,
     Name,
     Outgoing,
     Patch,
-    Piece,
     Reduce,
     Reduction,
     Region,
-    Round,
     Span,
     Stage,
-    Way,
     bytes_of,
     region,
     region_at,
 )
+from .round import Piece, Round, Way
 
 PIECE_BYTES = 1 << 20
 LARGEST_ROUND = 1 << 28

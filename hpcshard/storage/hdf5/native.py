@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
-from ..layout.layout import Ints
-from ..plan.reshard_plan import ReshardPlan, plan_from, route_of
-from ..plan.tables import ranks_of
-from .blocks import Block, Bytes, Location, raw_dtype
-from .contents import ArrayEntry, Contents, ValueEntry, dataset_attributes
-from .files import CheckpointError, write_all
+from ...layout.layout import Ints
+from ...plan.reshard_plan import ReshardPlan, plan_from, route_of
+from ...plan.tables import ranks_of
+from ..blocks import Block, Bytes, Location, raw_dtype
+from ..contents import ArrayEntry, Contents, ValueEntry, dataset_attributes
+from ..files import CheckpointError, write_all
+from ..names import RESERVED
+from ..reader import CHANGED
+from ..sink import Pieces, Sink
 from .filters import plugin_filters, provide_filters
-from .hdf5 import Datasets, Hdf5Reader
+from .foreign import Datasets, Hdf5Reader
 from .library import h5py
-from .names import RESERVED
-from .reader import CHANGED
-from .sink import Pieces, Sink
 
 VERSION = 1
 

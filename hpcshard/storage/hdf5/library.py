@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from ..runtime.hooks import AfterExitHandlers, python_is_exiting
+from ...runtime.process.hooks import AfterExitHandlers, python_is_exiting
 
 
 class _LazyH5py:

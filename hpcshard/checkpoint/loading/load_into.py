@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..collectives.groups import GroupLike
-from ..storage.files import CheckpointError
+from ...collectives.groups import GroupLike
+from ...storage.files import CheckpointError
 from .load import Loading
 from .matching import Match
 

@@ -1,0 +1,1 @@
+"""Loading a file as a new state, or into one that exists."""

@@ -1,0 +1,1 @@
+"""This process: its environment, its MPI library, and how it ends."""
