@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import functools
 import io
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from ..layout.dtypes import UFUNCS, DType, accumulator
 from ..layout.values import Shape
 from ..plan.rounds.schedule import Schedule
 from ..plan.steps import EndToEnd, Fill, Reduce, Reduction, Region, Span, Work
-from .seam import Array, Buffers, Place
+from .seam import Array, Buffers, Place, PlainArrays
 
 _FEW_ELEMENTS = 2048
 _SHORT_ROW = 128  # bytes
@@ -79,7 +78,8 @@ class Host:
         return array if array.flags.c_contiguous and array.dtype.isnative else None
 
     def do(self, work: Work, arrays: Sequence[Array], places: Sequence[Place] = ()) -> None:
-        if type(work) is EndToEnd and _copied_as_bytes(work, arrays, places):
+        if type(work) is EndToEnd and type(arrays) is PlainArrays:
+            _copy_as_bytes(work, arrays)
             return
         op: Any
         for op in work:  # without a call for each operand, which small boxes would feel
@@ -146,19 +146,15 @@ class Host:
             _QUIET.copy().run(_accumulate, target, terms, ufunc, wide, reduction.divisor)
 
 
-def _copied_as_bytes(work: EndToEnd, arrays: Sequence[Array], places: Any) -> bool:
-    """Copy small arrays in a third of NumPy's time, if they are contiguous and in native order."""
-    members, run = list(map(arrays.__getitem__, work.numbers)), places[0][0].data[work.run]
-    if list(map(operator.attrgetter("dtype"), members)) != work.dtypes:
-        return False
-    try:
-        if work.inward:
-            run[:] = b"".join(members)
-        else:
-            list(map(io.BytesIO(run).readinto, members))
-    except TypeError:  # one is not contiguous
-        return False
-    return True
+def _copy_as_bytes(work: EndToEnd, arrays: PlainArrays) -> None:
+    """Join or part small arrays in a third of the time that NumPy takes."""
+    members = work.pick(arrays)
+    if work.inward:
+        joined = arrays.joined[work.flat] = io.BytesIO(b"".join(members))
+        arrays[work.flat] = np.frombuffer(joined.getbuffer(), arrays[work.flat].dtype)
+    else:
+        arrays[work.flat] = None
+        list(map(arrays.joined.pop(work.flat).readinto, members))
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from io import BytesIO
 from typing import Any, Protocol
 
 from ..layout.dtypes import DType
@@ -19,6 +20,15 @@ Place = tuple[Array, int] | None
 
 None if MPI reads or writes the call's array itself, so that there is nothing to copy.
 """
+
+
+class PlainArrays(list[Array]):
+    """A call's arrays, known to be contiguous host arrays in native byte order: rows of bytes."""
+
+    def __init__(self, arrays: Iterable[Array]) -> None:
+        super().__init__(arrays)
+        self.joined: dict[int, BytesIO] = {}
+        """The memory of the scratch arrays in which some of them lie end to end, by number."""
 
 
 class Device(Protocol):

@@ -137,7 +137,7 @@ class Call(Procedure):
                         arrangement = negotiator.without_asking(worker)
                     else:
                         arrangement = yield from negotiator.arrange(flags, worker, held)
-                    if len(arrangement.schedule.rounds) > done:
+                    if arrangement.schedule.rounds.count > done:
                         yield from Executor(arrangement, arrays, channel, worker, tally).run(done)
                     if async_op:
                         yield from settle(worker)

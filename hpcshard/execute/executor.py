@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from ..device.seam import Array, Worker
+from ..device.seam import Array, PlainArrays, Worker
 from ..runtime.channel import Channel
 from ..runtime.tasks import Steps
 from ..runtime.watch import NOTHING
@@ -30,7 +30,8 @@ class Executor:
         self._arrays = arrays
         if schedule.scratch:
             scratch = [worker.view(self._buffers.scratch, span) for span in schedule.scratch]
-            self._arrays = [*arrays[: schedule.arrays], *scratch]
+            together = [*arrays[: schedule.arrays], *scratch]
+            self._arrays = PlainArrays(together) if type(arrays) is PlainArrays else together
 
     def run(self, first: int = 0) -> Steps[None]:
         """Run the rounds from number ``first`` on."""

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -18,7 +19,8 @@ from .symbols import Symbol, has_symbols, recording_of
 T = TypeVar("T")
 
 
-class Operation(NamedTuple):
+@dataclass(slots=True)
+class Operation:
     """A communicating call whose arguments this rank has checked."""
 
     call: Procedure | None
@@ -78,19 +80,22 @@ def submit(
     Returns its result, or with ``async_op`` a Task that gives it.
     """
     try:
-        call, arrays, result, _, guard = operation = build(*args)
-        is_recorded = Symbol in map(type, arrays)
-        if guard and not is_recorded:
-            arrays = guard(list(arrays))
+        operation = build(*args)
+        arrays, is_recorded = operation.arrays, False
+        for array in arrays:
+            if type(array) is Symbol:
+                is_recorded = True
+        if operation.guard and not is_recorded:
+            arrays = operation.guard(list(arrays))
     except Exception as error:
         if has_symbols(args):  # recording needs no other rank
             raise
         return ranks.recover(name, error, async_op, functools.partial(build, *args))
     if is_recorded:
         recording_of(arrays).operations.append((name, ranks, operation))
-    elif call is not None:
-        return call.run(arrays, result, async_op)
-    return Task(result) if async_op else result
+    elif operation.call is not None:
+        return operation.call.run(arrays, operation.result, async_op)
+    return Task(operation.result) if async_op else operation.result
 
 
 def agreed(name: str, ranks: Ranks, prepare: Callable[[], tuple[T, Facts]]) -> T:

@@ -66,6 +66,7 @@ class ReshardPlan:
         self._ranks_per_node = ranks_per_node
         self._key = src, dst, self._dtype, self._budget, ranks_per_node
         self._hash = hash(self._key)
+        self._prepared: Any = None  # by the job that runs it
 
     @property
     def src(self) -> Layout:

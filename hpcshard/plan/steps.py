@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from operator import add
+from operator import add, itemgetter
 from typing import Any, NamedTuple, Protocol
 
 from ..layout.dtypes import DType, accumulator
@@ -226,13 +226,14 @@ class Work(list[Copy | Fill | Reduce]):
 
 
 class EndToEnd(Work):
-    """Copies of whole arrays to or from one run of the scratch buffer, which is message 0."""
+    """Copies of whole arrays to or from scratch array ``flat``. Its buffer is message 0."""
 
-    def __init__(self, numbers: Sequence[int], spans: Sequence[Span], inward: bool) -> None:
+    def __init__(
+        self, numbers: Sequence[int], spans: Sequence[Span], flat: int, inward: bool
+    ) -> None:
         wholes = [Region(number, (...,)) for number in numbers]
         super().__init__(map(Copy, spans, wholes) if inward else map(Copy, wholes, spans))
-        self.numbers, self.inward, self.dtypes = numbers, inward, [span.dtype for span in spans]
-        self.run = slice(spans[0].offset, spans[-1].offset + bytes_of(*spans[-1][1:3]))
+        self.flat, self.inward, self.pick = flat, inward, picker(numbers)
 
 
 def region(array: int, start: Point, shape: Shape) -> Region:
@@ -250,6 +251,11 @@ def region_at(patch: Patch, arrays: Sequence[int], shape: Shape, at: Point | Non
 def slices(start: Point, shape: Shape) -> tuple[Any, ...]:
     """Return the index of a box. That of a 0-d array is ``...``, so as to get a view."""
     return tuple([slice(at, at + n) for at, n in zip(start, shape, strict=True)]) or (...,)
+
+
+def picker(numbers: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Return the quickest way to take some items from a list."""
+    return itemgetter(*numbers) if len(numbers) > 1 else lambda items: [items[k] for k in numbers]
 
 
 def bytes_of(shape: Shape, dtype: DType) -> int:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..device.seam import Array
+from ..device.seam import Array, PlainArrays
 from ..execute.call import Call
 from ..execute.operation import Operation, Ranks
 from ..execute.symbols import Symbol
 from ..layout.placements import format_placements
+from ..plan.steps import picker
 
 
 class Recorded(NamedTuple):
@@ -66,7 +67,7 @@ class Batch:
         calls: list[Any] = [entry.operation.call for entry in entries]
         self.call = _merged(entries, calls) if isinstance(calls[0], Call) else calls[0]
         self.ranks = Ranks(self.call.channel) if isinstance(calls[0], Call) else entries[0].ranks
-        self._numbers = [symbol.number for entry in entries for symbol in entry.operands]
+        self._pick = picker([symbol.number for entry in entries for symbol in entry.operands])
         self._special: list[tuple[slice, Recorded]] = []
         first = 0
         for entry in entries:
@@ -74,9 +75,9 @@ class Batch:
                 self._special.append((slice(first, first + len(entry.operands)), entry))
             first += len(entry.operands)
 
-    def arrays(self, values: Sequence[Array]) -> list[Array]:
-        """Pick the call's arrays from a run's values."""
-        arrays = list(map(values.__getitem__, self._numbers))
+    def arrays(self, values: Sequence[Array], plain: bool) -> list[Array]:
+        """Pick the call's arrays from a run's values, which may all be `PlainArrays`."""
+        arrays = (PlainArrays if plain else list)(self._pick(values))
         for part, entry in self._special:
             pairs = zip(arrays[part], entry.operands, strict=True)
             own = [array[None] if symbol.stacked else array for array, symbol in pairs]

@@ -24,6 +24,8 @@ class Inputs:
         self._watched: list[weakref.ref[Array]] = []
         self.aliases: list[tuple[int, int]] = []
         """The pairs of inputs that share memory, as of the last call of `arrays`."""
+        self.plain = False
+        """Whether all were then contiguous host arrays in native byte order."""
 
     def arrays(self, feeds: Mapping[str, Any]) -> list[Array | None]:
         """Return the local array of each input."""
@@ -56,9 +58,14 @@ class Inputs:
             values[symbol.number] = array
         owners = {id(v) for v in values if type(v) is np.ndarray and v.base is None}
         self.aliases = [] if len(owners) == len(values) else overlapping_pairs(values)
+        self.plain = all(value is None or _is_plain(value) for value in values)
         # Another array may get the id of one that is gone.
         passed = self._passed = list(map(id, values))
         self._watched = [weakref.ref(v, lambda _: passed.clear()) for v in values if v is not None]
+
+
+def _is_plain(array: Array) -> bool:
+    return isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype.isnative
 
 
 def _local_of(value: Any, symbol: Symbol) -> Array | None:

@@ -69,7 +69,7 @@ class Program:
         run = _Run()
         try:
             run.values = self._checker.arrays(feeds) + [None] * self._recording.created
-            run.aliases = self._checker.aliases
+            run.aliases, run.plain = self._checker.aliases, self._checker.plain
         except (TypeError, ValueError) as error:
             run.fail(error)
         for batch in self._batches:
@@ -118,6 +118,7 @@ class _Run:
     def __init__(self) -> None:
         self.values: list[Array | None] = []
         self.aliases: list[tuple[int, int]] = []
+        self.plain = False
         self._pending: list[tuple[Recorded, Task[Any]]] = []
         self._cause: Exception | None = None
         self._verdict: Exception | None = None
@@ -166,7 +167,7 @@ class _Run:
             if shape is not None and self.values[made.number] is None:
                 device = device_named(None) if given is None else device_of(given)
                 self.values[made.number] = device.empty(shape, made.dtype)
-        return batch.arrays(self.values)
+        return batch.arrays(self.values, self.plain)
 
     def _wait(self, pending: Sequence[tuple[Recorded, Task[Any]]]) -> None:
         for item in pending:

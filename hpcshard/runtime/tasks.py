@@ -120,8 +120,7 @@ class Engine:
 
     def run(self, name: str, line: Line, steps: Steps[T]) -> T:
         """Start a call and wait for it."""
-        self._watch.refuse_in_child()
-        if not self.queues:  # a short call with nothing else under way needs no Task
+        if not self.queues and not self._watch.forked:  # then a short call needs no Task
             try:
                 for _ in range(_POLLS_BEFORE_YIELD):
                     next(steps)

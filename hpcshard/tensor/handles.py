@@ -96,11 +96,12 @@ def _learn_and_run(
             for key, (shape, placements, dtype) in json.loads(offer).items():
                 if key in tensors and not is_known(x := tensors[key]):
                     learn(x, Layout(shape, x.mesh, parse_placements(placements)), DTYPES[dtype])
-        call, arrays, result, *_ = build()
+        operation = build()
     except Exception as error:
         yield from object_to(channel, name, error)
+    call, arrays = operation.call, operation.arrays
     assert call is not None
-    return (yield from call.steps(arrays, result, worker_for(arrays), True))
+    return (yield from call.steps(arrays, operation.result, worker_for(arrays), True))
 
 
 def _bystanders_result(x: DistTensor | None, target: Any, placements: Any) -> DistTensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..device.arrays import as_array, overlap
+from ..device.seam import Array
 from ..device.selection import device_named, device_of
 from ..execute.call import Call
 from ..execute.operation import Operation
@@ -33,21 +34,18 @@ def reshard_operation(
     max_buffer_bytes: int | None = None,
 ) -> Operation:
     """Check this rank's arguments, and make its result."""
-    is_recorded = type(x) is Symbol or type(out) is Symbol
-    if is_recorded and (type(x) is not Symbol or device is not None):
+    if type(x) is not Symbol and type(out) is not Symbol:
+        prepared = prepared_plan(plan_for(x, mesh, placements, max_buffer_bytes))
+        arrays, result = prepared.operands(x, out, device)
+        return Operation(prepared.call(name), arrays, result)
+    if type(x) is not Symbol or device is not None:
         raise TypeError("a recorded reshard takes a Program's value as x, and no device")
     plan = plan_for(x, mesh, placements, max_buffer_bytes)
-    prepared = prepared_plan(plan, given_budget(plan))
-    if not is_recorded:
-        result = prepared.result(x, out, device)
-        return Operation(
-            prepared.call(name), (None if x is None else x.local, result.local), result
-        )
     if out is None:
         out = new_symbol(x.recording, plan.dst, plan.dtype)
     elif type(out) is Symbol and ((out.layout, out.dtype) != (plan.dst, plan.dtype) or out is x):
         raise ValueError(f"out is {out!r}, but it must be another {plan.dtype} {plan.dst}")
-    return Operation(prepared.call(name), (x, out), out, written=[1])
+    return Operation(prepared_plan(plan).call(name), (x, out), out, written=[1])
 
 
 class PreparedPlan:
@@ -61,14 +59,15 @@ class PreparedPlan:
         self.call = functools.cache(lambda name: _call(name, self._channel, [("", plan)]))
         """Gives the call under an operation's name; None on a rank that takes no part."""
 
-    def result(self, x: DistTensor | None, out: Any, device: str | None) -> DistTensor:
-        """Check ``out``, or make a new tensor."""
+    def operands(self, x: Any, out: Any, device: str | None) -> tuple[Sequence[Array], DistTensor]:
+        """Return the local input and output, and the result: ``out``, or a new tensor."""
+        source = None if x is None else x.local
         if x is None and self._holds:
             raise TypeError("x is None, but this rank is in the plan's source mesh")
         if out is None:
             target = home_of(x) if device is None and x is not None else device_named(device)
             local = None if self._shape is None else target.empty(self._shape, self._dtype)
-            return DistTensor(local, self._dst, self._dtype, target)
+            return (source, local), DistTensor(local, self._dst, self._dtype, target)
         result = out if type(out) is DistTensor else self._wrap(out)
         fits = lies_as(result, self._dst, self._dtype)
         if not fits and (self._shape is not None or is_known(result)):
@@ -80,9 +79,9 @@ class PreparedPlan:
             raise ValueError(f"out is on {result.device}, but device is {device!r}")
         if (local := result.local) is not None:
             as_array(local, "out", writable=True)
-            if x is not None and self._holds and overlap(x.local, local):
+            if self._holds and overlap(source, local):
                 raise ValueError("out shares memory with x, but resharding does not work in place")
-        return result
+        return (source, local), result
 
     def _wrap(self, out: Any) -> DistTensor:
         array, dtype = as_array(out, "out")
@@ -91,15 +90,23 @@ class PreparedPlan:
         return DistTensor(array, self._dst, dtype, device_of(array))
 
 
+def prepared_plan(plan: ReshardPlan) -> PreparedPlan:
+    """Prepare a plan, unless it or an equal one has been prepared."""
+    prepared: PreparedPlan | None = plan._prepared
+    if prepared is None:
+        prepared = plan._prepared = _remembered_preparation(plan, given_budget(plan))
+    return prepared
+
+
 @functools.lru_cache(maxsize=512)
-def prepared_plan(plan: ReshardPlan, budget: int | None) -> PreparedPlan:
-    """Prepare a plan. ``budget`` tells apart equal plans of which only one has the default."""
+def _remembered_preparation(plan: ReshardPlan, budget: int | None) -> PreparedPlan:
+    """``budget`` tells apart equal plans of which only one has the default."""
     return PreparedPlan(plan)
 
 
 @functools.lru_cache(maxsize=32)
 def call_for_many(plans: NamedPlans, budgets: tuple[int | None, ...]) -> Call | None:
-    """Prepare one call for several plans, in the way of `prepared_plan`."""
+    """Prepare one call for several plans, in the way of `_remembered_preparation`."""
     return _call("reshard_many", channel_among(ranks_of_all(plans)), plans)
 
 
@@ -121,7 +128,7 @@ def plan_for(x: Any, mesh: Any, placements: Any, budget: int | None) -> ReshardP
         return _remembered_plan(source.layout, dst, source.dtype, budget)
     if placements is not None or (budget is not None and budget != mesh.max_buffer_bytes):
         raise TypeError("a plan has its own placements and max_buffer_bytes")
-    if x is None:
+    if x is None or (type(x) is DistTensor and lies_as(x, mesh._src, mesh._dtype)):
         return mesh
     if type(x) is Symbol:
         fits = (x.layout, x.dtype) == (mesh.src, mesh.dtype)

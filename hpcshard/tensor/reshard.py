@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from ..device.arrays import overlapping_pairs
 from ..device.seam import Array
-from ..execute.operation import Operation, submit, together
+from ..execute.operation import Operation, Ranks, submit, together
 from ..execute.symbols import Symbol, has_symbols
 from ..layout.dist_attr import DistAttr
 from ..layout.layout import Layout, Placements
@@ -21,6 +21,17 @@ from .preparation import call_for_many, plan_for, prepared_plan, reshard_operati
 
 K = TypeVar("K")
 Target = ProcessMesh | DistAttr | ReshardPlan | Layout
+
+
+class _OneTensor(Ranks):
+    """The ranks of a `reshard_operation`, which are worked out only if it fails."""
+
+    def recover(self, name: str, error: Exception, async_op: bool, build: Any) -> Any:
+        _, x, mesh, placements, *_ = build.args
+        return ReshardRanks({ALONE: (x, mesh, placements)}).recover(name, error, async_op, build)
+
+
+_ONE_TENSOR = _OneTensor([])
 
 
 def reshard(
@@ -49,15 +60,17 @@ def reshard(
     Returns:
         A new `DistTensor`, or ``out``.
     """
-    ranks = ReshardRanks({ALONE: (x, mesh, placements)})
-    arguments = "reshard", x, mesh, placements, out, device, max_buffer_bytes
-    return submit("reshard", ranks, async_op, reshard_operation, *arguments)
+    name, build, budget = "reshard", reshard_operation, max_buffer_bytes
+    return submit(
+        name, _ONE_TENSOR, async_op, build, name, x, mesh, placements, out, device, budget
+    )
 
 
 def move(name: str, x: DistTensor, mesh: ProcessMesh, placements: Placements | None) -> DistTensor:
     """Reshard on behalf of another operation, whose name errors then carry."""
-    ranks = ReshardRanks({ALONE: (x, mesh, placements)})
-    moved: DistTensor = submit(name, ranks, False, reshard_operation, name, x, mesh, placements)
+    moved: DistTensor = submit(
+        name, _ONE_TENSOR, False, reshard_operation, name, x, mesh, placements
+    )
     return moved
 
 
@@ -93,11 +106,11 @@ def reshard_many(
             )
         keys = sorted(tensors, key=repr)
         plans = [plan_for(tensors[key], *pairs[key], max_buffer_bytes) for key in keys]
-        results, arrays, budgets = dict.fromkeys(tensors), [], tuple(map(given_budget, plans))
-        for key, plan, budget in zip(keys, plans, budgets, strict=True):
-            x = tensors[key]
-            y = results[key] = prepared_plan(plan, budget).result(x, outs.get(key), device)
-            arrays += [None if x is None else x.local, y.local]
+        results, budgets = dict.fromkeys(tensors), tuple(map(given_budget, plans))
+        arrays: list[Array] = []
+        for key, plan in zip(keys, plans, strict=True):
+            pair, results[key] = prepared_plan(plan).operands(tensors[key], outs.get(key), device)
+            arrays += pair
         if outs and any(a % 2 or b % 2 for a, b in overlapping_pairs(arrays)):
             raise ValueError("a tensor in out shares memory with another tensor of the call")
         named = tuple(zip(map(label, keys), plans, strict=True))

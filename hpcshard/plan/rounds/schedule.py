@@ -48,14 +48,14 @@ class Rounds:
     def __init__(self, most_boxes: int) -> None:
         self.buffer_bytes = self.outbox_bytes = 0
         """The most that any round needs."""
-        self._room, self._count = most_boxes, 0
+        self._room, self.count = most_boxes, 0
         self._parts: list[Iterable[Round]] = []
 
     def add(self, part: Iterable[Round]) -> None:
         """Append rounds that can be gone through again."""
         kept: list[Round] | None = []
         for now in part:
-            self._count += 1
+            self.count += 1
             self._room -= 1 + len(now.before) + len(now.meanwhile) + len(now.afterwards)
             self.outbox_bytes = max(self.outbox_bytes, now.outbox_bytes)
             if not (now.way.in_step and now.way.whole):
@@ -70,7 +70,7 @@ class Rounds:
         return itertools.chain.from_iterable(self._parts)
 
     def __len__(self) -> int:
-        return self._count
+        return self.count
 
 
 @dataclass(frozen=True)
@@ -211,11 +211,14 @@ class _Builder:
         sizes = [bytes_of(how.shape, dtype) for how in leg.joined]
         starts = itertools.accumulate(sizes, initial=self._scratch_used)
         spans = [Span(at, how.shape, dtype) for at, how in zip(starts, leg.joined, strict=False)]
+        flat = self._scratch_for_the_bundle((sum(sizes) // dtype.itemsize,), dtype)
         if self._rank in mesh:
-            self.rounds.add([Round(Way(), True, meanwhile=EndToEnd(leg.arrays[::2], spans, True))])
-            parting.append(Round(Way(), True, meanwhile=EndToEnd(leg.arrays[1::2], spans, False)))
+            inward = EndToEnd(leg.arrays[::2], spans, flat, inward=True)
+            outward = EndToEnd(leg.arrays[1::2], spans, flat, inward=False)
+            self.rounds.add([Round(Way(), barrier=True, meanwhile=inward)])
+            parting.append(Round(Way(), barrier=True, meanwhile=outward))
         self._at_start = False
-        return self._scratch_for_the_bundle((sum(sizes) // dtype.itemsize,), dtype)
+        return flat
 
     def _scratch_for_the_bundle(self, shape: Shape, dtype: DType) -> int:
         number = self._scratch_for_a_stage(shape, dtype)
