@@ -128,7 +128,7 @@ def plan_for(x: Any, mesh: Any, placements: Any, budget: int | None) -> ReshardP
         return _remembered_plan(source.layout, dst, source.dtype, budget)
     if placements is not None or (budget is not None and budget != mesh.max_buffer_bytes):
         raise TypeError("a plan has its own placements and max_buffer_bytes")
-    if x is None or (type(x) is DistTensor and lies_as(x, mesh._src, mesh._dtype)):
+    if x is None or (type(x) is DistTensor and lies_as(x, mesh._src, mesh.dtype)):
         return mesh
     if type(x) is Symbol:
         fits = (x.layout, x.dtype) == (mesh.src, mesh.dtype)

@@ -65,7 +65,7 @@ def test_a_failure_before_the_first_call(failure, message):
 
 def test_a_failure_before_mpi_starts_is_not_waited_for_in_silence():
     text = f"""
-        hs.runtime.watchdog.PATIENCE = 0.1
+        hs.runtime.process.watchdog.PATIENCE = 0.1
         if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "1": sys.exit(3)
         {WAIT}
     """
