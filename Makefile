@@ -29,6 +29,8 @@ export OMPI_MCA_rmaps_base_oversubscribe = 1
 export PRTE_MCA_rmaps_default_mapping_policy = :oversubscribe
 # Ranks that share cores need one BLAS thread each.
 export OMP_NUM_THREADS ?= 1
+# Otherwise every rank of every job that a test starts compiles the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help run test test-quick test-planning test-tools test-ranks test-standin test-transports \
 	test-nodes test-peers test-cupy test-mpio test-slow test-slurm test-gpu \
