@@ -7,6 +7,7 @@ from mpi4py import MPI
 
 import hpcshard as hs
 from hpcshard.device.selection import device_named
+from hpcshard.layout.dtypes import as_bits
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -39,7 +40,7 @@ def get(array, dtype=None):
     """Return an array on the host."""
     if array is None or isinstance(array, np.ndarray):
         return array
-    return array.get().view(dtype or array.dtype)
+    return array.view(as_bits(array.dtype)).get().view(dtype or array.dtype)
 
 
 def tensor(local, layout, dtype):

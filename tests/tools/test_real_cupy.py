@@ -82,7 +82,7 @@ def test_every_name_in_the_source_exists():
                     used.setdefault(name, set()).update(
                         k.arg for k in getattr(node, "keywords", ()) if k.arg
                     )
-    assert {"cupyx.empty_pinned", "cupy.from_dlpack", "cupy.matmul"} <= used.keys()
+    assert {"cupy.cuda.PinnedMemory", "cupy.from_dlpack", "cupy.matmul"} <= used.keys()
     for name, keywords in used.items():
         assert keywords - {"out"} <= parameters(resolve(name)), name
 

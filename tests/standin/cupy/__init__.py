@@ -232,7 +232,7 @@ def concatenate(tup, axis=0):
     return _launch(np.concatenate, tup, axis)
 
 
-def matmul(a, b):
+def matmul(a, b, /):
     if a.dtype.kind != "V":
         return _launch(np.matmul, a, b)
     assert a.ndim == b.ndim == 2, "batched products of bfloat16 crash"
