@@ -32,8 +32,8 @@ export OMP_NUM_THREADS ?= 1
 # Otherwise every rank of every job that a test starts compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test test-quick test-planning test-tools test-ranks test-standin test-transports \
-	test-nodes test-peers test-cupy test-mpio test-slow test-slurm test-gpu \
+.PHONY: help run test test-quick test-planning test-tools test-launched test-ranks test-standin \
+	test-transports test-nodes test-peers test-cupy test-mpio test-slow test-slurm test-gpu \
 	parallel-h5py bench bench-gpu lint docs clean
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
@@ -44,7 +44,7 @@ help:
 run: $(VENV)/.base ## Reshard and save on 4 ranks, restore on 3; INPUT=file takes your data
 	@$(RUN) sh jobs/roundtrip.sh "$$INPUT"
 
-test: test-planning test-tools test-ranks test-standin ## The serial tests, then real ranks on the host and on the stand-in for CuPy
+test: test-planning test-tools test-launched test-ranks test-standin ## The serial tests, then real ranks on the host and on the stand-in for CuPy
 
 test-quick: $(VENV)/.extra-test ## The planning tests, and one pass on 3 ranks: about a minute
 	$(RUN) python -m pytest -q tests/planning && $(MPIEXEC) -n 3 $(ON_RANKS)
@@ -53,7 +53,10 @@ test-planning: $(VENV)/.extra-test
 	$(RUN) python -m pytest -q tests/planning
 
 test-tools: $(VENV)/.extra-test
-	$(RUN) python -m pytest -q tests/tools tests/launched
+	$(RUN) python -m pytest -q tests/tools
+
+test-launched: $(VENV)/.extra-test
+	$(RUN) python -m pytest -q tests/launched
 
 test-ranks: $(VENV)/.extra-test
 	$(RUN) echo "3 ranks" && $(MPIEXEC) -n 3 $(ON_RANKS)
