@@ -18,7 +18,7 @@ NO_TRANSPORT = "none"
 open_traces: list[Trace] = []
 """A trace may be opened before the job starts, so they are not the job's."""
 
-_enclosing: dict[Hashable, Tally] = {}
+_enclosing: dict[Tally, Hashable] = {}
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Tally:
         """Add any round that went with the check. Unless more runs follow, enter the call."""
         if with_check:
             self.count(with_check)
-        if self in _enclosing.values():
+        if self in _enclosing:
             return
         carried = +self._carried
         transport = carried.most_common(1)[0][0] if carried else NO_TRANSPORT
@@ -102,15 +102,17 @@ class Tally:
 
 def tally_for(name: str, channel: Channel) -> Tally:
     """Return the account for a run that starts now."""
-    return _enclosing.get(channel.key) or Tally(name)
+    around = [tally for tally, key in _enclosing.copy().items() if key == channel.key]
+    return around[-1] if around else Tally(name)
 
 
 @contextlib.contextmanager
 def as_one_call(name: str, channel: Channel) -> Iterator[None]:
-    """Trace all that moves on a channel within the block as a single call."""
-    tally = _enclosing[channel.key] = Tally(name)
+    """Trace all that moves on a channel within the block as a single call. Blocks may nest."""
+    tally = Tally(name)
+    _enclosing[tally] = channel.key
     try:
         yield
     finally:
-        del _enclosing[channel.key]
+        del _enclosing[tally]
     tally.finish()

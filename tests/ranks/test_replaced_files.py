@@ -105,3 +105,15 @@ def test_a_file_that_this_process_has_open_in_h5py(shared, mode):
                 file["x"].attrs["units"] = "m"
             check_tensor(hs.load(path, group=line(1), driver="direct")["x"], OLD)
             assert file["x"][0, 1] == 1
+
+
+def test_a_rule_may_save_on_the_ranks_that_load(shared):
+    def rule(name, info):
+        hs.save(shared / "inner.h5", {"step": 1})
+        return [S1]
+
+    on_rank_0(write, "npy", path := shared / "x", OLD)
+    with hs.trace() as calls:
+        (x,) = hs.load(path, line(), rule).values()
+    check_tensor(x, OLD)
+    assert [call.name for call in calls] == ["save", "load"]
