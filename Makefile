@@ -6,6 +6,7 @@ VENV ?= .venv
 MPI ?= auto
 MPIEXEC ?= mpiexec
 TEST_RANKS ?= 1 2 4 8
+LAUNCHED ?= tests/launched
 BENCH_RANKS ?= 2
 # For parallel-h5py: the pkg-config name of a parallel HDF5. Set HDF5_DIR instead if there is none.
 HDF5_PKGCONFIG_NAME ?= $(if $(HDF5_DIR),,hdf5-openmpi)
@@ -33,8 +34,8 @@ export OMP_NUM_THREADS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help run test test-quick test-planning test-tools test-launched test-ranks test-standin \
-	test-transports test-nodes test-peers test-cupy test-mpio test-slow test-slurm test-gpu \
-	parallel-h5py bench bench-gpu lint docs clean
+	test-collectives test-transports test-nodes test-peers test-cupy test-mpio test-slow test-slurm \
+	test-gpu parallel-h5py bench bench-gpu lint docs clean
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -56,11 +57,13 @@ test-tools: $(VENV)/.extra-test
 	$(RUN) python -m pytest -q tests/tools
 
 test-launched: $(VENV)/.extra-test
-	$(RUN) python -m pytest -q tests/launched
+	$(RUN) python -m pytest -q $(LAUNCHED)
 
 test-ranks: $(VENV)/.extra-test
 	$(RUN) echo "3 ranks" && $(MPIEXEC) -n 3 $(ON_RANKS)
 	$(RUN) for n in $(TEST_RANKS); do echo "$$n ranks"; $(MPIEXEC) -n $$n $(AGAIN) || exit; done
+
+test-collectives: $(VENV)/.extra-test ## The rank tests with MPI's collectives on one node, on the host and the stand-in
 	$(RUN) echo "4 ranks, collectives" && HPCSHARD_TRANSPORT=collectives $(MPIEXEC) -n 4 $(AGAIN)
 	$(RUN) for mode in 3:aware:collectives; do $(ON_STANDIN); done
 
