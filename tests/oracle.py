@@ -1,6 +1,7 @@
 """What each rank should hold, worked out with plain NumPy and without the code under test."""
 
 import functools
+import math
 
 import ml_dtypes
 import numpy as np
@@ -76,11 +77,21 @@ def indices(layout, rank):
         ]
         sections = next((p.sections for *_, p in shards if p.sections), [length])
         parts = np.split(np.arange(length), np.cumsum(sections)[:-1])
-        for _, dim, p in sorted(shards, key=lambda shard: shard[:2]):
-            cuts = layout.mesh.shape[dim] if p.sizes is None else np.cumsum(p.sizes)[:-1]
-            parts = [np.array_split(part, cuts)[at[dim]] for part in parts]
+        shards.sort(key=lambda shard: shard[:2])
+        for depth, (_, dim, p) in enumerate(shards):
+            if p.sizes is None:
+                unit = math.lcm(*(inner.unit or 1 for *_, inner in shards[depth:]))
+                parts = [in_units(part, unit, layout.mesh.shape[dim], at[dim]) for part in parts]
+            else:
+                parts = [np.split(part, np.cumsum(p.sizes)[:-1])[at[dim]] for part in parts]
         found.append(np.concatenate(parts))
     return found
+
+
+def in_units(index, unit, count, which):
+    """One of ``count`` balanced parts of an index, where each ``unit`` entries stay together."""
+    units = np.arange(len(index)) // unit
+    return index[np.isin(units, np.array_split(np.unique(units), count)[which])]
 
 
 def part(array, layout, rank):
@@ -156,7 +167,7 @@ def random_mesh(rng, ranks, most_dims=3):
 
 
 def random_layout(rng, shape, mesh, op=None):
-    """Any layout: nested, reordered, uneven or in sections, and Partial if ``op`` is given."""
+    """Any layout, with any of Shard's options, and Partial if ``op`` is given."""
     kinds = ["R", *["S"] * (3 * bool(shape)), *["P"] * (2 * bool(op))]
     placements = [
         {"R": Replicate, "P": lambda: Partial(op), "S": lambda: Shard(rng.randrange(len(shape)))}[
@@ -167,11 +178,13 @@ def random_layout(rng, shape, mesh, op=None):
     for axis, length in enumerate(shape):
         dims = [dim for dim, p in enumerate(placements) if p == Shard(axis)]
         rng.shuffle(dims)
-        twist = rng.choice(["none", "none", "order", "sizes", "sections"])
+        twist = rng.choice(["none", "none", "order", "sizes", "sections", "unit"])
         for order, dim in enumerate(dims if twist != "none" else []):
             count = mesh.shape[dim] if twist == "sizes" else rng.randint(1, 3)
             cuts = np.diff([0, *sorted(rng.randint(0, length) for _ in range(count - 1)), length])
-            extra = {twist: cuts} if twist != "order" and order == 0 else {}
+            extra = {twist: cuts} if twist in ("sizes", "sections") and order == 0 else {}
+            if twist == "unit" or (twist == "sections" and rng.random() < 0.3):
+                extra["unit"] = rng.randint(1, 4)
             placements[dim] = Shard(axis, order=order, **extra)
     return Layout(shape, mesh, placements)
 

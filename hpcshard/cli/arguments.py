@@ -46,7 +46,7 @@ def check_count(number: int | None, flag: str) -> None:
 
 
 def parse_mesh(text: str, ranks: int | None = None) -> ProcessMesh:
-    """Read a mesh; a size of -1 takes the rest of so many ranks, and ``@N`` starts at rank N.
+    """Read a mesh; sizes of -1 take the rest of so many ranks, and ``@N`` starts at rank N.
 
     >>> print(parse_mesh("dp=2, mp=-1", 8), "|", parse_mesh("2x2@4"))
     (dp=2, mp=4) of ranks 0-7 | (d0=2, d1=2) of ranks 4-7

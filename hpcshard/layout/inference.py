@@ -26,7 +26,7 @@ def layout_from_pieces(
     for axis, dims in enumerate(splitters_of(fitted, ndim)):
         extents = _extents(pieces[..., axis], mesh, dims, axis)
         shape.append(int(extents.sum()))
-        if any(fitted[dim].sizes or fitted[dim].sections for dim in dims):
+        if any(_says_how(fitted[dim]) for dim in dims):
             continue
         for depth, dim in enumerate(dims):
             sizes = extents.sum(axis=tuple(range(depth + 1, len(dims)))).reshape(
@@ -35,13 +35,18 @@ def layout_from_pieces(
             if (np.diff(sizes) > 0).any() or (sizes[:, 0] > sizes[:, -1] + 1).any():
                 fitted[dim] = Shard(axis, sizes=sizes.ravel(), order=fitted[dim].order)
     layout = Layout(shape, mesh, fitted)
-    if any(isinstance(p, Shard) and (p.sizes or p.sections) for p in placements):
+    if any(isinstance(p, Shard) and _says_how(p) for p in placements):
         for rank in ranks:
             if (expected := layout.local_shape(rank)) != tuple(shapes[rank]):
                 raise ValueError(
                     f"rank {rank} holds {expected} of {layout}, but passed {tuple(shapes[rank])}"
                 )
     return layout
+
+
+def _says_how(shard: Shard) -> bool:
+    """Tell whether a shard prescribes its parts, so that the pieces have to fit them."""
+    return shard != Shard(shard.dim, order=shard.order)
 
 
 def _extents(lengths: Ints, mesh: ProcessMesh, dims: list[int], axis: int) -> Ints:

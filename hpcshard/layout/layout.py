@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -123,10 +124,12 @@ class Layout:
         shards: list[Any] = [self._placements[dim] for dim in self._splitters[axis]]
         sections = np.array(_sections(shards, length), np.int64)
         sizes = sections[:, None]
-        for dim, shard in zip(self._splitters[axis], shards, strict=True):
+        for depth, (dim, shard) in enumerate(zip(self._splitters[axis], shards, strict=True)):
             count = self._mesh.shape[dim]
             if shard.sizes is None:
-                sizes = (sizes[:, :, None] + np.arange(count - 1, -1, -1)) // count
+                # An outer cut is also an edge of inner parts, so it has to respect their units.
+                unit = math.lcm(*(inner.unit or 1 for inner in shards[depth:]))
+                sizes = _balanced_sizes(sizes, count, min(unit, max(length, 1)))
             else:
                 sizes = _given_sizes(shard, sizes[0].tolist(), count)
             sizes = sizes.reshape(len(sections), -1)
@@ -253,6 +256,14 @@ def _sections(shards: Sequence[Shard], length: int) -> tuple[int, ...]:
     if sum(sections) != length or not sections:
         raise ValueError(f"sections {sections} must add up to the axis's length, {length}")
     return sections
+
+
+def _balanced_sizes(outer: Ints, count: int, unit: int) -> Ints:
+    """Split each length into parts of whole units, along a new axis. The last unit may be short."""
+    lengths = outer[..., None]
+    units = (-(-lengths // unit) + np.arange(count - 1, -1, -1)) // count
+    ends: Ints = np.minimum(units.cumsum(axis=-1) * unit, lengths)
+    return np.diff(ends, prepend=0)
 
 
 def _given_sizes(shard: Shard, outer: list[int], count: int) -> Ints:

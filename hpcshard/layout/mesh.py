@@ -15,10 +15,12 @@ from ..runtime.agreement import agree, object_to
 from ..runtime.cartesian import cartesian_comm
 from ..runtime.channel import channel_among
 from ..runtime.job import current_job
+from ..runtime.process.library import is_communicator
+from .squareness import squarest
 from .values import as_int
 
 if TYPE_CHECKING:
-    from mpi4py.MPI import Cartcomm
+    from mpi4py.MPI import Cartcomm, Intracomm
 
 MOST_RANKS = 1 << 24
 
@@ -41,6 +43,21 @@ class ProcessMesh:
         self._key = self._ids.shape, xxhash.xxh3_128_digest(self._ids.tobytes())
         self._hash = hash(self._key)
         self._through_me: dict[tuple[str, ...], ProcessMesh] = {}
+
+    @classmethod
+    def from_comm(cls, comm: Intracomm, dim_names: Sequence[str] | None = None) -> ProcessMesh:
+        """Return a cartesian communicator's grid as a mesh, or any other's ranks as a line.
+
+        No communication. The mesh has the job's rank numbers, in the communicator's order.
+        """
+        if not is_communicator(comm):
+            raise TypeError(
+                f"from_comm needs an mpi4py intracommunicator that this rank is in, not {comm!r}; "
+                "Split and Create_cart give COMM_NULL to the ranks that they leave out"
+            )
+        job = current_job()
+        grid = job.mpi.Cartcomm(comm).dims if comm.topology == job.mpi.CART else []
+        return cls(np.reshape(job.ranks_of(comm), grid or [-1]), dim_names)
 
     @property
     def shape(self) -> list[int]:
@@ -188,7 +205,8 @@ def label_ids(mesh: ProcessMesh) -> str:
 def create_mesh(dims: Mapping[str, int] | Iterable[tuple[str, int]]) -> ProcessMesh:
     """Lay ranks 0, 1, ... on a grid in row-major order, and make it the current mesh.
 
-    Collective over all ranks. One size may be -1, which takes the ranks that the others leave.
+    Collective over all ranks. Sizes of -1 take the ranks that the others leave; several are made
+    as equal as can be, the largest first.
     """
     job = current_job()
     everyone = channel_among(np.arange(job.size))
@@ -210,15 +228,16 @@ def row_major_mesh(dims: Mapping[str, int] | Iterable[tuple[str, int]], ranks: i
             f"a mesh is given as (name, size) pairs or a dict, such as {{'dp': 2}}, not {dims!r}"
         ) from None
     shape = [as_int(size, f"the size of mesh dimension {name!r}") for name, size in pairs]
-    if not shape or shape.count(-1) > 1 or any(size < 1 and size != -1 for size in shape):
-        raise ValueError(f"mesh sizes must be positive, but for at most one -1; they are {shape}")
+    if not shape or any(size < 1 and size != -1 for size in shape):
+        raise ValueError(f"mesh sizes must be positive or -1, but they are {shape}")
     known = abs(math.prod(shape))
+    if (count := ranks if -1 in shape else known) > MOST_RANKS:
+        raise ValueError(f"a mesh has at most {MOST_RANKS} ranks, but {shape} would have {count}")
     if -1 in shape:
-        if ranks % known:
+        if ranks < 1 or ranks % known:
             raise ValueError(f"{ranks} ranks do not fill a mesh of shape {shape}")
-        shape[shape.index(-1)] = ranks // known
-    if known > MOST_RANKS:
-        raise ValueError(f"a mesh has at most {MOST_RANKS} ranks, but the shape is {shape}")
+        chosen = iter(squarest(ranks // known, shape.count(-1)))
+        shape = [next(chosen) if size == -1 else size for size in shape]
     return ProcessMesh(np.arange(math.prod(shape)).reshape(shape), [name for name, _ in pairs])
 
 

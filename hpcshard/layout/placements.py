@@ -3,7 +3,8 @@
 import enum
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from .dtypes import UFUNCS
 from .values import as_extents, as_int
@@ -42,6 +43,8 @@ class Shard:
             extents within one outer part, or within all outer parts in a row.
         sections: Lengths of sections of the axis. Each is split on its own, and a rank holds its
             part of every section, joined: the way to split fused QKV weights.
+        unit: Cut only at multiples of this length, counted from the start of the axis or of each
+            section, and balance the number of units: the way to keep attention heads whole.
         order: Where several mesh dimensions split one axis, the lowest is outermost. The default
             is the position of the mesh dimension.
     """
@@ -49,6 +52,7 @@ class Shard:
     dim: int
     sizes: tuple[int, ...] | None
     sections: tuple[int, ...] | None
+    unit: int | None
     order: int | None
 
     def __init__(
@@ -57,14 +61,18 @@ class Shard:
         *,
         sizes: Iterable[int] | None = None,
         sections: Iterable[int] | None = None,
+        unit: int | None = None,
         order: int | None = None,
     ) -> None:
         if sizes is not None and sections is not None:
             raise ValueError("Shard takes sizes or sections, not both")
+        if sizes is not None and unit is not None:
+            raise ValueError("Shard takes sizes or unit, not both")
         vars(self).update(
             dim=as_int(dim, "Shard's dim"),
             sizes=None if sizes is None else as_extents(sizes, "sizes"),
             sections=None if sections is None else as_extents(sections, "sections"),
+            unit=None if unit is None else as_int(unit, "Shard's unit", least=1),
             order=None if order is None else as_int(order, "Shard's order"),
         )
 
@@ -119,7 +127,7 @@ _OPTION = re.compile(r",([a-z]+)=(-?\d+|[(\[][\d,]*[)\]])")
 
 def on_axis(shard: Shard, axis: int) -> Shard:
     """Return the same split of another axis."""
-    return Shard(axis, sizes=shard.sizes, sections=shard.sections, order=shard.order)
+    return replace(shard, dim=axis)
 
 
 def resolved(placements: Iterable[Placement]) -> list[Placement]:
@@ -162,12 +170,15 @@ def _placement(found: re.Match[str]) -> Placement:
     dim = found["bare"] or found["dim"]
     if dim is None:
         return Partial(found["op"] or "sum")
-    options = {
-        name: [int(number) for number in re.findall(r"-?\d+", value)]
-        for name, value in _OPTION.findall(found["options"] or "")
-    }
-    sizes, sections = options.pop("sizes", None), options.pop("sections", None)
-    order = next(iter(options.pop("order", [])), None)
-    if options:
-        raise ValueError(f"Shard takes sizes, sections and order, not {', '.join(options)}")
-    return Shard(int(dim), sizes=sizes, sections=sections, order=order)
+    options: dict[str, Any] = {}
+    for name, value in _OPTION.findall(found["options"] or ""):
+        numbers = [int(number) for number in re.findall(r"-?\d+", value)]
+        if name in ("sizes", "sections"):
+            options[name] = numbers
+        elif name not in ("unit", "order"):
+            raise ValueError(f"Shard takes sizes, sections, unit and order, not {name}")
+        elif len(numbers) != 1:
+            raise ValueError(f"Shard's {name} is one number, not {value}")
+        else:
+            options[name] = numbers[0]
+    return Shard(int(dim), **options)

@@ -108,6 +108,13 @@ def test_slicing_and_finding():
             r"use boxes\(rank\)",
         ),
         (lambda: hs.Shard(0, sizes=(1,), sections=(1,)), "not both"),
+        (lambda: hs.Shard(0, sizes=(1,), unit=1), "sizes or unit, not both"),
+        (lambda: hs.Shard(0, unit=0), "unit must be at least 1"),
+        (lambda: parse_placements("S(0, unit=(2, 3))"), "unit is one number"),
+        (lambda: parse_placements("S(0, units=2)"), "not units"),
+        (lambda: row_major_mesh({"a": -1, "b": 4, "c": -1}, 6), "6 ranks do not fill"),
+        (lambda: row_major_mesh({"a": -1, "b": -1}, 10**18), "at most 16777216 ranks"),
+        (lambda: hs.ProcessMesh.from_comm([0, 1]), "needs an mpi4py intracommunicator"),
         (lambda: hs.Shard(1.0), "must be an integer"),
         (
             lambda: hs.plan_reshard(hs.Layout(1, MESH, []), hs.Layout(2, MESH, []), "f4"),
@@ -136,6 +143,38 @@ def test_boxes_match_numpys_splits_and_survive_a_record():
             assert layout.local_shape(rank) == getattr(expected, "shape", None)
             held = [value for box in layout.boxes(rank) for value in np.ravel(whole[box])]
             assert sorted(held) == ([] if expected is None else sorted(expected.ravel()))
+
+
+@pytest.mark.parametrize(
+    ("length", "placements", "expected"),
+    [
+        (192, [hs.Shard(0, unit=64)], [128, 64]),
+        (130, [hs.Shard(0, unit=64)], [128, 2]),
+        (64, [hs.Shard(0, unit=10**30)], [64, 0]),
+        (768, [hs.Shard(0, sections=(384, 192, 192), unit=64)], [192 + 128 + 128, 192 + 64 + 64]),
+        (192, [hs.Shard(0, unit=64), S0], [64, 64, 32, 32]),
+        (192, [S0, hs.Shard(0, unit=64)], [64, 64, 64, 0]),
+    ],
+)
+def test_units_stay_whole(length, placements, expected):
+    mesh = hs.ProcessMesh(np.arange(len(expected)).reshape([2] * len(placements)))
+    layout = hs.Layout(length, mesh, placements)
+    assert [layout.local_shape(rank)[0] for rank in mesh.process_ids] == expected
+
+
+@pytest.mark.parametrize(
+    ("sizes", "ranks", "expected"),
+    [
+        ([-1, -1], 6, [3, 2]),
+        ([-1, -1], 7, [7, 1]),
+        ([-1, -1], 72, [9, 8]),
+        ([-1, 3, -1], 6, [2, 3, 1]),
+        ([-1, -1, -1], 1, [1, 1, 1]),
+        ([-1, -1, -1], 100_000, [50, 50, 40]),
+    ],
+)
+def test_open_sizes_are_as_equal_as_can_be(sizes, ranks, expected):
+    assert row_major_mesh(zip("xyz", sizes, strict=False), ranks).shape == expected
 
 
 def test_layouts_are_padded_and_compare_names():
@@ -169,6 +208,7 @@ def test_placements_read_back_as_they_print():
         hs.Shard(-1, sizes=[3], order=2),
         hs.Partial(hs.ReduceOp.MAX),
         hs.Shard(0, sections=(1, 2)),
+        hs.Shard(0, sections=(4, 2), unit=2),
     ]
     assert (
         parse_placements(format_placements(placements))
