@@ -30,15 +30,24 @@ _current: ProcessMesh | None = None
 class ProcessMesh:
     """An immutable grid of ranks. Building and slicing one needs no MPI.
 
-    Two meshes are equal if their shapes and ranks are; names do not count.
+    Two meshes are equal if their shapes and ranks are; names do not count. Paddle's keyword
+    for ``ids`` is ``mesh``.
 
     >>> mesh = ProcessMesh([[2, 4, 5], [0, 1, 3]], ["x", "y"])
     >>> mesh.shape, mesh[1].process_ids, mesh[:, 0].dim_names
     ([2, 3], [0, 1, 3], ['x'])
     """
 
-    def __init__(self, ids: ArrayLike, dim_names: Sequence[str] | None = None) -> None:
-        self._ids = _check_ids(ids)
+    def __init__(
+        self,
+        ids: ArrayLike | None = None,
+        dim_names: Sequence[str] | None = None,
+        *,
+        mesh: ArrayLike | None = None,
+    ) -> None:
+        if ids is not None and mesh is not None:
+            raise TypeError("ids and mesh are two names for the ranks of a mesh; give one of them")
+        self._ids = _check_ids(ids if mesh is None else mesh)
         self._names = _check_names(dim_names, self._ids.ndim)
         self._key = self._ids.shape, xxhash.xxh3_128_digest(self._ids.tobytes())
         self._hash = hash(self._key)
@@ -259,7 +268,7 @@ def as_mesh(mesh: object) -> ProcessMesh:
     return mesh
 
 
-def _check_ids(ids: ArrayLike) -> NDArray[np.int64]:
+def _check_ids(ids: ArrayLike | None) -> NDArray[np.int64]:
     try:
         array = np.array(ids)
     except ValueError:

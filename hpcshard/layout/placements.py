@@ -33,8 +33,24 @@ def as_op(op: object) -> str:
     return name
 
 
+class _Kind:
+    """The questions that Paddle and torch ask of any placement."""
+
+    def is_shard(self, dim: int | None = None) -> bool:
+        """Tell whether this is a `Shard`; with ``dim``, one of that axis."""
+        return isinstance(self, Shard) and dim in (None, self.dim)
+
+    def is_replicated(self) -> bool:
+        """Tell whether this is `Replicate`."""
+        return isinstance(self, Replicate)
+
+    def is_partial(self) -> bool:
+        """Tell whether this is `Partial`."""
+        return isinstance(self, Partial)
+
+
 @dataclass(frozen=True, init=False, repr=False)
-class Shard:
+class Shard(_Kind):
     """Split tensor axis ``dim`` over a mesh dimension, as `numpy.array_split` does.
 
     Args:
@@ -83,9 +99,13 @@ class Shard:
     def __str__(self) -> str:
         return "S" + repr(self).removeprefix("Shard")
 
+    def get_dim(self) -> int:
+        """Return ``dim``, as Paddle spells it."""
+        return self.dim
+
 
 @dataclass(frozen=True)
-class Replicate:
+class Replicate(_Kind):
     """Give every rank along a mesh dimension the same values."""
 
     def __str__(self) -> str:
@@ -93,16 +113,20 @@ class Replicate:
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Partial:
+class Partial(_Kind):
     """Hold one term on each rank along a mesh dimension; the value is their reduction by ``op``.
 
-    ``op`` is "sum", "prod", "max", "min", "avg", "any" or "all".
+    ``op`` is "sum", "prod", "max", "min", "avg", "any" or "all". Paddle calls it ``reduce_type``.
     """
 
     op: str
 
-    def __init__(self, op: str = "sum") -> None:
-        vars(self).update(op=as_op(op))
+    def __init__(self, op: str = "sum", *, reduce_type: str | None = None) -> None:
+        vars(self).update(op=as_op(op if reduce_type is None else reduce_type))
+
+    def reduce_type(self) -> str:
+        """Return ``op``, as Paddle spells it."""
+        return self.op
 
     def __repr__(self) -> str:
         return f"Partial({self.op!r})"
