@@ -17,6 +17,8 @@ class Recorded(NamedTuple):
     name: str
     ranks: Ranks
     operation: Operation
+    build: Any = None
+    """A partial that makes the operation."""
 
     @property
     def operands(self) -> Sequence[Symbol]:
