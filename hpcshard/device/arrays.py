@@ -1,15 +1,15 @@
 """Taking in the arrays that users hand over, without copying them."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..layout.dtypes import DTYPES, EXTENDED, NAMES, DType, as_dtype
+from ..layout import pytorch
+from ..layout.dtypes import EXTENDED, NAMES, DType, as_bits, as_dtype
 from ..plan.steps import Copy, Fill, Region, Work, aligned
 from .host import HOST
-from .meaning import check_exporter, check_nested, check_numpy, check_torch, warn_of_class
+from .meaning import check_exporter, check_nested, check_numpy, warn_of_class
 from .seam import Array, Device
 from .selection import device_named, device_of, worker_for
 
@@ -46,6 +46,16 @@ def as_data(thing: Any, what: str) -> tuple[Array, DType]:
     if isinstance(thing, list | tuple):
         check_nested(thing, what)
     return as_array(thing if is_array(thing) else np.asanyarray(thing), what)
+
+
+def as_torch(array: Array, dtype: DType) -> Any:
+    """See an array that holds values of ``dtype`` as a torch tensor."""
+    if not array.dtype.isnative or any(step < 0 for step in array.strides):
+        raise ValueError(
+            "torch cannot share memory that has negative strides or another byte order; "
+            "copy it first, as with astype"
+        )
+    return pytorch.tensor_on(array.view(as_bits(dtype)), NAMES[dtype])
 
 
 def copy_into(target: Array, source: Array) -> None:
@@ -144,18 +154,17 @@ def _adopt(thing: Any, what: str) -> tuple[Array, DType]:
             f"{what} must be a NumPy or CuPy array or a DLPack exporter, not {type(thing).__name__}"
         )
     dtype = None
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(thing, torch.Tensor):
-        check_torch(torch, thing, what)
-        # DLPack refuses tensors that track gradients, and NumPy's end of it the extended dtypes.
-        thing, named = thing.detach(), DTYPES.get(str(thing.dtype).removeprefix("torch."))
-        if named is not None and named in EXTENDED:
-            thing, dtype = thing.view(getattr(torch, f"uint{8 * named.itemsize}")), named
+    if pytorch.is_tensor(thing):
+        pytorch.check_tensor(thing, what)
+        if pytorch.is_subclassed(thing):
+            warn_of_class(thing, what, "x.as_subclass(torch.Tensor)")
+        dtype = as_dtype(pytorch.dtype_name(thing.dtype))
+        thing = pytorch.exportable(thing, NAMES[as_bits(dtype)])  # NumPy's DLPack lacks the rest
     try:
         array = _exchange(thing, what)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{what} cannot be shared through DLPack: {error}") from error
-    if dtype is None:
+    if dtype is None or dtype not in EXTENDED:
         return array, as_dtype(array.dtype)
     return array.view(device_of(array).storage(dtype)), dtype
 

@@ -40,51 +40,9 @@ def check_exporter(thing: Any, what: str) -> None:
         warn_of_class(thing, what, "the array that it wraps")
 
 
-def check_torch(torch: Any, tensor: Any, what: str) -> None:
-    """Check an instance of torch.Tensor. DLPack exports some whose memory is not theirs."""
-    kind = type(tensor)
-    if any(base.__name__ == "DTensor" for base in kind.__mro__):
-        raise TypeError(
-            f"{what} is a torch DTensor, which hpcshard does not take yet; pass its to_local() to "
-            "a collective, or to hpcshard.dtensor_from_local with the same mesh and placements, "
-            "or gather it with full_tensor()"
-        )
-    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(
-            f"{what} is a {kind.__name__}, whose values torch works out on demand; "
-            "pass a plain torch.Tensor that holds them"
-        )
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise TypeError(
-            f"{what} is a sparse, nested or quantized torch tensor; "
-            "make a plain one with to_dense(), unbind() or dequantize()"
-        )
-    if torch.nn.parameter.is_lazy(tensor) or not _has_memory(tensor):
-        raise TypeError(
-            f"{what} is a torch tensor without memory for its values, as meta, lazy and freed "
-            "ones are; materialize it first"
-        )
-    if tensor.is_neg():  # DLPack would drop the sign
-        raise TypeError(f"{what} is a negated view; call resolve_neg() first")
-    if kind not in (torch.Tensor, torch.nn.Parameter):
-        warn_of_class(tensor, what, "x.as_subclass(torch.Tensor)")
-
-
 def warn_of_class(thing: Any, what: str, plain: str) -> None:
     """Say that only the numbers count, and what to pass instead."""
     warn(
         f"{what} is a {type(thing).__name__}, of which hpcshard uses only the bare numbers: a unit "
         f"or any other meaning is neither kept nor converted; if that is right, pass {plain}"
     )
-
-
-def _has_memory(tensor: Any) -> bool:
-    if not tensor.numel():
-        return not tensor.is_meta
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((extent - 1) * stride for extent, stride in steps)
-    try:
-        storage = tensor.untyped_storage()
-        return bool(storage.data_ptr() and storage.nbytes() > last * tensor.element_size())
-    except RuntimeError:  # as inside vmap
-        return False

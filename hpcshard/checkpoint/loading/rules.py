@@ -7,6 +7,7 @@ import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from ...layout import pytorch
 from ...layout.dist_attr import DistAttr
 from ...layout.layout import Layout, layout_of
 from ...layout.mesh import ProcessMesh, as_mesh
@@ -114,7 +115,7 @@ class Placer:
         mesh = self.mesh or (saved.mesh if saved else self._everyone)
         if isinstance(rule, DistAttr):
             return Layout(shape, rule)
-        if isinstance(rule, tuple | list) and len(rule) == 2 and isinstance(rule[0], ProcessMesh):
+        if isinstance(rule, tuple | list) and len(rule) == 2 and _is_mesh(rule[0]):
             return layout_of(shape, *rule)
         if rule is not None or saved is None:
             return layout_of(shape, mesh, [] if rule is None else rule)
@@ -190,6 +191,10 @@ def first_matches(
         for keys in found:
             first.setdefault(keys, pattern)
     return first
+
+
+def _is_mesh(thing: Any) -> bool:
+    return isinstance(thing, ProcessMesh) or pytorch.is_device_mesh(thing)
 
 
 def _hint(pattern: str, entries: Sequence[Entry], skipped: Sequence[str]) -> str:

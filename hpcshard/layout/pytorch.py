@@ -1,0 +1,216 @@
+"""All that hpcshard knows of torch: its objects as plain values, and the way back.
+
+Whoever passes one of torch's objects has imported torch, so recognising them imports nothing.
+"""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..runtime.job import current_job
+from .values import Shape
+
+_DISTRIBUTED = "torch.distributed"
+_DTENSORS = "torch.distributed.tensor"
+_PLACEMENTS = "torch.distributed.tensor.placement_types"
+
+
+class Spec(NamedTuple):
+    """One of torch's placements: a split if it has an ``axis``, a reduction if it has an ``op``."""
+
+    axis: int | None = None
+    stride: int = 1
+    """The number of sections in which a strided split takes its parts."""
+    op: str | None = None
+
+
+def require() -> Any:
+    """Import torch, for a result that is asked for in its types."""
+    try:
+        return importlib.import_module("torch")
+    except ImportError as error:
+        raise ImportError(f"torch tensors need torch, which does not import: {error}") from error
+
+
+def is_tensor(thing: object) -> bool:
+    """Tell whether something is a torch tensor of any class."""
+    return _is(thing, "torch", "Tensor")
+
+
+def is_subclassed(tensor: Any) -> bool:
+    """Tell whether a tensor's class may give its numbers a meaning."""
+    torch = sys.modules["torch"]
+    return type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+
+
+def is_dtensor(thing: object) -> bool:
+    """Tell whether something is a DTensor."""
+    return _is(thing, _DTENSORS, "DTensor")
+
+
+def is_device_mesh(thing: object) -> bool:
+    """Tell whether something is a DeviceMesh."""
+    return _is(thing, _DISTRIBUTED, "DeviceMesh")
+
+
+def is_process_group(thing: object) -> bool:
+    """Tell whether something is a ProcessGroup."""
+    return _is(thing, _DISTRIBUTED, "ProcessGroup")
+
+
+def is_placement(thing: object) -> bool:
+    """Tell whether something is one of torch's placements."""
+    return _is(thing, _PLACEMENTS, "Placement")
+
+
+def dtype_name(thing: object) -> str | None:
+    """Return the name of a torch dtype, which is NumPy's too; None for anything else."""
+    return str(thing).removeprefix("torch.") if _is(thing, "torch", "dtype") else None
+
+
+def op_name(thing: Any) -> str | None:
+    """Return the name of a ReduceOp of torch's; None for anything else."""
+    if _is(thing, _DISTRIBUTED, "ReduceOp"):  # which counts its members as instances
+        return str(getattr(thing, "op", thing).name)
+    return None
+
+
+def check_ranks() -> None:
+    """Refuse a torch.distributed that numbers this process otherwise than the job does."""
+    distributed, job = sys.modules[_DISTRIBUTED], current_job()
+    rank, size = distributed.get_rank(), distributed.get_world_size()
+    if rank != job.rank or size > job.size:
+        raise ValueError(
+            f"torch's ranks must be the job's ranks, but rank {job.rank} of {job.size} in the job "
+            f"is rank {rank} of {size} in torch.distributed; call init_process_group with "
+            "rank=hpcshard.get_rank() and world_size=hpcshard.get_world_size()"
+        )
+
+
+def grid_of(thing: Any) -> tuple[list[Any], tuple[str, ...] | None]:
+    """Return the ranks and the dimension names of a DeviceMesh, or of a DTensor's."""
+    device_mesh = thing.device_mesh if is_dtensor(thing) else thing
+    return device_mesh.mesh.tolist(), device_mesh.mesh_dim_names
+
+
+def ranks_of(group: Any) -> list[int]:
+    """List the ranks of a ProcessGroup, in its order."""
+    check_ranks()
+    return list(sys.modules[_DISTRIBUTED].get_process_group_ranks(group))
+
+
+def spec_of(placement: Any) -> Spec:
+    """Describe one of torch's placements."""
+    types, kind = sys.modules[_PLACEMENTS], type(placement)
+    if kind is types.Replicate:
+        return Spec()
+    if kind is types.Shard:
+        return Spec(placement.dim)
+    if kind is types._StridedShard:
+        return Spec(placement.dim, placement.split_factor)
+    if kind is types.Partial:  # its subclasses are masked, or reduce as a norm does
+        return Spec(op=placement.reduce_op)
+    raise TypeError(
+        f"hpcshard knows torch's Shard, Replicate and Partial, but not {placement!r}; "
+        "redistribute the DTensor to those first"
+    )
+
+
+def local_of(dtensor: Any) -> Any:
+    """Return this rank's part of a DTensor, once torch's own collectives have filled it."""
+    with sys.modules["torch"].no_grad():
+        local = dtensor.to_local()
+    pending = _is(local, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    return local.wait() if pending else local
+
+
+def check_tensor(tensor: Any, what: str) -> None:
+    """Refuse a tensor whose memory is not its value, though DLPack may export it."""
+    torch, kind = sys.modules["torch"], type(tensor)
+    if is_dtensor(tensor):
+        raise TypeError(
+            f"{what} must be a plain array, but is a torch DTensor; pass its to_local() for this "
+            "rank's part, or move all of it with hpcshard.reshard"
+        )
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{what} is a {kind.__name__}, whose values torch works out on demand; "
+            "pass a plain torch.Tensor that holds them"
+        )
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(
+            f"{what} is a sparse, nested or quantized torch tensor; "
+            "make a plain one with to_dense(), unbind() or dequantize()"
+        )
+    if torch.nn.parameter.is_lazy(tensor) or not _has_memory(tensor):
+        raise TypeError(
+            f"{what} is a torch tensor without memory for its values, as meta, lazy and freed "
+            "ones are; materialize it first"
+        )
+    if tensor.is_neg():  # DLPack would drop the sign
+        raise TypeError(f"{what} is a negated view; call resolve_neg() first")
+
+
+def exportable(tensor: Any, dtype: str) -> Any:
+    """See a tensor's memory as a dtype of its width, without the gradients that DLPack refuses."""
+    return tensor.detach().view(dtype_named(dtype))
+
+
+def dtype_named(name: str) -> Any:
+    """Return torch's dtype of a name."""
+    if (dtype := getattr(require(), name, None)) is None:
+        raise TypeError(f"torch has no dtype {name}; convert with astype first")
+    return dtype
+
+
+def tensor_on(array: Any, dtype: str) -> Any:
+    """See a NumPy or CuPy array as a tensor of a dtype of its width."""
+    torch = require()
+    tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
+    return tensor.view(dtype_named(dtype))
+
+
+def dtensor_on(local: Any, device_mesh: Any, specs: Sequence[Spec], shape: Shape) -> Any:
+    """Make a DTensor of this rank's part. No communication."""
+    dtensor = importlib.import_module(_DTENSORS).DTensor
+    whole = require().empty(shape, device="meta")
+    placements = [_placement(spec) for spec in specs]
+    return dtensor.from_local(
+        local, device_mesh, placements, shape=whole.shape, stride=whole.stride()
+    )
+
+
+def cuda_stream(index: int) -> int | None:
+    """Return the handle of torch's current stream on a GPU; None unless torch uses CUDA."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not cuda.is_initialized():
+        return None
+    return int(cuda.current_stream(index).cuda_stream)
+
+
+def _is(thing: object, module: str, name: str) -> bool:
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+
+
+def _placement(spec: Spec) -> Any:
+    types = sys.modules[_PLACEMENTS]
+    if spec.axis is None:
+        return types.Replicate() if spec.op is None else types.Partial(spec.op)
+    if spec.stride == 1:
+        return types.Shard(spec.axis)
+    return types._StridedShard(spec.axis, split_factor=spec.stride)
+
+
+def _has_memory(tensor: Any) -> bool:
+    if not tensor.numel():
+        return not tensor.is_meta
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((extent - 1) * stride for extent, stride in steps)
+    try:
+        storage = tensor.untyped_storage()
+        return bool(storage.data_ptr() and storage.nbytes() > last * tensor.element_size())
+    except RuntimeError:  # as inside vmap
+        return False
