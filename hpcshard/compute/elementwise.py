@@ -1,11 +1,11 @@
-"""Operations that never communicate: ufuncs, astype, transpose and item."""
+"""Operations that never communicate: ufuncs, assignment and astype."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..device.arrays import as_data, copy_into, copy_to, on_host
+from ..device.arrays import as_data, copy_into, copy_to, overlap, same_view
 from ..device.host import HOST
 from ..device.seam import Array, Device
 from ..device.selection import device_of
@@ -20,8 +20,8 @@ from ..layout.placements import (
     on_axis,
     resolved,
 )
-from ..layout.values import as_axis
 from ..runtime.job import current_job
+from ..tensor.creation import fill_if_idle
 from ..tensor.dist_tensor import DistTensor, as_tensor, handle, home_of, is_known, known_of
 
 # The ufuncs that commute with a pending reduction, when all their operands are terms of it.
@@ -38,27 +38,23 @@ _OF_TERMS["avg"] = _OF_TERMS["sum"]
 
 def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     """Apply a ufunc to tensors, numbers and whole arrays, with broadcasting."""
-    name = ufunc.__name__
     (out,) = options.pop("out", (None,))[:1]
     if method != "__call__" or ufunc.nout != 1 or ufunc.signature or options:
         raise TypeError(
             f"DistTensor supports plain elementwise calls with one result and no option but out; "
-            f"for this use of {name}, wrap it in shard_op"
+            f"for this use of {ufunc.__name__}, wrap it in shard_op"
         )
+    return combine(ufunc, inputs, out)
+
+
+def combine(ufunc: Any, inputs: Sequence[Any], out: DistTensor | None = None) -> DistTensor:
+    """Apply a NumPy function that works element by element: a ufunc, or `numpy.where`."""
+    name = ufunc.__name__
     operands = [_as_operand(thing) for thing in inputs]
     tensors = [thing for thing, _ in operands if isinstance(thing, DistTensor)]
     if out is not None:
         tensors.append(as_tensor(out, "out"))
-    device = home_of(tensors[0])
-    if any(
-        x.mesh != tensors[0].mesh or (x.local is not None and home_of(x) is not device)
-        for x in tensors
-    ):
-        raise ValueError(
-            f"{name} needs its tensors on one mesh and device, but they are "
-            f"{' and '.join(f'on {x.mesh} ({x.device})' for x in tensors)}; "
-            "use reshard or x.to(device)"
-        )
+    device = _common_device(name, tensors)
     if not all(map(is_known, tensors)):
         return out if out is not None else handle(tensors[0].mesh, tensors[0].placements, device)
 
@@ -80,7 +76,12 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str
         dtype in EXTENDED and device.computable(dtype, alike) == dtype and device is not HOST
     )
     number = dtype.type if is_narrow else lambda x: x
-    parts = [number(x) if d is None else _part(x, d, layout, device, alike) for x, d in operands]
+    parts = [
+        number(x)
+        if d is None
+        else device.cast(_part(x, d, layout, device), d, device.computable(d, alike))
+        for x, d in operands
+    ]
     function = getattr(device.xp, name, None) if device is not HOST else ufunc
     if function is None:
         raise TypeError(f"CuPy has no {name}; wrap a function of your own in shard_op")
@@ -97,13 +98,44 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str
     return DistTensor(local, layout, dtype, device)
 
 
+def assign(target: DistTensor, value: Any) -> None:
+    """Set all elements of a tensor, broadcasting and converting as ``array[...] = value`` does."""
+    tensors = [target, value] if isinstance(value, DistTensor) else [target]
+    device = _common_device("assignment", tensors)
+    if not all(map(is_known, tensors)):
+        return
+    layout = target.layout
+    value, dtype = _as_operand(value)
+    if dtype is None:
+        value, dtype = np.asarray(value, target.dtype), target.dtype
+    pairs = zip(reversed(value.shape), reversed(target.shape), strict=False)
+    if value.ndim > target.ndim or any(extent not in (1, full) for extent, full in pairs):
+        raise ValueError(f"a value of shape {value.shape} does not broadcast to {target.shape}")
+    are_terms = isinstance(value, DistTensor) and pending_op(value.layout) is not None
+    if isinstance(value, DistTensor):
+        _check_splits("assignment", value, layout)
+    if are_terms and (
+        _pending(value.layout) != _pending(layout) or not _keeps_terms(dtype, target.dtype)
+    ):
+        raise ValueError(needs_value("assignment", value))
+    if target.local is None or (not are_terms and fill_if_idle(target)):
+        return
+    part = _part(value, dtype, layout, device)
+    if same_view(part, target.local):  # as at the end of x[1:] += 1
+        return
+    part = device.cast(part, dtype, target.dtype)
+    if overlap(part, target.local):
+        part = copy_to(device, part, target.dtype)
+    copy_into(target.local, part)
+
+
 def astype(x: DistTensor, dtype: Any) -> DistTensor:
     """Convert each element."""
     to = as_dtype(dtype)
     if not is_known(x):
         return handle(x.mesh, x.placements, home_of(x), known_of(x)[0], to)
     if pending_op(x.layout) and not _keeps_terms(x.dtype, to):
-        raise ValueError(_needs_value(f"astype({to})", x))
+        raise ValueError(needs_value(f"astype({to})", x))
     check_dtype(x.layout, to)
     local = None
     if x.local is not None:
@@ -113,39 +145,26 @@ def astype(x: DistTensor, dtype: Any) -> DistTensor:
     return DistTensor(local, x.layout, to, home_of(x))
 
 
-def transpose(x: DistTensor, axes: Sequence[Any]) -> DistTensor:
-    """Permute the axes."""
-    if not is_known(x):
-        return handle(x.mesh, x.placements, home_of(x))
-    if len(axes) == 1 and (axes[0] is None or isinstance(axes[0], tuple | list)):
-        axes = axes[0] or ()
-    order = [as_axis(axis, x.ndim) for axis in axes] or list(reversed(range(x.ndim)))
-    if sorted(order) != list(range(x.ndim)):
-        raise ValueError(f"transpose needs each of the {x.ndim} axes once, not {tuple(axes)}")
-    placements = [
-        on_axis(p, order.index(p.dim)) if isinstance(p, Shard) else p for p in x.placements
-    ]
-    layout = layout_of(tuple(x.shape[axis] for axis in order), x.mesh, placements)
-    local = None if x.local is None else x.local.transpose(order)
-    return DistTensor(local, layout, x.dtype, home_of(x))
+def needs_value(what: str, x: DistTensor) -> str:
+    """Say that something cannot be done to the terms of a Partial tensor."""
+    return (
+        f"{what} of the terms of {format_placements(x.placements)} would give a wrong value; "
+        f"first call reshard(x, x.mesh, {resolved(x.placements)})"
+    )
 
 
-def item(x: DistTensor) -> Any:
-    """Return the one element as a Python number."""
-    if x.local is None:
-        raise ValueError(f"this rank is outside the tensor's mesh, {x.mesh}")
-    if any(extent != 1 for extent in x.shape):
-        raise ValueError(
-            f"only a tensor of one element is a number or a truth value, but the shape is {x.shape}"
-        )
+def _common_device(name: str, tensors: Sequence[DistTensor]) -> Device:
+    device = home_of(tensors[0])
     if any(
-        p != Replicate() and size > 1 for p, size in zip(x.placements, x.mesh.shape, strict=True)
+        x.mesh != tensors[0].mesh or (x.local is not None and home_of(x) is not device)
+        for x in tensors
     ):
         raise ValueError(
-            f"item needs the value on every rank, but it is {format_placements(x.placements)}; "
-            "first call reshard(x, x.mesh, [Replicate()])"
+            f"{name} needs its tensors on one mesh and device, but they are "
+            f"{' and '.join(f'on {x.mesh} ({x.device})' for x in tensors)}; "
+            "use reshard or x.to(device)"
         )
-    return on_host(x.local, x.dtype).item()
+    return device
 
 
 def _as_operand(thing: Any) -> tuple[Any, DType | None]:
@@ -181,22 +200,27 @@ def _result_layout(
                 or placements[dim] != Replicate()
                 or not _commutes(ufunc, operands, terms, dtype)
             ):
-                raise ValueError(_needs_value(ufunc.__name__, terms[0]))
+                raise ValueError(needs_value(ufunc.__name__, terms[0]))
             placements[dim] = terms[0].placements[dim]
     try:
         layout = layout_of(shape, mesh, placements)
     except ValueError:  # the tensors' sizes or sections do not combine
         layout = layout_of(shape, mesh, _fitted(tensors[0].placements, tensors[0].shape, shape))
     for x in inputs:
-        extra = len(shape) - x.ndim
-        split = {p.dim for p in x.placements if isinstance(p, Shard)}
-        if not all(same_split(x.layout, axis, layout, axis + extra) for axis in split):
-            wanted = _fitted(layout.placements, shape, x.shape)
-            raise ValueError(
-                f"{ufunc.__name__} never communicates, but an operand is {x.layout} and the result "
-                f"{format_placements(layout.placements)}; first call reshard(x, x.mesh, {wanted})"
-            )
+        _check_splits(ufunc.__name__, x, layout)
     return layout
+
+
+def _check_splits(name: str, x: DistTensor, result: Layout) -> None:
+    """Refuse an operand of which some rank lacks what its part of the result needs."""
+    extra = len(result.shape) - x.ndim
+    split = {p.dim for p in x.placements if isinstance(p, Shard)}
+    if not all(same_split(x.layout, axis, result, axis + extra) for axis in split):
+        wanted = _fitted(result.placements, result.shape, x.shape)
+        raise ValueError(
+            f"{name} never communicates, but an operand is {x.layout} and the result "
+            f"{format_placements(result.placements)}; first call reshard(x, x.mesh, {wanted})"
+        )
 
 
 def _fitted(
@@ -233,17 +257,13 @@ def _keeps_terms(dtype: DType, to: DType) -> bool:
     return dtype == to or (accumulator(dtype).kind in "fc" and bool(np.can_cast(dtype, to)))
 
 
-def _needs_value(what: str, x: DistTensor) -> str:
-    return (
-        f"{what} of the terms of {format_placements(x.placements)} would give a wrong value; "
-        f"first call reshard(x, x.mesh, {resolved(x.placements)})"
-    )
-
-
 def _same_parts(one: Layout, other: Layout) -> bool:
-    pending = [[p if isinstance(p, Partial) else None for p in x.placements] for x in (one, other)]
-    axes = range(len(one.shape))
-    return pending[0] == pending[1] and all(same_split(one, axis, other, axis) for axis in axes)
+    alike = all(same_split(one, axis, other, axis) for axis in range(len(one.shape)))
+    return alike and _pending(one) == _pending(other)
+
+
+def _pending(layout: Layout) -> list[Partial | None]:
+    return [p if isinstance(p, Partial) else None for p in layout.placements]
 
 
 def _casts(dtype: DType, to: DType, layout: Layout) -> bool:
@@ -252,8 +272,8 @@ def _casts(dtype: DType, to: DType, layout: Layout) -> bool:
     return bool(np.can_cast(accumulator(dtype), accumulator(to), "same_kind"))
 
 
-def _part(thing: Any, dtype: DType, layout: Layout, device: Device, ufunc: str | None) -> Array:
-    """Return what this rank needs of an operand, ready for the device's arithmetic."""
+def _part(thing: Any, dtype: DType, layout: Layout, device: Device) -> Array:
+    """Return what this rank needs of an operand, on a device."""
     array, split = thing, set()
     if isinstance(thing, DistTensor):
         array, split = thing.local, {p.dim for p in thing.placements if isinstance(p, Shard)}
@@ -263,6 +283,4 @@ def _part(thing: Any, dtype: DType, layout: Layout, device: Device, ufunc: str |
             ranges = ranges_of(layout, current_job().rank)
             pieces = [array[(slice(None),) * axis + (part,)] for part in ranges[axis + extra]]
             array = pieces[0] if len(pieces) == 1 else device_of(array).xp.concatenate(pieces, axis)
-    if device_of(array) is not device:
-        array = copy_to(device, array, dtype)
-    return device.cast(array, dtype, device.computable(dtype, ufunc))
+    return array if device_of(array) is device else copy_to(device, array, dtype)

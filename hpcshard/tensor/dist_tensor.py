@@ -5,7 +5,8 @@ The operations build on this class, so its methods import them when they are cal
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -31,7 +32,8 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
     """A global array that lies on a mesh. Make one with `shard_tensor`, `zeros` and their kin.
 
     On a rank outside the mesh it is a handle, whose `local` is None. Arithmetic operators and
-    NumPy's ufuncs work element by element, and never communicate.
+    NumPy's ufuncs work element by element, and never communicate. Nor does indexing, by slices and
+    by integers on axes that are not split, which gives a view.
     """
 
     __slots__ = ("_device", "_dtype", "_layout", "_local", "_place")
@@ -78,6 +80,16 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
         return len(self.layout.shape)
 
     @property
+    def size(self) -> int:
+        """The number of elements of the whole array."""
+        return math.prod(self.layout.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the whole array; this rank has ``local.nbytes``."""
+        return self.size * self.dtype.itemsize
+
+    @property
     def mesh(self) -> ProcessMesh:
         """The mesh."""
         return self._layout.mesh if self._layout else self._place[0]
@@ -108,6 +120,12 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
             copy_to(target, self._local, self.dtype), self._layout, self._dtype, target
         )
 
+    def copy(self, order: str = "C") -> DistTensor:
+        """Return a copy with the same layout; ``order`` is that of `local`. No communication."""
+        from ..compute.functions import copy
+
+        return copy(self, order)
+
     def astype(self, dtype: Any) -> DistTensor:
         """Return a copy with another dtype. No communication."""
         from ..compute.elementwise import astype
@@ -116,7 +134,7 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
 
     def transpose(self, *axes: Any) -> DistTensor:
         """Permute the axes, as a view. The placements follow their axes, so nothing moves."""
-        from ..compute.elementwise import transpose
+        from ..compute.views import transpose
 
         return transpose(self, axes)
 
@@ -125,9 +143,23 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
         """The tensor with its axes reversed."""
         return self.transpose()
 
+    @property
+    def real(self) -> DistTensor:
+        """The real parts, as a view."""
+        from ..compute.functions import component
+
+        return component(self, "real")
+
+    @property
+    def imag(self) -> DistTensor:
+        """The imaginary parts: a view of complex values, and zeros for others."""
+        from ..compute.functions import component
+
+        return component(self, "imag")
+
     def item(self) -> Any:
         """Return the value of a replicated tensor of one element. No communication."""
-        from ..compute.elementwise import item
+        from ..compute.views import item
 
         return item(self)
 
@@ -167,6 +199,29 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
             return matmul(*inputs)
         return apply(ufunc, method, inputs, options)
 
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        from ..compute.functions import call
+
+        return call(function, args, options)
+
+    def __getitem__(self, key: Any) -> DistTensor:
+        from ..compute.indexing import index
+
+        return index(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        from ..compute.elementwise import assign
+
+        assign(self[key], value)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[DistTensor]:
+        return (self[k] for k in range(len(self)))
+
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
             "a DistTensor is not an array on any one rank; "
@@ -189,9 +244,15 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
         return self @ other
 
     def __deepcopy__(self, memo: Any) -> DistTensor:
-        if self._local is None:
-            return handle(self.mesh, self.placements, self._device, self._layout, self._dtype)
-        return self.astype(self.dtype)
+        return self.copy()
+
+    def __format__(self, spec: str | None) -> str:
+        from ..compute.views import text
+
+        return text(self, spec)
+
+    def __str__(self) -> str:
+        return self.__format__(None)
 
     def __repr__(self) -> str:
         if self._layout is None or self._dtype is None:

@@ -63,6 +63,7 @@ class ndarray:
     size = property(lambda self: self._data.size)
     nbytes = property(lambda self: self._data.nbytes)
     real = property(lambda self: self._view(self._data.real))
+    imag = property(lambda self: self._view(self._data.imag))
     T = property(lambda self: self.transpose())
     data = property(lambda self: _Pointer(self._data))
     flags = property(lambda self: types.SimpleNamespace(c_contiguous=self._data.flags.c_contiguous))
@@ -82,6 +83,8 @@ class ndarray:
         return _launch(ufunc, *inputs, out=out[0])
 
     def __array_function__(self, function, types, args, options):
+        if not all(kind in (ndarray, np.ndarray) for kind in types):
+            return NotImplemented
         return _on_device(function)(*args, **options)
 
     def __len__(self):
@@ -226,6 +229,10 @@ def copyto(dst, src):
 
 def take(a, indices):
     return _launch(lambda table, index: table.take(index, mode="wrap"), a, indices)
+
+
+def where(condition, x, y):
+    return _launch(np.where, condition.astype(bool), x, y)
 
 
 def concatenate(tup, axis=0):
