@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ..execute.operation import Operation, Ranks, submit
-from ..layout.mesh import ProcessMesh, label_ids
+from ..layout import pytorch
+from ..layout.mesh import ProcessMesh, as_mesh, label_ids
 from ..layout.values import as_int
 from ..runtime.channel import Channel, channel_among, channel_like
 from ..runtime.job import current_job
@@ -49,6 +50,10 @@ def as_group(group: GroupLike) -> Group:
         return _everyone()
     if isinstance(group, ProcessMesh):
         return _of_mesh(group)
+    if pytorch.is_device_mesh(group):
+        return _of_mesh(as_mesh(group))
+    if pytorch.is_process_group(group):
+        return _of_mesh(ProcessMesh(pytorch.ranks_of(group)))
     job = current_job()
     if isinstance(group, job.mpi.Comm) and not group:
         raise ValueError("group is COMM_NULL; only the members of a communicator can call on it")

@@ -22,7 +22,7 @@ from ..layout.placements import (
 )
 from ..runtime.job import current_job
 from ..tensor.creation import fill_if_idle
-from ..tensor.dist_tensor import DistTensor, as_tensor, handle, home_of, is_known, known_of
+from ..tensor.dist_tensor import DistTensor, adopted, as_tensor, handle, home_of, is_known, known_of
 
 # The ufuncs that commute with a pending reduction, when all their operands are terms of it.
 _OF_TERMS: dict[str, set[Any]] = {
@@ -53,7 +53,7 @@ def combine(ufunc: Any, inputs: Sequence[Any], out: DistTensor | None = None) ->
     operands = [_as_operand(thing) for thing in inputs]
     tensors = [thing for thing, _ in operands if isinstance(thing, DistTensor)]
     if out is not None:
-        tensors.append(as_tensor(out, "out"))
+        tensors.append(out := as_tensor(out, "out"))
     device = _common_device(name, tensors)
     if not all(map(is_known, tensors)):
         return out if out is not None else handle(tensors[0].mesh, tensors[0].placements, device)
@@ -100,6 +100,7 @@ def combine(ufunc: Any, inputs: Sequence[Any], out: DistTensor | None = None) ->
 
 def assign(target: DistTensor, value: Any) -> None:
     """Set all elements of a tensor, broadcasting and converting as ``array[...] = value`` does."""
+    value = adopted(value)
     tensors = [target, value] if isinstance(value, DistTensor) else [target]
     device = _common_device("assignment", tensors)
     if not all(map(is_known, tensors)):
@@ -169,7 +170,7 @@ def _common_device(name: str, tensors: Sequence[DistTensor]) -> Device:
 
 def _as_operand(thing: Any) -> tuple[Any, DType | None]:
     """Pair an operand with its dtype. Python's numbers have none: they adapt, as in NumPy."""
-    if isinstance(thing, DistTensor):
+    if isinstance(thing := adopted(thing), DistTensor):
         return thing, known_of(thing)[1]
     if type(thing) in (bool, int, float, complex):
         return thing, None

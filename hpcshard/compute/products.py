@@ -12,7 +12,7 @@ from ..layout.layout import Placements, layout_of, pending_op
 from ..layout.placements import Partial, Placement, Replicate, Shard, on_axis, resolved
 from ..layout.values import Shape
 from ..tensor.creation import shard_tensor
-from ..tensor.dist_tensor import DistTensor, as_tensor, handle, home_of, is_known
+from ..tensor.dist_tensor import DistTensor, adopted, as_tensor, handle, home_of, is_known
 from ..tensor.reshard import move
 
 Labels = list[str | int | None]
@@ -27,6 +27,7 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
     A plain array counts as replicated.
     With ``placements``, the result is resharded to them.
     """
+    a, b = adopted(a), adopted(b)
     first = as_tensor(a if isinstance(a, DistTensor) else b, "a or b")
     mesh, device = first.mesh, home_of(first)
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..execute.operation import Ranks, together
+from ..layout import pytorch
 from ..layout.dist_attr import DistAttr
 from ..layout.layout import as_target, layout_of
 from ..layout.mesh import ProcessMesh, as_mesh
 from ..layout.placements import Partial, Placement, Shard
 from ..runtime.job import current_job
 from ..tensor.creation import dtensor_from_local, shard_tensor
-from ..tensor.dist_tensor import DistTensor, is_known
+from ..tensor.dist_tensor import DistTensor, adopted, is_known
 from ..tensor.reshard import move
 
 Spec = Sequence[Placement] | None
@@ -104,11 +105,11 @@ def _specs(given: Any, mesh: ProcessMesh) -> list[Spec] | None:
     """Turn ``in_placements`` or ``out_placements`` into placements, or None, for each entry."""
     if given is None:
         return None
-    if isinstance(given, DistAttr) or any(isinstance(entry, Placement | str) for entry in given):
+    if isinstance(given, DistAttr) or any(isinstance(e, str) or _is_placement(e) for e in given):
         given = [given]
     specs: list[Spec] = []
     for entry in given:
-        if isinstance(entry, list | tuple) and not any(isinstance(p, Placement) for p in entry):
+        if isinstance(entry, list | tuple) and not any(map(_is_placement, entry)):
             entry = DistAttr(mesh, entry)
         if isinstance(entry, DistAttr):
             if entry.mesh != mesh:
@@ -118,7 +119,12 @@ def _specs(given: Any, mesh: ProcessMesh) -> list[Spec] | None:
     return specs
 
 
+def _is_placement(thing: Any) -> bool:
+    return isinstance(thing, Placement) or pytorch.is_placement(thing)
+
+
 def _placed(arg: Any, mesh: ProcessMesh, spec: Spec) -> Any:
+    arg = adopted(arg)
     if not isinstance(arg, DistTensor):
         return arg if spec is None or arg is None else shard_tensor(arg, mesh, spec)
     if arg.mesh == mesh and (spec is None or not is_known(arg)):

@@ -11,15 +11,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..device.arrays import as_array, copy_to
+from ..device.arrays import as_array, as_torch, copy_to, on_host
 from ..device.seam import Array, Device
 from ..device.selection import device_named, device_of
+from ..layout import pytorch
+from ..layout.dist_attr import DistAttr, dist_attr_of
 from ..layout.dtypes import NAMES, DType
-from ..layout.layout import Box, Layout
+from ..layout.layout import Box, Layout, splitters_of
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Placement, format_placements
 from ..layout.values import Shape
 from ..runtime.job import current_job
+from .dtensors import dtensor_of, parts_of
 
 Axes = int | Sequence[int] | None
 
@@ -94,6 +97,13 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
         """The mesh."""
         return self._layout.mesh if self._layout else self._place[0]
 
+    process_mesh = mesh
+
+    @property
+    def dist_attr(self) -> DistAttr:
+        """The mesh and placements as Paddle writes them, for each tensor axis."""
+        return dist_attr_of(self.mesh, self.placements, splitters_of(self.placements, self.ndim))
+
     @property
     def placements(self) -> list[Placement]:
         """One placement for each mesh dimension."""
@@ -119,6 +129,22 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
         return DistTensor(
             copy_to(target, self._local, self.dtype), self._layout, self._dtype, target
         )
+
+    def to_torch(self, device_mesh: Any = None) -> Any:
+        """Return this rank's part as a torch tensor on the same memory; None outside the mesh.
+
+        With a DeviceMesh of the tensor's ranks, return a DTensor. No communication.
+        """
+        if device_mesh is not None:
+            return dtensor_of(self._local, self.layout, self.dtype, device_mesh)
+        return None if self._local is None else as_torch(self._local, self.dtype)
+
+    def numpy(self) -> Array | None:
+        """Gather the whole array on the host; None outside the mesh. Collective over the mesh."""
+        from .reshard import unshard_dtensor
+
+        whole = unshard_dtensor(self)
+        return None if whole is None else on_host(whole, self.dtype)
 
     def copy(self, order: str = "C") -> DistTensor:
         """Return a copy with the same layout; ``order`` is that of `local`. No communication."""
@@ -150,12 +176,22 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
 
         return component(self, "real")
 
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
     @property
     def imag(self) -> DistTensor:
         """The imaginary parts: a view of complex values, and zeros for others."""
         from ..compute.functions import component
 
         return component(self, "imag")
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if is_known(self) and self.dtype.kind != "c":
+            raise TypeError(f"a tensor of {self.dtype} has no imaginary part to set")
+        self.imag[...] = value
 
     def item(self) -> Any:
         """Return the value of a replicated tensor of one element. No communication."""
@@ -260,6 +296,15 @@ class DistTensor(np.lib.mixins.NDArrayOperatorsMixin):
         here = "not here" if self._local is None else f"{self._local.shape} on this {self.device}"
         return f"<DistTensor {NAMES[self._dtype]} {self._layout}; {here}>"
 
+    @property
+    def _local_shape(self) -> list[int] | None:
+        """Paddle's name for ``local.shape``."""
+        return None if self._local is None else list(self._local.shape)
+
+    def _local_value(self) -> Array | None:
+        """Return `local`, under Paddle's name for it."""
+        return self._local
+
     def _reduce(self, name: str, axis: Axes, keepdims: bool, unset: dict[str, None]) -> DistTensor:
         from ..compute.reductions import reduce_axes
 
@@ -314,8 +359,23 @@ def is_known(x: DistTensor) -> bool:
     return x._layout is not None and x._dtype is not None
 
 
+def from_torch(dtensor: Any) -> DistTensor:
+    """See torch's DTensor as a DistTensor, on the same memory. No communication.
+
+    Uneven splits become ``Shard(sizes=...)``, and FSDP2's strided ones ``Shard(order=...)``.
+    """
+    return DistTensor(*parts_of(dtensor))
+
+
+def adopted(thing: Any) -> Any:
+    """Turn a DTensor into a DistTensor, and leave anything else as it is."""
+    is_theirs = type(thing) is not DistTensor and pytorch.is_dtensor(thing)
+    return from_torch(thing) if is_theirs else thing
+
+
 def as_tensor(x: object, what: str = "x") -> DistTensor:
-    """Refuse anything but a DistTensor."""
+    """Refuse anything but a DistTensor, or a DTensor, which comes back as one."""
+    x = adopted(x)
     if not isinstance(x, DistTensor):
         raise TypeError(
             f"{what} must be a DistTensor, not {type(x).__name__}; make one with shard_tensor or "

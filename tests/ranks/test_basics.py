@@ -145,7 +145,10 @@ def test_copies_components_and_likes(dtype):
     assert np.empty_like(x, "int8").dtype == "int8"
     x.copy()[...] = 1
     check_tensor(x, whole)
-    x.real[...] = whole.real[...] = 1
+    x.real = whole.real = 1
+    if dtype == "complex64":
+        x.imag *= 2
+        whole.imag *= 2
     check_tensor(x, whole)
 
 

@@ -227,8 +227,8 @@ def copyto(dst, src):
     _launch(lambda value: value, src, out=dst)
 
 
-def take(a, indices):
-    return _launch(lambda table, index: table.take(index, mode="wrap"), a, indices)
+def take(a, indices, axis=None):
+    return _launch(lambda table, index: table.take(index, axis, mode="wrap"), a, indices)
 
 
 def where(condition, x, y):
@@ -245,6 +245,10 @@ def matmul(a, b, /):
     assert a.ndim == b.ndim == 2, "batched products of bfloat16 crash"
     return _launch(lambda a, b: np.matmul(a, b, dtype="float32").astype(a.dtype), a, b)
 
+
+fft = types.SimpleNamespace(
+    **{name: _on_device(getattr(np.fft, name)) for name in ("fftn", "ifftn", "rfftn", "irfftn")}
+)
 
 for _name in _UFUNCS.split():
     globals()[_name] = _on_device(getattr(np, _name))

@@ -16,6 +16,7 @@ class Stream:
     def __init__(self, null=False, non_blocking=False):
         self._queue, self._queued, self._finished = deque(), 0, 0
         self._freed = []
+        self.ptr = runtime._handle_of(self)
 
     def _add(self, work):
         self._queue.append(work)
@@ -59,6 +60,7 @@ class Stream:
 class Event:
     def __init__(self, block=False, disable_timing=False):
         self._stream = None
+        self.ptr = runtime._handle_of(self)
 
     @property
     def done(self):

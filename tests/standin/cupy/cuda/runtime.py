@@ -7,11 +7,13 @@ import fcntl
 import mmap
 import os
 import threading
+import weakref
 
 import numpy as np
 
 _current = threading.local()
 _own, _opened = {}, {}  # by address: a descriptor, and the memory
+_handles = weakref.WeakValueDictionary()  # of streams and events
 
 
 class CUDARuntimeError(RuntimeError):
@@ -83,6 +85,19 @@ def ipcCloseMemHandle(devPtr):
     descriptor, _ = _opened.pop(devPtr)
     fcntl.flock(descriptor, fcntl.LOCK_UN)
     os.close(descriptor)
+
+
+def eventRecord(event, stream):
+    _handles[stream].record(_handles[event])
+
+
+def streamWaitEvent(stream, event):
+    _handles[stream].wait_event(_handles[event])
+
+
+def _handle_of(thing):
+    _handles[id(thing)] = thing
+    return id(thing)
 
 
 def _map(descriptor, registry):
