@@ -23,7 +23,7 @@ class DistAttr:
         if not isinstance(sharding_specs, list | tuple):
             raise TypeError(f"sharding_specs needs an entry per tensor axis: {sharding_specs!r}")
         self._specs = tuple(tuple(s) if isinstance(s, list) else s for s in sharding_specs)
-        self._placements = _to_placements(mesh, self._specs)
+        self._placements = _to_placements(self._mesh, self._specs)
 
     @property
     def mesh(self) -> ProcessMesh:

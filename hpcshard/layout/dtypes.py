@@ -7,6 +7,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from . import pytorch
+
 DType = np.dtype[Any]
 
 _PLAIN = [
@@ -40,7 +42,7 @@ IDENTITIES = {"sum": 0, "prod": 1}
 def as_dtype(dtype: DTypeLike | None) -> DType:
     """Return the native form of a supported dtype."""
     try:
-        found = np.dtype(dtype)
+        found = np.dtype(pytorch.dtype_name(dtype) or dtype)
     except (TypeError, ValueError, SyntaxError, OverflowError):  # NumPy parses "(2,)f4" as Python
         raise TypeError(f"{dtype!r} is not a dtype") from None
     native = found if found.isnative else found.newbyteorder("=")

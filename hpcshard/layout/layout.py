@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import pytorch
+from .chunks import translated
 from .dist_attr import DistAttr
 from .dtypes import DType, check_op
 from .mesh import ProcessMesh, as_mesh
@@ -36,7 +38,7 @@ class Layout:
         self, shape: ShapeLike, mesh: ProcessMesh | DistAttr, placements: Placements | None = None
     ) -> None:
         self._shape = as_shape(shape)
-        self._mesh, given = as_target(mesh, placements)
+        self._mesh, given = as_target(mesh, placements, self._shape)
         if isinstance(mesh, DistAttr) and len(mesh.sharding_specs) > len(self._shape):
             raise ValueError(f"{mesh.sharding_specs} has more entries than shape {self._shape}")
         self._placements = check_axes(given, self._shape)
@@ -138,6 +140,8 @@ class Layout:
 
 def layout_of(shape: Shape, mesh: Any, placements: Any) -> Layout:
     """Build a layout, or reuse the one that an earlier call with these arguments built."""
+    if not isinstance(mesh, ProcessMesh) and pytorch.is_device_mesh(mesh):
+        mesh = as_mesh(mesh)
     if isinstance(mesh, ProcessMesh) and isinstance(placements, list | tuple):
         try:
             return _remembered_layout(shape, mesh, mesh._names, tuple(placements))
@@ -153,15 +157,20 @@ def _remembered_layout(
     return Layout(shape, mesh, placements)
 
 
-def as_target(mesh: Any, placements: Any) -> tuple[ProcessMesh, tuple[Placement, ...]]:
-    """Check a mesh and placements, or a DistAttr; return one placement per mesh dimension."""
+def as_target(
+    mesh: Any, placements: Any, shape: Shape | None = None
+) -> tuple[ProcessMesh, tuple[Placement, ...]]:
+    """Check a mesh and placements, or a DistAttr; return one placement per mesh dimension.
+
+    Given the tensor's shape, torch's placements cut it as torch does.
+    """
     if isinstance(mesh, DistAttr):
         if placements is not None:
             raise TypeError("give a DistAttr, or a mesh and placements, but not both")
         return mesh.mesh, tuple(mesh.placements)
     mesh = as_mesh(mesh)
     if not isinstance(placements, list | tuple) or not all(
-        isinstance(placement, Placement) for placement in placements
+        isinstance(p, Placement) or pytorch.is_placement(p) for p in placements
     ):
         raise TypeError(
             "placements must be a list of Shard(dim), Replicate() and Partial(), "
@@ -172,6 +181,7 @@ def as_target(mesh: Any, placements: Any) -> tuple[ProcessMesh, tuple[Placement,
             f"there is one placement for each mesh dimension, but {format_placements(placements)} "
             f"has {len(placements)} and the mesh {mesh} has {mesh.ndim}"
         )
+    placements = translated(placements, mesh.shape, shape)
     return mesh, (*placements, *[Replicate()] * (mesh.ndim - len(placements)))
 
 

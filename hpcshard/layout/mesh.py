@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from ..runtime.cartesian import cartesian_comm
 from ..runtime.channel import channel_among
 from ..runtime.job import current_job
 from ..runtime.process.library import is_communicator
+from . import pytorch
 from .squareness import squarest
 from .values import as_int
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 MOST_RANKS = 1 << 24
 
 _current: ProcessMesh | None = None
+_of_torch: weakref.WeakKeyDictionary[Any, ProcessMesh] = weakref.WeakKeyDictionary()
 
 
 class ProcessMesh:
@@ -262,10 +265,15 @@ def set_mesh(mesh: ProcessMesh | None) -> None:
 
 
 def as_mesh(mesh: object) -> ProcessMesh:
-    """Refuse anything but a mesh."""
-    if not isinstance(mesh, ProcessMesh):
+    """Refuse anything but a mesh, which may be torch's."""
+    if isinstance(mesh, ProcessMesh):
+        return mesh
+    if not pytorch.is_device_mesh(mesh):
         raise TypeError(f"mesh must be a ProcessMesh, not {mesh!r}")
-    return mesh
+    pytorch.check_ranks()
+    if mesh not in _of_torch:
+        _of_torch[mesh] = ProcessMesh(*pytorch.grid_of(mesh))
+    return _of_torch[mesh]
 
 
 def _check_ids(ids: ArrayLike | None) -> NDArray[np.int64]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from . import pytorch
 from .dtypes import UFUNCS
 from .values import as_extents, as_int
 
@@ -25,6 +26,7 @@ class ReduceOp(enum.StrEnum):
 
 def as_op(op: object) -> str:
     """Return the plain name of a reduction."""
+    op = op if isinstance(op, str) else pytorch.op_name(op) or op
     name = op.strip().lower() if isinstance(op, str) else ""
     name = {"product": "prod", "mean": "avg"}.get(name, name)
     if name not in UFUNCS:

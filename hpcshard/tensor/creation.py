@@ -228,7 +228,7 @@ def fill_if_idle(x: DistTensor) -> bool:
 
 
 def _or_replicated(mesh: Any, placements: Any) -> Any:
-    return [] if placements is None and isinstance(mesh, ProcessMesh) else placements
+    return [] if placements is None and not isinstance(mesh, DistAttr) else placements
 
 
 def _is_idle(layout: Layout) -> bool:
