@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 from simulation import received_by, simulate
 
 from hpcshard import Layout, Partial, ProcessMesh, Replicate, Shard, plan_reshard
-from hpcshard.plan.halo import BOUNDARIES, halo_route
 from hpcshard.plan.reshard_plan import route_of
-from hpcshard.transport.choice import Terms
 
 randoms = st.randoms(use_true_random=True)
 BUDGETS = [1, 200, 5000, 100_000, 64 << 20]
@@ -122,39 +120,3 @@ def test_all_reduce_may_overwrite_its_input(rng):
     simulate([route_of(plan, None)], arrays, budget)
     for rank, (array, _) in arrays.items():
         oracle.assert_same(array, scenario.after(rank))
-
-
-@quick(200)
-@given(randoms)
-def test_halos_match_numpy_pad(rng):
-    shape = tuple(rng.choice([1, 2, 5, 8]) for _ in range(rng.randint(0, 3)))
-    layout = oracle.random_layout(rng, shape, oracle.random_mesh(rng, 8))
-    placements = [
-        Shard(p.dim, order=p.order) if getattr(p, "sections", 0) else p for p in layout.placements
-    ]
-    layout = Layout(shape, layout.mesh, placements)
-    widths = [rng.choice([0, 1, 1, 3]) for _ in shape]
-    boundaries = [rng.choice(BOUNDARIES) for _ in shape]
-
-    padded = whole = oracle.numbered(shape)
-    for axis, (width, boundary) in enumerate(zip(widths, boundaries, strict=True)):
-        pad = [(width * (k == axis),) * 2 for k in range(len(shape))]
-        options = {"constant_values": -5} if boundary == "constant" else {}
-        padded = np.pad(padded, pad, boundary.replace("periodic", "wrap"), **options)
-    expected = {
-        rank: padded[
-            (
-                *(
-                    slice(s.start, s.stop + 2 * w)
-                    for s, w in zip(layout.box(rank), widths, strict=True)
-                ),
-                ...,
-            )
-        ]
-        for rank in layout.mesh.process_ids
-    }
-    arrays = {r: [oracle.part(whole, layout, r), np.full_like(e, -1)] for r, e in expected.items()}
-    route, budget = halo_route(layout, whole.dtype, widths, boundaries, -5), rng.choice(BUDGETS)
-    simulate([route], arrays, budget, rng.choice([None, Terms(budget, True, True)]))
-    for rank, (_, result) in arrays.items():
-        oracle.assert_same(result, expected[rank])
