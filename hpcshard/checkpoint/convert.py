@@ -22,6 +22,7 @@ from ..storage.contents import (
     ValueEntry,
     array_entry,
 )
+from ..storage.extras import Extras
 from ..storage.files import as_path
 from ..storage.formats import sink_for
 from ..storage.names import paths_of
@@ -52,7 +53,9 @@ def convert_file(
             warnings.warn(f"left out {', '.join(skipped)}", stacklevel=2)
         new.skipped = []
         ranks = FileRanks(loading.group.channel, "write", path)
-        write_file(ranks, new, _portions(loading, new), WriteOptions())
+        write_file(
+            ranks, sink_for(path)(path, new, Extras()), _portions(loading, new), WriteOptions()
+        )
     return len(new.arrays), sum(entry.nbytes for entry in new.arrays)
 
 

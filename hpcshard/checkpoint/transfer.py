@@ -13,15 +13,13 @@ import numpy as np
 from ..device.seam import Array
 from ..execute.call import Call
 from ..plan.rounds.schedule import Leg
-from ..storage.blocks import Block, Bytes
-from ..storage.contents import BLOCK_BYTES, ArrayEntry, Contents, Keys
-from ..storage.disk import LARGE, PAGE
+from ..storage.contents import BLOCK_BYTES, Keys
+from ..storage.disk.block_file import LARGE, PAGE
 from ..storage.files import CheckpointError
-from ..storage.formats import sink_for
 from ..storage.hdf5.native import NativeSink
 from ..storage.progress import Advance, progress_bar
 from ..storage.reader import Reader
-from ..storage.sink import Sink
+from ..storage.sink import Blocks, CompressingSink, Sink
 from .ranks import FileRanks
 from .waves import Part, Waves, joined_waves
 
@@ -33,8 +31,6 @@ _AHEAD = 256  # rounds and rows of tables, which take memory
 Portion = tuple[Sequence[Part], Mapping[Keys, Array]]
 """Parts of stored arrays, and this rank's share of each."""
 
-_Blocks = list[tuple[ArrayEntry, Block, Bytes]]
-
 
 class WriteOptions(NamedTuple):
     """The options of `save`, and what the leading rank does around the writing."""
@@ -42,6 +38,7 @@ class WriteOptions(NamedTuple):
     driver: str = "auto"
     progress: bool | None = None
     before: Callable[[], None] = lambda: None
+    before_commit: Callable[[], None] = lambda: None
     after_commit: Callable[[], None] = lambda: None
 
 
@@ -64,10 +61,10 @@ def read_portion(
 
 
 def write_file(
-    ranks: FileRanks, contents: Contents, portions: Iterable[Portion], options: WriteOptions
+    ranks: FileRanks, sink: Sink, portions: Iterable[Portion], options: WriteOptions
 ) -> None:
     """Write and commit the ranks' file. The portions together make up all its arrays."""
-    sink, notes = sink_for(ranks.path)(ranks.path, contents), b""
+    notes = b""
 
     def create() -> str:
         options.before()
@@ -84,7 +81,9 @@ def write_file(
             notes = ranks.to_leader(notes)
             if ranks.leads:
                 with ranks.attempt():
-                    sink.commit(notes)
+                    sink.seal(notes)
+                    options.before_commit()
+                    sink.commit()
                     options.after_commit()
     except CheckpointError:
         ranks.meet()  # a rank that raises may abort the job, before the leader has cleaned up
@@ -110,7 +109,11 @@ def _write_blocks(
             if number % _CHECK_EVERY == 0:
                 wait([pending] if pending else [])  # a failure must not arise during the check
                 ranks.check()
-            blocks = [(e, block, sink.encode(e, block, data)) for e, block, data in blocks]
+            with ranks.attempt():
+                blocks = [(e, block, sink.encode(e, block, data)) for e, block, data in blocks]
+            if isinstance(sink, CompressingSink):
+                wait([pending] if pending else [])
+                _find_room(ranks, sink, blocks)
             earlier, pending = pending, None
             if threaded and any(data.nbytes >= LARGE for *_, data in blocks):
                 try:
@@ -123,7 +126,13 @@ def _write_blocks(
                 _each(ranks, sink.write, blocks)
 
 
-def _each(ranks: FileRanks, access: Callable[..., None], blocks: _Blocks) -> None:
+def _find_room(ranks: FileRanks, sink: CompressingSink, blocks: Blocks) -> None:
+    """Have the leader place all ranks' encoded blocks."""
+    claims = ranks.to_leader(sink.claim(blocks))
+    sink.accept(ranks.from_leader(lambda: sink.allot(claims)))
+
+
+def _each(ranks: FileRanks, access: Callable[..., None], blocks: Blocks) -> None:
     """Read or write blocks, unless this rank has failed before."""
     if not ranks.failure:
         with ranks.attempt():
@@ -133,13 +142,13 @@ def _each(ranks: FileRanks, access: Callable[..., None], blocks: _Blocks) -> Non
 
 def _shipments(
     ranks: FileRanks, file: Reader | Sink, portion: Portion, advance: Advance
-) -> Iterator[tuple[Callable[[], object], _Blocks]]:
+) -> Iterator[tuple[Callable[[], object], Blocks]]:
     """Yield the move of each set of joined waves, and this rank's blocks, in alternate memories."""
     (parts, arrays), outward = portion, isinstance(file, Sink)
     memories = itertools.cycle(np.empty((2, BLOCK_BYTES + _SLACK), np.uint8))
     for waves, call in _planned(ranks, joined_waves(parts, outward=outward)):
         memory, used = next(memories), 0
-        blocks: _Blocks = []
+        blocks: Blocks = []
         operands: list[Array | None] = []
         for entry, wave in waves:
             values = None

@@ -7,22 +7,33 @@ from typing import BinaryIO
 
 from .blocks import Location
 from .contents import Contents
+from .extras import Extras
 from .files import CheckpointError, check_regular, reason
 from .hdf5.foreign import Datasets, Hdf5Reader
+from .hdf5.gzip_sink import GzipSink
 from .hdf5.native import NativeReader, NativeSink
+from .hdf5.netcdf_sink import NetcdfSink
 from .names import RESERVED
-from .npy import NpyReader
+from .npy import NpyReader, NpySink
 from .reader import Reader
 from .safetensors import IndexReader, SafetensorsReader, SafetensorsSink
+from .safetensors_index import INDEX_SUFFIX, IndexSink
 from .sink import Sink
 
-FORMATS: dict[str, tuple[type[Reader], type[Sink] | None]] = {
-    "hpcshard": (NativeReader, NativeSink),
-    "hdf5": (Hdf5Reader, None),
-    "npy": (NpyReader, None),
-    "safetensors": (SafetensorsReader, SafetensorsSink),
-    "safetensors index": (IndexReader, None),
+READERS: dict[str, type[Reader]] = {
+    "hpcshard": NativeReader,
+    "hdf5": Hdf5Reader,
+    "npy": NpyReader,
+    "safetensors": SafetensorsReader,
+    "safetensors index": IndexReader,
 }
+EXPORTS: dict[str, type[Sink]] = {
+    **dict.fromkeys((".nc", ".nc4", ".h5", ".hdf5"), NetcdfSink),
+    ".npy": NpySink,
+    ".safetensors": SafetensorsSink,
+    INDEX_SUFFIX: IndexSink,
+}
+"""The formats for other programs, by the end of a new file's name."""
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _OTHERS = {
@@ -34,10 +45,20 @@ _OTHERS = {
 }
 
 
+def export_suffix(path: str) -> str:
+    """Return the key of `EXPORTS` that a new file's name ends in, or nothing."""
+    return next(filter(path.lower().endswith, EXPORTS), "")
+
+
 def sink_for(path: str) -> type[Sink]:
-    """Return the sink of the format that a new file's name asks for."""
-    sinks = (sink for _, sink in FORMATS.values() if sink and sink.suffix)
-    return next((sink for sink in sinks if path.lower().endswith(sink.suffix)), NativeSink)
+    """Return the sink with which `save` writes a file of some name."""
+    return SafetensorsSink if export_suffix(path) == ".safetensors" else NativeSink
+
+
+def exporting_sink(path: str, contents: Contents, extras: Extras) -> Sink:
+    """Make the sink with which `export` writes a file of some name."""
+    kind = GzipSink if extras.compression else EXPORTS[export_suffix(path)]
+    return kind(path, contents, extras)
 
 
 def open_reader(path: str, *, thorough: bool = False) -> Reader:
@@ -46,7 +67,7 @@ def open_reader(path: str, *, thorough: bool = False) -> Reader:
         check_regular(path)
         with contextlib.ExitStack() as on_failure:
             file = on_failure.enter_context(open(path, "rb"))
-            reader = on_failure.enter_context(FORMATS[_recognise(file, path)][0](path))
+            reader = on_failure.enter_context(READERS[_recognise(file, path)](path))
             file.seek(0)
             reader.scan(reader.hold(path, file), thorough)
             on_failure.pop_all()
@@ -76,7 +97,7 @@ def reader_to_text(reader: Reader) -> str:
 def reader_from_text(path: str, text: str) -> Reader:
     """Make a reader like the one that `reader_to_text` was given. It holds no file yet."""
     record, locations, *found = json.loads(text)
-    reader = FORMATS[record["format"]][0](path)
+    reader = READERS[record["format"]](path)
     reader.contents = Contents.from_record(record)
     reader.locations = {name: Location(*fields) for name, fields in locations.items()}
     reader.sizes, reader.suits_mpio, reader.checksum_digests = found

@@ -1,5 +1,6 @@
 """.npy: one array, which is named after the file. Only this module knows of Fortran order."""
 
+import io
 import math
 import os
 import warnings
@@ -7,12 +8,16 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ..layout.dtypes import as_dtype, is_supported
+from ..layout.dtypes import EXTENDED, as_dtype, is_supported
 from ..layout.values import as_shape
-from .blocks import Location
+from .blocks import Location, raw_dtype
 from .contents import ContainerEntry, Contents, array_entry
+from .disk.draft import Pieces
+from .extras import Extras
 from .files import CheckpointError
+from .names import shown
 from .reader import Reader
+from .sink import Sink
 
 _LARGEST_HEADER = 10_000
 
@@ -43,3 +48,24 @@ class NpyReader(Reader):
             strides = [math.prod(shape[:axis]) * raw.itemsize for axis in range(len(shape))]
         self.contents = Contents("npy", [ContainerEntry((), ""), entry])
         self.locations[name] = Location(file.tell(), raw.str, strides or None)
+
+
+class NpySink(Sink):
+    """Writes a .npy file, in C order."""
+
+    format, widens = ".npy", EXTENDED
+
+    def __init__(self, path: str, contents: Contents, extras: Extras) -> None:
+        super().__init__(path, contents, extras)
+        if len(arrays := contents.arrays) != 1:
+            some = f", among them {shown(arrays[0].keys)}" if arrays else ""
+            raise ValueError(
+                f"a .npy file holds one array, but there are {len(arrays)}{some}; "
+                "write a file for each, or end the name in .nc or .safetensors"
+            )
+
+    def _lay_out(self) -> tuple[int, Pieces, list[int]]:
+        entry, header = self.stored(self.contents.arrays[0]), io.BytesIO()
+        fields = {"descr": raw_dtype(entry.dtype).str, "fortran_order": False, "shape": entry.shape}
+        np.lib.format.write_array_header_1_0(header, fields)
+        return header.tell() + entry.nbytes, [(0, header.getvalue())], [header.tell()]

@@ -4,16 +4,18 @@ import json
 import math
 import os
 from collections import defaultdict
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 from ..layout.dtypes import DTYPES, NAMES
 from ..layout.values import as_shape
 from .blocks import Location
 from .contents import STRINGS, ArrayEntry, ContainerEntry, Contents, Entry, array_entry
+from .disk.draft import Pieces
+from .extras import Extras
 from .files import CheckpointError, reason
 from .names import plain, shown
 from .reader import Reader
-from .sink import Pieces, Sink
+from .sink import Sink
 
 LARGEST_HEADER = 100_000_000
 
@@ -103,17 +105,23 @@ class IndexReader(SafetensorsReader):
 
 
 class SafetensorsSink(Sink):
-    """Writes one file. Wide dtypes come first, so that every array is aligned."""
+    """Writes one file."""
 
-    suffix, arrays_only = ".safetensors", True
+    format = "safetensors"
+    takes: ClassVar[tuple[str, ...]] = ("attrs",)
 
-    def __init__(self, path: str, contents: Contents) -> None:
-        super().__init__(path, contents)
+    def __init__(self, path: str, contents: Contents, extras: Extras) -> None:
+        super().__init__(path, contents, extras)
         names = {_METADATA}
         for entry in contents.entries:
             what = entry.kind
             if isinstance(entry, ArrayEntry) and what not in STRINGS:
                 what = NAMES[entry.dtype]
+            if entry.keys and extras.attrs.get(entry.path):
+                raise ValueError(
+                    f"safetensors has attributes only for the whole file, not for "
+                    f"{shown(entry.keys)}; give them as attrs={{'/': ...}}"
+                )
             if entry.kind in ("dict", "list", "tuple"):
                 continue
             if not isinstance(entry, ArrayEntry) or what not in _CODES:
@@ -121,29 +129,35 @@ class SafetensorsSink(Sink):
                     f"{shown(entry.keys)} is {what}, which safetensors cannot hold; "
                     "leave it out, or save to HDF5"
                 )
-            if (name := _name(entry)) in names:
+            if (name := dotted_name(entry)) in names:
                 raise ValueError(
                     f"safetensors joins keys with dots, and the name {name!r} is taken"
                 )
             names.add(name)
 
     def _lay_out(self) -> tuple[int, Pieces, list[int]]:
-        header: dict[str, Any] = {_METADATA: self.contents.attrs} if self.contents.attrs else {}
-        arrays, end = self.contents.arrays, 0
+        return self._lay_out_file(self.contents.arrays)
+
+    def _lay_out_file(self, arrays: list[ArrayEntry]) -> tuple[int, Pieces, list[int]]:
+        """Wide dtypes come first, so that every array is aligned."""
+        given = {name: value.text() for name, value in self.extras.attrs.get("", {}).items()}
+        metadata, end = self.contents.attrs | given, 0
+        header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
         for entry in sorted(arrays, key=lambda entry: -entry.dtype.itemsize):
             fields = {"dtype": _CODES[NAMES[entry.dtype]], "shape": entry.shape}
-            header[_name(entry)] = fields | {"data_offsets": [end, end + entry.nbytes]}
+            header[dotted_name(entry)] = fields | {"data_offsets": [end, end + entry.nbytes]}
             end += entry.nbytes
         text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
         text += b" " * (-len(text) % 8)
         if len(text) > LARGEST_HEADER:
             raise CheckpointError(f"its header would exceed the format's {LARGEST_HEADER} bytes")
         start = 8 + len(text)
-        offsets = [start + header[_name(entry)]["data_offsets"][0] for entry in arrays]
+        offsets = [start + header[dotted_name(entry)]["data_offsets"][0] for entry in arrays]
         return start + end, [(0, len(text).to_bytes(8, "little") + text)], offsets
 
 
-def _name(entry: Entry) -> str:
+def dotted_name(entry: Entry) -> str:
+    """Return an array's name in the file."""
     return ".".join(map(plain, entry.keys))
 
 

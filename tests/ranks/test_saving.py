@@ -180,7 +180,7 @@ def test_a_colon_alone_makes_no_url(shared, monkeypatch):
 @MODES
 @pytest.mark.parametrize("name", ["x.npy", "m.safetensors.index.json", "model.PT"])
 def test_a_name_that_suggests_another_format(shared, async_op, name):
-    with pytest.warns(UserWarning, match="HDF5 checkpoint whatever its name") as caught:
+    with pytest.warns(UserWarning, match="whatever its name.*hpcshard.export") as caught:
         hs.save(shared / name, GOOD, async_op=async_op).wait()
     assert caught[0].filename == __file__
     assert hs.load(shared / name) == GOOD

@@ -12,8 +12,8 @@ import errno
 import mmap
 import os
 
-from .blocks import Bytes
-from .files import open_shared, write_all
+from ..blocks import Bytes
+from ..files import open_shared, write_all
 
 PAGE = mmap.PAGESIZE
 LARGE = 1 << 20

@@ -1,0 +1,170 @@
+"""The arguments of `export` and `Series`, checked on one rank."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ...device.arrays import as_data
+from ...layout.values import as_int
+from ...runtime.agreement import Facts
+from ...storage.contents import DEEPEST, Keys
+from ...storage.extras import Attribute, Attributes
+from ...storage.formats import EXPORTS, export_suffix
+from ...storage.names import shown
+from ..state import as_key, has_data
+
+_LONGEST_FACT = 200
+_NUMBERS = int, float, complex, np.number, np.bool_
+
+
+class Request(NamedTuple):
+    """All that is asked for beside the arrays. ``dims`` and ``attrs`` are by name or pattern."""
+
+    dims: dict[str, tuple[str, ...]]
+    coords: dict[str, Any]
+    attrs: dict[str, Attributes]
+    compression: str | None
+    max_file_bytes: int | None
+
+    def facts(self) -> Facts:
+        """Return what the ranks must agree on. Coordinates are compared as the arrays are."""
+        texts = self._asdict() | {"coords": list(self.coords)}
+        return {name: _brief(json.dumps(value)) for name, value in texts.items()}
+
+    def check_suits(self, path: str) -> None:
+        """Refuse a name that gives no format, and what its format has no room for."""
+        if not (suffix := export_suffix(path)):
+            raise ValueError(
+                f"a file's name gives its format, but {path!r} ends in none of "
+                f"{', '.join(EXPORTS)}; for a checkpoint under any name, use save"
+            )
+        for name, value in self._asdict().items():
+            needed = "dims" if name == "coords" else name
+            if value and needed not in EXPORTS[suffix].takes:
+                others = [end for end, sink in EXPORTS.items() if needed in sink.takes]
+                raise ValueError(
+                    f"{name} is not for a {suffix} file; leave it out, or end the name in "
+                    f"{others[0]}"
+                )
+
+
+def request_of(
+    dims: Any, coords: Any, attrs: Any, compression: Any, max_file_bytes: Any = None
+) -> Request:
+    """Check the options, and copy the attributes."""
+    if compression is not None and not (isinstance(compression, str) and compression == "gzip"):
+        raise ValueError(f"compression must be 'gzip' or None, not {compression!r}")
+    if max_file_bytes is not None:
+        max_file_bytes = as_int(max_file_bytes, "max_file_bytes", least=1)
+    if isinstance(dims, list | tuple):
+        dims = {"*": dims}
+    return Request(
+        {name: _axes(name, axes) for name, axes in _items(dims, "dims", "{'u': ('y', 'x')}")},
+        {name: _coordinate(name, v) for name, v in _items(coords, "coords", "{'x': [0.0, 0.5]}")},
+        {name: _attributes(name, a) for name, a in _items(attrs, "attrs", "{'u': {'units': 'm'}}")},
+        compression,
+        max_file_bytes,
+    )
+
+
+def state_of(arrays: Any, coords: Mapping[str, Any]) -> dict[Any, Any]:
+    """Return the coordinates and the arrays as one state that has nothing but arrays."""
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"arrays must be a dict such as {{'u': u}}, not {type(arrays).__name__}")
+    state = _as_arrays(arrays, ())
+    for name in coords.keys() & state.keys():
+        raise ValueError(f"{name!r} is both a coordinate and one of the arrays; rename the array")
+    return {**coords, **state}
+
+
+def _as_arrays(item: Any, keys: Keys) -> Any:
+    if len(keys) > DEEPEST:
+        raise ValueError(f"there are at most {DEEPEST} levels; does {shown(keys[:3])} hold itself?")
+    if isinstance(item, Mapping):
+        return {key: _as_arrays(v, (*keys, as_key(key, keys))) for key, v in item.items()}
+    if has_data(item) or (isinstance(item, np.generic) and not isinstance(item, str | bytes)):
+        return item
+    if _is_numbers(item, DEEPEST):
+        try:
+            return as_data(item, "it")[0]
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{shown(keys)}: {error}") from None
+    if isinstance(item, list | tuple):
+        return [_as_arrays(value, (*keys, index)) for index, value in enumerate(item)]
+    raise TypeError(
+        f"only arrays and numbers can be exported, but {shown(keys)} is {type(item).__name__}; "
+        "give text in attrs, or use save for a whole state"
+    )
+
+
+def _is_numbers(item: Any, depth: int) -> bool:
+    if isinstance(item, list | tuple | range) and depth:
+        return all(_is_numbers(inner, depth - 1) for inner in item)
+    return isinstance(item, _NUMBERS)
+
+
+def _items(given: Any, what: str, example: str) -> list[tuple[str, Any]]:
+    if given is None:
+        return []
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{what} must be a dict such as {example}, not {type(given).__name__}")
+    for name in given:
+        if not isinstance(name, str):
+            raise TypeError(f"the keys of {what} must be strings, but one is {name!r}")
+    return [(str.__str__(name), value) for name, value in given.items()]
+
+
+def _axes(name: str, axes: Any) -> tuple[str, ...]:
+    names = (axes,) if isinstance(axes, str) else axes
+    if not isinstance(names, list | tuple) or not all(isinstance(n, str) and n for n in names):
+        raise TypeError(
+            f"dims[{name!r}] must have a name for each axis, such as ('y', 'x'), but it is {axes!r}"
+        )
+    return tuple(map(str.__str__, names))
+
+
+def _coordinate(name: str, values: Any) -> Any:
+    what = f"coords[{name!r}]"
+    try:
+        array = values if has_data(values) else as_data(values, what)[0]
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{what} must be numbers ({error}); give their units or labels in attrs"
+        ) from None
+    if len(array.shape) != 1:
+        raise ValueError(
+            f"{what} must have one axis, but its shape is {tuple(array.shape)}; "
+            "give a coordinate of more axes among the arrays"
+        )
+    return array
+
+
+def _attributes(owner: str, given: Any) -> Attributes:
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"attrs maps names to dicts, but attrs[{owner!r}] is {type(given).__name__}; "
+            f"give the file's own as attrs={{'/': {{{owner!r}: ...}}}}"
+        )
+    found = {}
+    for name, value in _items(given, f"attrs[{owner!r}]", ""):
+        what, attribute = f"the attribute {name!r} of {owner!r}", Attribute.of(value)
+        if attribute is None or np.ndim(attribute.value) > 1:
+            raise TypeError(
+                f"{what} must be a string, a real number, or a flat list of either, but it is "
+                f"{_brief(repr(value))}; write anything else as text"
+            )
+        if any(
+            "\0" in text for text in np.array(attribute.value, object).flat if type(text) is str
+        ):
+            raise ValueError(f"{what} has a NUL character, at which readers would cut it")
+        found[name] = attribute
+    return found
+
+
+def _brief(text: str) -> str:
+    if len(text) <= _LONGEST_FACT:
+        return text
+    return f"{text[:_LONGEST_FACT]}... (hash {xxhash.xxh3_64_hexdigest(ascii(text).encode())})"

@@ -1,0 +1,169 @@
+"""What `save` and `export` share: taking a state, and writing it now or in the background."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ..collectives.groups import Group
+from ..device.arrays import as_data, on_host, snapshot
+from ..device.seam import Array
+from ..execute.operation import Ranks, agreed, together
+from ..execute.tracing import as_one_call
+from ..layout.layout import Layout, pending_op
+from ..layout.placements import resolved
+from ..plan.steps import slices
+from ..runtime.agreement import Facts
+from ..runtime.channel import Channel
+from ..runtime.tasks import Task
+from ..storage.blocks import blocks_of
+from ..storage.contents import ArrayEntry, Contents, Entry, Keys, array_entry
+from ..storage.names import paths_of, shown
+from ..storage.sink import Sink
+from ..tensor.dist_tensor import DistTensor
+from .background import (
+    BackgroundTask,
+    Work,
+    background_channel,
+    can_use_a_thread,
+    finish_background_work,
+    saves_under_way,
+)
+from .merging import Merger
+from .opening import open_save
+from .ranks import FileRanks
+from .state import has_data, long_string, value_entry, walk
+from .transfer import Portion, WriteOptions, write_file
+from .waves import Part, everything
+
+
+class Order(NamedTuple):
+    """What one rank's call asks to have written."""
+
+    state: Any
+    path: str
+    facts: Facts
+    """What the ranks must agree on, beside the path."""
+    arrange: Callable[[FileRanks, Contents, list[Part]], tuple[Sink, list[Part]]]
+    """Makes the sink for all ranks' items, and says where in its arrays the parts go."""
+    options: WriteOptions
+    on_success: Callable[[], None] = lambda: None
+    """For all ranks to call once the file is committed."""
+
+
+def submit_order(
+    name: str, members: Group, async_op: bool, make: Callable[[], Order]
+) -> Task[None]:
+    """Write a file with all members. If ``make`` raises on any of them, the call fails on all."""
+    if members.position < 0:
+        return Task()
+    channel = members.channel
+    with together(name, Ranks(channel, always_checked=True)):
+        async_op = bool(async_op)
+    in_background = async_op and can_use_a_thread()
+    for earlier in saves_under_way(channel):  # all failures but those of the disk show by then
+        earlier.wait_until_writing()
+    work: Work
+    try:
+        order = make()
+        taken = _taken(order.state, members, copy=in_background)
+        work = functools.partial(_write, name, order._replace(state=None), *taken)
+    except Exception as error:
+        work = functools.partial(_refuse, name, error)
+    if in_background:
+        return BackgroundTask(channel, open_save(channel, async_op, in_background=True), work)
+    finish_background_work()
+    open_save(channel, async_op, in_background=False)
+    # Though this rank has no thread for an asynchronous save, the others may.
+    work(background_channel(channel) if async_op else channel, threading.Event())
+    return Task()
+
+
+def _taken(state: Any, group: Group, *, copy: bool) -> tuple[list[Entry], dict[Keys, Array]]:
+    """Check this rank's state and note what it holds now."""
+    entries, arrays = [], {}
+    for keys, item in walk(state, group.position, group.size):
+        try:
+            if not isinstance(item, DistTensor) or item.local is not None:
+                entry, array = _described(keys, item)
+                entries.append(entry)
+                if isinstance(entry, ArrayEntry):
+                    arrays[keys] = array
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{shown(keys)}: {error}") from None
+    if copy:
+        copies = snapshot([(arrays[e.keys], e.dtype) for e in entries if isinstance(e, ArrayEntry)])
+        arrays = dict(zip(arrays, copies, strict=True))
+    return entries, arrays
+
+
+def _described(keys: Keys, item: Any) -> tuple[Entry, Array | None]:
+    if isinstance(item, DistTensor):
+        return array_entry(keys, "", "tensor", item.shape, item.dtype, item.layout), item.local
+    if has_data(item) or (isinstance(item, np.generic) and not isinstance(item, str | bytes)):
+        (array, dtype), kind = as_data(item, "an array"), "array" if has_data(item) else "scalar"
+        return array_entry(keys, "", kind, array.shape, dtype), array
+    if stored := long_string(item):
+        kind, array = stored
+        return array_entry(keys, "", kind, array.shape, array.dtype), array
+    return item if isinstance(item, Entry) else value_entry(keys, item), None
+
+
+def _write(
+    name: str,
+    order: Order,
+    mine: list[Entry],
+    arrays: dict[Keys, Array],
+    channel: Channel,
+    writing: threading.Event,
+) -> None:
+    """Do the collective part."""
+    facts = {"path": order.path, **order.facts}
+    agreed(name, Ranks(channel, always_checked=True), lambda: (None, facts))
+    ranks, merger = FileRanks(channel, name, order.path), Merger()
+    with ranks.attempt():
+        for entry in mine:
+            merger.add(entry, digest=_hash(entry, arrays))
+    items, contents, parts = merger.merge(ranks), Contents("hpcshard"), []
+    for (keys, item), path in zip(items.items(), paths_of(list(items)), strict=True):
+        if isinstance(item, Part):
+            entry, layout = item.entry._replace(keys=keys, path=path), item.layout
+            if pending_op(layout):  # it is stored as its value
+                stored = Layout(layout.shape, layout.mesh, resolved(layout.placements))
+                entry = entry._replace(layout=stored)
+            parts.append(Part(entry, everything(entry.shape), layout))
+        else:
+            entry = item._replace(keys=keys, path=path)
+        contents.entries.append(entry)
+    sink, parts = order.arrange(ranks, contents, parts)
+
+    def portions() -> Iterator[Portion]:
+        writing.set()  # the data are first asked for when the file has been created
+        yield parts, arrays
+
+    try:
+        with as_one_call(name, channel):
+            write_file(ranks, sink, portions(), order.options)
+    finally:
+        arrays.clear()
+    order.on_success()
+
+
+def _refuse(name: str, error: Exception, channel: Channel, writing: threading.Event) -> None:
+    Ranks(channel, always_checked=True).refuse(name, error)
+
+
+def _hash(entry: Entry, arrays: dict[Keys, Array]) -> str:
+    """Hash a plain array's values, whatever its strides, byte order and device."""
+    if not isinstance(entry, ArrayEntry) or entry.layout is not None:
+        return ""
+    state = xxhash.xxh3_128()
+    for at, shape in blocks_of(entry.shape, entry.block):
+        part = on_host(arrays[entry.keys][slices(at, shape)], entry.dtype)
+        state.update(np.ascontiguousarray(part, entry.dtype).view(np.uint8).data)
+    return state.hexdigest()

@@ -1,0 +1,88 @@
+"""A new file under a hidden name, which takes its own name only when it is whole."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import stat
+from collections.abc import Callable
+
+from ..files import CheckpointError, check_regular, write_all
+from ..temporary import create_temporary, discard_temporary, remove_leftovers
+
+Pieces = list[tuple[int, bytes]]
+"""Metadata, and where they go."""
+
+
+class Draft(contextlib.ExitStack):
+    """A hidden file that is to replace ``target``. Closing it before `commit` removes it.
+
+    Args:
+        head: The file whose next writer is to clear this one away after a kill, if not ``target``.
+    """
+
+    def __init__(self, target: str, head: str | None = None) -> None:
+        super().__init__()
+        self.target, self._head = target, head or target
+
+    def create(self) -> None:
+        """Make the file, empty."""
+        folder, mode = os.path.dirname(self.target), None
+        with contextlib.suppress(FileNotFoundError):
+            mode = check_regular(self.target)
+        if not os.path.isdir(folder):
+            raise CheckpointError(f"the directory {folder!r} does not exist")
+        if self._head == self.target:
+            remove_leftovers(self.target)  # first, as their room may be needed
+        self.path, self._descriptor = create_temporary(self._head)
+        self.callback(discard_temporary, self.path, self._descriptor, os.getpid())
+        if mode is not None:  # as private as the old file, before any data arrive
+            os.fchmod(self._descriptor, mode | stat.S_IRUSR | stat.S_IWUSR)
+
+    def reserve(self, size: int) -> None:
+        """Give the empty file its size, or refuse if the disk has no room for it."""
+        disk = os.fstatvfs(self._descriptor)
+        if disk.f_blocks and size > (free := disk.f_bfree * disk.f_frsize):
+            raise CheckpointError(f"it needs {size} bytes, but the disk has {free} free")
+        self.resize(size)
+        # Reserved space is faster to write. posix_fallocate will not do: where the file system
+        # cannot reserve, it writes zeros. A failure here shows again, and is reported, in a write.
+        if reserve := getattr(ctypes.CDLL(None), "fallocate64", None):
+            reserve(self._descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+    def resize(self, size: int) -> None:
+        """Set the file's size."""
+        os.ftruncate(self._descriptor, size)
+
+    def write(self, pieces: Pieces) -> None:
+        """Write metadata."""
+        for offset, data in pieces:
+            write_all(self._descriptor, data, offset)
+
+    def sync(self) -> None:
+        """Make what this process has written durable."""
+        os.fsync(self._descriptor)
+
+    def commit(self) -> None:
+        """Give the file, which is synced, its name."""
+        os.replace(self.path, self.target)
+        sync_folder(os.path.dirname(self.target))
+
+
+def sync_folder(folder: str) -> None:
+    """Make the names in a directory durable."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            quietly(os.close, descriptor)
+    except OSError as error:  # some file systems cannot sync a directory
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise
+
+
+def quietly(action: Callable[..., None], *arguments: object) -> None:
+    """Tidy up, as far as the file system allows."""
+    with contextlib.suppress(OSError):
+        action(*arguments)

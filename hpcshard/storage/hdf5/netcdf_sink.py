@@ -1,0 +1,98 @@
+"""Writing netCDF-4: an HDF5 file in which every axis of a dataset refers to a dimension scale."""
+
+from typing import Any
+
+import numpy as np
+
+from ...layout.dtypes import DTYPES, EXTENDED
+from ..blocks import raw_dtype
+from ..contents import Contents
+from ..disk.draft import Pieces
+from ..extras import TEXT, Attribute, Extras
+from ..sink import Sink
+from .image import Maker, SparseImage, hdf5_type, new_file
+from .library import h5py
+from .schema import FILL, Names, Schema, Variable, number_type
+
+_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable.{:10d}"
+_COMPLEX_TYPES = {  # as netCDF4-python names them
+    DTYPES["complex64"]: b"_PFNC_FLOAT_COMPLEX_TYPE",
+    DTYPES["complex128"]: b"_PFNC_DOUBLE_COMPLEX_TYPE",
+}
+
+
+class NetcdfSink(Sink):
+    """Writes contiguous variables, so that all of the file is laid out before the data come."""
+
+    format, takes = "netCDF-4", ("dims", "attrs", "compression")
+    widens = EXTENDED | {DTYPES["float16"]}
+
+    def __init__(self, path: str, contents: Contents, extras: Extras) -> None:
+        super().__init__(path, contents, extras)
+        self._schema = Schema(contents, extras)
+
+    def _lay_out(self) -> tuple[int, Pieces, list[int | None]]:
+        image = SparseImage()
+        with new_file(image, track_order=True) as file:
+            offsets: list[int | None] = [d.get_offset() or 0 for d in self._declare(file)]
+        return image.size, image.around(self._holes(offsets)), offsets
+
+    def _holes(self, offsets: list[int | None]) -> list[tuple[int, int]]:
+        """Return the offset and the length of each contiguous variable."""
+        pairs = zip(offsets, self.contents.arrays, strict=True)
+        return [(offset, self.stored(entry).nbytes) for offset, entry in pairs if offset]
+
+    def _creation(self, maker: Maker, variable: Variable) -> Any:
+        """Return the properties with which a variable's dataset is created."""
+        creation = maker.creation.copy()
+        if fill := variable.attrs.get(FILL):
+            creation.set_fill_value(fill.numbers())
+        return creation
+
+    def _declare(self, file: Any) -> list[Any]:
+        """Create all that the file has, and return the datasets of the arrays."""
+        maker, schema, h5p = Maker(file), self._schema, h5py.h5p
+        # netCDF lists things in the order of their creation, and edits no file that lacks that.
+        in_order = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
+        maker.creation.set_attr_creation_order(in_order)
+        provenance = Attribute(TEXT, f"version=2,hpcshard=1,hdf5={h5py.version.hdf5_version}")
+        maker.annotate(file["/"].id, {"_NCProperties": provenance})
+        kinds = {dtype: _kind(file, dtype) for dtype in {e.dtype for e in self.contents.arrays}}
+        for names, attrs in schema.groups.items():
+            group = file.create_group("/".join(names), track_order=True) if names else file["/"]
+            maker.annotate(group.id, attrs)
+        datasets, scales = [], {}
+        for variable in schema.variables:
+            entry, creation = variable.entry, self._creation(maker, variable)
+            path = schema.dataset_path(variable)
+            datasets.append(maker.dataset(path, entry.shape, kinds[entry.dtype], creation))
+            maker.annotate(datasets[-1], variable.attrs)
+            if variable.is_coordinate:
+                scales[variable.names] = datasets[-1]
+                h5py.h5ds.set_scale(datasets[-1], variable.names[-1].encode())
+        for number, (names, length) in enumerate(schema.dimensions.items()):
+            if names not in scales:
+                scales[names] = _bare_dimension(maker, names, length)
+            maker.annotate(scales[names], {"_Netcdf4Dimid": Attribute("int32", number)})
+        for variable, dataset in zip(schema.variables, datasets, strict=True):
+            for axis, dim in enumerate(() if variable.is_coordinate else variable.dims):
+                h5py.h5ds.attach_scale(dataset, scales[dim], axis)
+        return datasets
+
+
+def _kind(file: Any, dtype: Any) -> Any:
+    """Return a variable's HDF5 type. netCDF knows a compound only if the file has it by name."""
+    kind = hdf5_type(raw_dtype(number_type(dtype)))
+    if dtype in _COMPLEX_TYPES:
+        kind = kind.copy()
+        kind.commit(file.id, _COMPLEX_TYPES[dtype])
+    return kind
+
+
+def _bare_dimension(maker: Maker, names: Names, length: int) -> Any:
+    """Create the dataset, without data, that stands for a dimension that has no coordinate."""
+    creation = maker.creation.copy()
+    creation.set_alloc_time(h5py.h5d.ALLOC_TIME_LATE)
+    dataset = maker.dataset("/".join(names), (length,), hdf5_type(np.dtype(">f4")), creation)
+    h5py.h5ds.set_scale(dataset, _BARE_DIMENSION.format(length).encode())
+    return dataset
