@@ -25,7 +25,7 @@ from ..storage.blocks import blocks_of
 from ..storage.contents import ArrayEntry, Contents, Entry, Keys, array_entry
 from ..storage.names import paths_of, shown
 from ..storage.sink import Sink
-from ..tensor.dist_tensor import DistTensor
+from ..tensor.dist_tensor import DistTensor, adopted
 from .background import (
     BackgroundTask,
     Work,
@@ -89,6 +89,7 @@ def _taken(state: Any, group: Group, *, copy: bool) -> tuple[list[Entry], dict[K
     entries, arrays = [], {}
     for keys, item in walk(state, group.position, group.size):
         try:
+            item = adopted(item)
             if not isinstance(item, DistTensor) or item.local is not None:
                 entry, array = _described(keys, item)
                 entries.append(entry)
