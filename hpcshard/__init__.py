@@ -41,7 +41,7 @@ from .tensor.creation import (
     shard_tensor,
     zeros,
 )
-from .tensor.dist_tensor import DistTensor
+from .tensor.dist_tensor import DistTensor, from_torch
 from .tensor.halo import exchange_halo
 from .tensor.reshard import reshard, reshard_many, unshard_dtensor
 
@@ -74,6 +74,7 @@ __all__ = [
     "dtensor_from_local",
     "empty",
     "exchange_halo",
+    "from_torch",
     "fromfunction",
     "get_local_rank",
     "get_mesh",

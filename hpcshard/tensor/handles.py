@@ -8,6 +8,7 @@ import numpy as np
 
 from ..device.selection import device_named, worker_for
 from ..execute.operation import Operation, Ranks
+from ..layout import pytorch
 from ..layout.dist_attr import DistAttr
 from ..layout.dtypes import DTYPES, NAMES, DType
 from ..layout.layout import Ints, Layout, as_target
@@ -80,6 +81,8 @@ def _meshes_in(thing: Any, depth: int) -> Iterator[ProcessMesh]:
         yield thing
     elif isinstance(thing, DistTensor | DistAttr | Layout):
         yield thing.mesh
+    elif pytorch.is_device_mesh(thing) or pytorch.is_dtensor(thing):
+        yield ProcessMesh(*pytorch.grid_of(thing))
     elif depth and isinstance(thing, Mapping | list | tuple):
         for part in thing.values() if isinstance(thing, Mapping) else thing:
             yield from _meshes_in(part, depth - 1)

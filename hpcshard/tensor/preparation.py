@@ -10,6 +10,7 @@ from ..device.selection import device_named, device_of
 from ..execute.call import Call
 from ..execute.operation import Operation
 from ..execute.symbols import Symbol, new_symbol
+from ..layout import pytorch
 from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout, layout_of
 from ..layout.placements import format_placements
@@ -18,7 +19,7 @@ from ..plan.rounds.schedule import Leg
 from ..plan.tables import ranks_of
 from ..runtime.channel import Channel, channel_among
 from ..runtime.job import current_job
-from .dist_tensor import DistTensor, as_tensor, home_of, is_known, lies_as
+from .dist_tensor import DistTensor, adopted, as_tensor, from_torch, home_of, is_known, lies_as
 from .handles import offer_of, ranks_of_all
 
 NamedPlans = Sequence[tuple[str, ReshardPlan]]
@@ -35,6 +36,7 @@ def reshard_operation(
 ) -> Operation:
     """Check this rank's arguments, and make its result."""
     if type(x) is not Symbol and type(out) is not Symbol:
+        x = adopted(x)
         prepared = prepared_plan(plan_for(x, mesh, placements, max_buffer_bytes))
         arrays, result = prepared.operands(x, out, device)
         return Operation(prepared.call(name), arrays, result)
@@ -59,7 +61,7 @@ class PreparedPlan:
         self.call = functools.cache(lambda name: _call(name, self._channel, [("", plan)]))
         """Gives the call under an operation's name; None on a rank that takes no part."""
 
-    def operands(self, x: Any, out: Any, device: str | None) -> tuple[Sequence[Array], DistTensor]:
+    def operands(self, x: Any, out: Any, device: str | None) -> tuple[Sequence[Array], Any]:
         """Return the local input and output, and the result: ``out``, or a new tensor."""
         source = None if x is None else x.local
         if x is None and self._holds:
@@ -81,9 +83,11 @@ class PreparedPlan:
             as_array(local, "out", writable=True)
             if self._holds and overlap(source, local):
                 raise ValueError("out shares memory with x, but resharding does not work in place")
-        return (source, local), result
+        return (source, local), out if out is not result and pytorch.is_dtensor(out) else result
 
     def _wrap(self, out: Any) -> DistTensor:
+        if pytorch.is_dtensor(out):
+            return from_torch(out)
         array, dtype = as_array(out, "out")
         if array.shape != self._shape:
             raise ValueError(f"out has shape {array.shape}, but this rank's part is {self._shape}")

@@ -15,7 +15,7 @@ from ..layout.values import as_int
 from ..plan.reshard_plan import ReshardPlan, given_budget
 from ..runtime.channel import check_in_job
 from ..runtime.tasks import Task
-from .dist_tensor import DistTensor, as_tensor
+from .dist_tensor import DistTensor, adopted, as_tensor
 from .handles import ALONE, ReshardRanks, label
 from .preparation import call_for_many, plan_for, prepared_plan, reshard_operation
 
@@ -105,11 +105,12 @@ def reshard_many(
                 f"tensors, targets and out need the same keys; see {sorted(map(repr, odd))}"
             )
         keys = sorted(tensors, key=repr)
-        plans = [plan_for(tensors[key], *pairs[key], max_buffer_bytes) for key in keys]
+        sources = {key: adopted(tensors[key]) for key in keys}
+        plans = [plan_for(sources[key], *pairs[key], max_buffer_bytes) for key in keys]
         results, budgets = dict.fromkeys(tensors), tuple(map(given_budget, plans))
         arrays: list[Array] = []
         for key, plan in zip(keys, plans, strict=True):
-            pair, results[key] = prepared_plan(plan).operands(tensors[key], outs.get(key), device)
+            pair, results[key] = prepared_plan(plan).operands(sources[key], outs.get(key), device)
             arrays += pair
         if outs and any(a % 2 or b % 2 for a, b in overlapping_pairs(arrays)):
             raise ValueError("a tensor in out shares memory with another tensor of the call")
@@ -125,7 +126,8 @@ def unshard_dtensor(x: DistTensor, *, dst: int | None = None) -> Array | None:
 
     Collective over the mesh, and ``dst``. Other ranks get None.
     """
-    with together("unshard_dtensor", ReshardRanks({ALONE: (as_tensor(x), None, None)})):
+    with together("unshard_dtensor", ReshardRanks({ALONE: (x, None, None)})):
+        x = as_tensor(x)
         mesh = x.mesh if dst is None else one_rank(dst, "dst")
     return move("unshard_dtensor", x, mesh, [Replicate()]).local
 
