@@ -9,6 +9,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from ..layout import pytorch
 from ..layout.dtypes import DTYPES, EXTENDED, FLOAT32, DType, accumulator, as_bits
 from ..layout.values import Shape
 from . import kernels
@@ -36,6 +37,21 @@ class Cuda:
         """Make it this thread's GPU."""
         cupy.cuda.Device(self.index).use()
         cupy.cuda.runtime.free(0)  # creates the context, which some transports look for in MPI_Init
+
+    def follow_torch(self) -> int | None:
+        """If torch works on another stream, make the current one wait for it, and return it."""
+        theirs = pytorch.cuda_stream(self.index)
+        if theirs is None or theirs == (ours := cupy.cuda.get_current_stream(self.index).ptr):
+            return None
+        self.order(theirs, ours)
+        return theirs
+
+    def order(self, first: int, then: int) -> None:
+        """Make a stream wait for what another has been given so far. Both are handles."""
+        with cupy.cuda.Device(self.index):
+            event = cupy.cuda.Event(disable_timing=True)
+            cupy.cuda.runtime.eventRecord(event.ptr, first)
+            cupy.cuda.runtime.streamWaitEvent(then, event.ptr)
 
     def storage(self, dtype: DType) -> DType:
         return self._bfloat16 if dtype == _BFLOAT16 else as_bits(dtype)
@@ -102,6 +118,7 @@ class Cuda:
     def download_all(self, arrays: Sequence[Array], targets: Sequence[Array]) -> None:
         """Copy arrays into contiguous host arrays, with one wait for all."""
         with cupy.cuda.Device(self.index):
+            self.follow_torch()
             for array, target in zip(arrays, targets, strict=True):
                 dense(as_integers(array)).get(out=as_integers(target), blocking=False)
             cupy.cuda.get_current_stream().synchronize()

@@ -32,6 +32,7 @@ class CudaWorker:
     def __init__(self, gpu: Cuda) -> None:
         self._gpu = gpu
         self._stream = cupy.cuda.get_current_stream(gpu.index)
+        self._torchs_stream = gpu.follow_torch()
         self._mpi_sees_gpu = False
         self._staging: Array = None
         self._busy = True  # with the user's own kernels, at first
@@ -80,6 +81,8 @@ class CudaWorker:
             if recipe.with_host:
                 self._do_with_host(recipe.with_host, arrays, places)
             self._launch(recipe, addresses, places)
+        if self._torchs_stream is not None:
+            self._gpu.order(self._stream.ptr, self._torchs_stream)
 
     def fence(self) -> Any:
         was_busy, self._busy = self._busy, False
