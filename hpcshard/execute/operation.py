@@ -14,7 +14,7 @@ from ..runtime.channel import Channel, channel_among
 from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
 from .call import Procedure
-from .symbols import Symbol, has_symbols, recording_of
+from .symbols import Symbol, explain_open_axes, has_symbols, map_symbols, recording_of
 
 T = TypeVar("T")
 
@@ -89,10 +89,12 @@ def submit(
             arrays = operation.guard(list(arrays))
     except Exception as error:
         if has_symbols(args):  # recording needs no other rank
+            explain_open_axes(error, args)
             raise
         return ranks.recover(name, error, async_op, functools.partial(build, *args))
     if is_recorded:
-        recording_of(arrays).operations.append((name, ranks, operation))
+        again = functools.partial(build, *map_symbols(lambda symbol: symbol, args))
+        recording_of(arrays).operations.append((name, ranks, operation, again))
     elif operation.call is not None:
         return operation.call.run(arrays, operation.result, async_op)
     return Task(operation.result) if async_op else operation.result
