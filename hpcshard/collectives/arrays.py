@@ -2,20 +2,22 @@
 
 Each is collective over ``group``: a mesh, an mpi4py communicator, or None for all ranks. Each
 returns a `Task`, which is complete unless ``async_op`` is set. A rank outside the group returns at
-once. ``src`` and ``dst`` are ranks of the job, not places in the group.
+once. ``src`` and ``dst`` are ranks of the job; ``group_src`` and ``group_dst`` are places in the
+group. Where torch has another name for an array, such as ``tensor``, that keyword works too.
 """
 
 from __future__ import annotations
 
 import functools
+import time
+from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
-from ..device.arrays import as_array, copy_to, overlap, same_view
+from ..device.arrays import overlap, same_view
 from ..device.seam import Array
-from ..device.selection import device_of
 from ..execute.call import Call
 from ..execute.operation import Operation
-from ..execute.symbols import Symbol
 from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout
 from ..layout.mesh import ProcessMesh
@@ -26,27 +28,51 @@ from ..plan.rounds.schedule import Leg
 from ..runtime.job import current_job
 from ..runtime.tasks import Task
 from .groups import Group, GroupLike, submit_to
+from .operands import detached, either, operand
+
+_NAP = 1e-4  # seconds
 
 
 def all_reduce(
-    array: Array, op: str = "sum", group: GroupLike = None, *, async_op: bool = False
+    array: Array = None,
+    op: str = "sum",
+    group: GroupLike = None,
+    *,
+    async_op: bool = False,
+    tensor: Array = None,
 ) -> Task[None]:
     """Replace ``array``, on every rank, with the reduction of all ranks' arrays."""
+    array = either(array, tensor, "array and tensor")
     return submit_to(group, "all_reduce", async_op, _all_reduce, array, op)
 
 
 def reduce(
-    array: Array, dst: int, op: str = "sum", group: GroupLike = None, *, async_op: bool = False
+    array: Array = None,
+    dst: int | None = None,
+    op: str = "sum",
+    group: GroupLike = None,
+    *,
+    async_op: bool = False,
+    tensor: Array = None,
+    group_dst: int | None = None,
 ) -> Task[None]:
     """Replace ``array`` on rank ``dst`` with the reduction of all ranks' arrays."""
-    return submit_to(group, "reduce", async_op, _reduce, array, dst, op)
+    array = either(array, tensor, "array and tensor")
+    return submit_to(group, "reduce", async_op, _reduce, array, dst, group_dst, op)
 
 
 def broadcast(
-    array: Array, src: int, group: GroupLike = None, *, async_op: bool = False
+    array: Array = None,
+    src: int | None = None,
+    group: GroupLike = None,
+    *,
+    async_op: bool = False,
+    tensor: Array = None,
+    group_src: int | None = None,
 ) -> Task[None]:
     """Replace ``array``, on every rank, with that of rank ``src``."""
-    return submit_to(group, "broadcast", async_op, _broadcast, array, src)
+    array = either(array, tensor, "array and tensor")
+    return submit_to(group, "broadcast", async_op, _broadcast, array, src, group_src)
 
 
 def reduce_scatter_tensor(
@@ -60,32 +86,58 @@ def reduce_scatter_tensor(
 
 
 def all_gather_into_tensor(
-    output: Array, input: Array, group: GroupLike = None, *, async_op: bool = False
+    output: Array = None,
+    input: Array = None,
+    group: GroupLike = None,
+    *,
+    async_op: bool = False,
+    output_tensor: Array = None,
+    input_tensor: Array = None,
 ) -> Task[None]:
     """Join the inputs of all W ranks, on every rank.
 
     For an input of shape ``(k, ...)`` the output is ``(W * k, ...)`` or ``(W, k, ...)``.
     """
+    output = either(output, output_tensor, "output and output_tensor")
+    input = either(input, input_tensor, "input and input_tensor")
     return submit_to(group, "all_gather_into_tensor", async_op, _all_gather, output, input)
 
 
-def barrier(group: GroupLike = None, *, async_op: bool = False) -> Task[None]:
-    """Return once every rank of the group has called."""
-    return submit_to(group, "barrier", async_op, lambda g: Operation(_barrier(g)))
+all_gather_single, reduce_scatter_single = all_gather_into_tensor, reduce_scatter_tensor
 
 
-def operand(thing: Any, what: str, *, writable: bool = False) -> tuple[Array, DType]:
-    """Accept an array, or a Program's value that stands for one."""
-    if type(thing) is not Symbol:
-        return as_array(thing, what, writable=writable)
-    if thing.layout is not None:
-        raise TypeError(f"{what} must be a local array, but {thing!r} is a distributed tensor")
-    return thing, thing.dtype
+def barrier(
+    group: GroupLike = None,
+    *,
+    async_op: bool = False,
+    device_ids: Sequence[int] | None = None,
+    timeout: timedelta | None = None,
+) -> Task[None]:
+    """Return once every rank of the group has called.
+
+    After ``timeout`` it raises TimeoutError; the barrier then stays under way, as a task does.
+    ``device_ids`` is torch's and changes nothing, since a barrier needs no GPU.
+    """
+    task = submit_to(group, "barrier", async_op or timeout is not None, _meeting, async_op, timeout)
+    if timeout is not None and not async_op:
+        start = time.monotonic()
+        while not task.is_completed():
+            if (
+                isinstance(timeout, timedelta)
+                and time.monotonic() - start > timeout.total_seconds()
+            ):
+                raise TimeoutError(f"barrier: not all ranks have come within {timeout}")
+            time.sleep(_NAP)
+        task.wait()
+    return task
 
 
-def detached(array: Array, dtype: DType) -> Array:
-    """Copy an input that the call would overwrite before it has been read."""
-    return copy_to(device_of(array), array, dtype)
+def _meeting(group: Group, async_op: bool, timeout: Any) -> Operation:
+    if timeout is not None and not isinstance(timeout, timedelta):
+        raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
+    if timeout is not None and async_op:
+        raise ValueError("only a blocking barrier takes a timeout; ask a task is_completed()")
+    return Operation(_barrier(group))
 
 
 def _all_reduce(group: Group, array: Any, op: Any) -> Operation:
@@ -99,15 +151,15 @@ def _all_reduce_call(group: Group, shape: Shape, dtype: DType, op: str) -> Call:
     return _call("all_reduce", group, shape, dtype, Partial(op), Replicate(), (0, 0))
 
 
-def _reduce(group: Group, array: Any, dst: Any, op: Any) -> Operation:
-    gets = (dst := group.member(dst, "dst")) == group.channel.rank
+def _reduce(group: Group, array: Any, dst: Any, place: Any, op: Any) -> Operation:
+    gets = (dst := group.member(dst, "dst", place)) == group.channel.rank
     array, dtype = operand(array, "array", writable=gets)
     call = _call("reduce", group, array.shape, dtype, Partial(op), dst, (0, 0))
     return Operation(call, [array], written=[0] if gets else [])
 
 
-def _broadcast(group: Group, array: Any, src: Any) -> Operation:
-    gets = (src := group.member(src, "src")) != group.channel.rank
+def _broadcast(group: Group, array: Any, src: Any, place: Any) -> Operation:
+    gets = (src := group.member(src, "src", place)) != group.channel.rank
     array, dtype = operand(array, "array", writable=gets)
     call = _call("broadcast", group, array.shape, dtype, src, Replicate(), (0, 0))
     return Operation(call, [array], written=[0] if gets else [])

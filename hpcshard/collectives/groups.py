@@ -34,8 +34,17 @@ class Group(Ranks):
         """This rank's place, or -1 if it is not a member."""
         self.label = label_ids(self.mesh).partition(" of ")[2]
 
-    def member(self, rank: Any, what: str) -> int:
-        """Check that a rank of the job belongs to the group."""
+    def member(self, rank: Any, what: str, place: Any = None) -> int:
+        """Return the job's rank of a member, given as that or, by ``group_src``, as its place."""
+        if place is not None:
+            if rank is not None:
+                raise TypeError(f"give {what}, a rank of the job, or group_{what}, but not both")
+            if not 0 <= (place := as_int(place, f"group_{what}")) < self.size:
+                raise ValueError(
+                    f"group_{what} must be a place among the group's {self.size} ranks, "
+                    f"but it is {place}"
+                )
+            return int(self.mesh.mesh[place])
         rank = as_int(rank, what)
         if rank not in self.mesh:
             raise ValueError(
@@ -84,12 +93,12 @@ def submit_to(
 
 def get_rank(group: GroupLike = None) -> int:
     """Return this process's rank in the job, or its place in a group (-1 outside it)."""
-    return _without_communicating(group).position
+    return look_at(group).position
 
 
 def get_world_size(group: GroupLike = None) -> int:
     """Return the number of ranks in the job, or in a group."""
-    return _without_communicating(group).size
+    return look_at(group).size
 
 
 def get_local_rank() -> int:
@@ -97,9 +106,11 @@ def get_local_rank() -> int:
     return current_job().local_rank
 
 
-def _without_communicating(group: Any) -> Group:
-    """Resolve a group only to look at it; the first `as_group` of a communicator is collective."""
-    return as_group(ProcessMesh(current_job().ranks_of(group)) if is_communicator(group) else group)
+def look_at(group: Any) -> Group:
+    """Resolve a group without communication; a communicator's first `as_group` is collective."""
+    if group is not None and is_communicator(group):
+        return as_group(ProcessMesh(current_job().ranks_of(group)))
+    return as_group(group)
 
 
 @functools.cache

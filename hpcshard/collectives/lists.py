@@ -1,34 +1,30 @@
 """Collectives on lists of arrays, with one entry for each rank of the group.
 
 Entries may differ in shape. Each travels straight to its peer, or as part of a collective; on a
-large group, the ``_tensor`` forms need fewer messages for small arrays.
+large group, the ``_single`` forms need fewer messages for small arrays.
 """
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Any
 
 from ..device.arrays import overlapping_pairs, same_view
-from ..device.host import HOST
-from ..device.seam import Array, Worker
-from ..execute.call import Call, Procedure
+from ..device.seam import Array
+from ..execute.call import Call
 from ..execute.operation import Operation
-from ..layout.dtypes import DTYPES, NAMES, DType, check_op
+from ..layout.dtypes import NAMES, DType, check_op
 from ..layout.placements import as_op
-from ..layout.values import MOST_AXES, Shape
+from ..layout.values import Shape, as_int
 from ..plan.patterns import over_all
 from ..plan.rounds.schedule import Leg
 from ..plan.steps import ALL_GATHER, ALL_TO_ALL, Patch, Reduction
 from ..plan.whole_arrays import WholeArrays, whole
-from ..runtime.agreement import object_to
-from ..runtime.tasks import Steps, Task
-from .arrays import detached, operand
+from ..runtime.tasks import Task
+from .exchanges import Piece, Pieces, exchange
 from .groups import Group, GroupLike, submit_to
+from .operands import detached, either, operand
 
-T = TypeVar("T")
 Shapes = tuple[Shape, ...]
 
 
@@ -45,21 +41,63 @@ def reduce_scatter(
 
 
 def all_gather(
-    output_list: Sequence[Array], input: Array, group: GroupLike = None, *, async_op: bool = False
+    output_list: Sequence[Array] | None = None,
+    input: Array = None,
+    group: GroupLike = None,
+    *,
+    async_op: bool = False,
+    tensor_list: Sequence[Array] | None = None,
+    tensor: Array = None,
 ) -> Task[None]:
     """Put the input of the i-th rank of the group into every rank's ``output_list[i]``."""
+    output_list = either(output_list, tensor_list, "output_list and tensor_list")
+    input = either(input, tensor, "input and tensor")
     return submit_to(group, "all_gather", async_op, _all_gather, output_list, input)
 
 
 def all_to_all(
-    output_list: Sequence[Array],
-    input_list: Sequence[Array],
+    output_list: Sequence[Array] | None = None,
+    input_list: Sequence[Array] | None = None,
     group: GroupLike = None,
     *,
     async_op: bool = False,
+    output_tensor_list: Sequence[Array] | None = None,
+    input_tensor_list: Sequence[Array] | None = None,
 ) -> Task[None]:
     """Put the i-th rank's ``input_list[j]`` into the j-th rank's ``output_list[i]``."""
+    output_list = either(output_list, output_tensor_list, "output_list and output_tensor_list")
+    input_list = either(input_list, input_tensor_list, "input_list and input_tensor_list")
     return submit_to(group, "all_to_all", async_op, _all_to_all, output_list, input_list)
+
+
+def gather(
+    array: Array = None,
+    gather_list: Sequence[Array] | None = None,
+    dst: int | None = 0,
+    group: GroupLike = None,
+    *,
+    async_op: bool = False,
+    tensor: Array = None,
+    group_dst: int | None = None,
+) -> Task[None]:
+    """Put the array of the i-th rank of the group into ``gather_list[i]``, which ``dst`` gives."""
+    array = either(array, tensor, "array and tensor")
+    return submit_to(group, "gather", async_op, _gather, array, gather_list, dst, group_dst)
+
+
+def scatter(
+    array: Array = None,
+    scatter_list: Sequence[Array] | None = None,
+    src: int | None = 0,
+    group: GroupLike = None,
+    *,
+    async_op: bool = False,
+    tensor: Array = None,
+    group_src: int | None = None,
+) -> Task[None]:
+    """Fill the array of the i-th rank of the group with ``scatter_list[i]`` of rank ``src``."""
+    array = either(array, tensor, "array and tensor")
+    return submit_to(group, "scatter", async_op, _scatter, array, scatter_list, src, group_src)
 
 
 def _reduce_scatter(group: Group, output: Any, input_list: Any, op: Any) -> Operation:
@@ -107,47 +145,41 @@ def _all_to_all(group: Group, output_list: Any, input_list: Any) -> Operation:
     outputs, _ = _entries(output_list, "output_list", group, dtype)
     guard = functools.partial(_keep_apart, group.size, group.position, dtype)
     written = range(group.size, 2 * group.size)
-    return Operation(_AllToAll(group, dtype), inputs + outputs, None, written, guard)
+    call = exchange("all_to_all", group, dtype, _pieces(inputs, 0), _pieces(outputs, group.size))
+    return Operation(call, inputs + outputs, None, written, guard)
 
 
-class _AllToAll(Procedure):
-    """No rank knows all shapes, so each first tells the others what it sends, and its totals."""
-
-    def __init__(self, group: Group, dtype: DType) -> None:
-        super().__init__(group.channel, {"operation": "all_to_all", "group": group.label})
-        self._group, self._dtype = group, dtype
-
-    def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
-        group, count, shapes = self._group, self._group.size, tuple(a.shape for a in arrays)
-        told = np.full((2 * count, 2 + MOST_AXES), -1, np.int64)
-        told[:count, :2] = [sum(map(math.prod, part)) for part in (shapes[:count], shapes[count:])]
-        for row, shape in zip(told, shapes[:count], strict=False):
-            row[2 : 2 + len(shape)] = shape
-        call = _exchange(group, (told[0].shape,) * 2 * count, DTYPES["int64"], None)
-        yield from call.steps(list(told), None, HOST, async_op)
-        for k, row in enumerate(told[count:, 2:].tolist() if group.are_checked else ()):
-            if (sent := tuple(extent for extent in row if extent >= 0)) != shapes[count + k]:
-                error = ValueError(
-                    f"rank {group.mesh.process_ids[k]} sends shape {sent}, "
-                    f"but output_list[{k}] has shape {shapes[count + k]}"
-                )
-                yield from object_to(self.channel, self.name, error)
-        call = _exchange(group, shapes, self._dtype, tuple(told[count:, :2].max(axis=0).tolist()))
-        return (yield from call.steps(arrays, result, worker, async_op))
+def _gather(group: Group, array: Any, gather_list: Any, dst: Any, place: Any) -> Operation:
+    dst, own = _root(group, dst, "dst", place)
+    array, dtype = operand(array, "array")
+    outputs = _entries_of_root(gather_list, "gather_list", group, dtype, dst)
+    sends = (Piece(own, whole(0, array.shape), array.shape),)
+    call = exchange("gather", group, dtype, sends, _pieces(outputs, 1), ("dst", dst))
+    guard = functools.partial(_keep_apart, 1, own, dtype)
+    return Operation(call, [array, *outputs], None, range(1, 1 + len(outputs)), guard)
 
 
-@functools.lru_cache(maxsize=256)
-def _exchange(group: Group, shapes: Shapes, dtype: DType, traffic: tuple[int, int] | None) -> Call:
-    """Prepare an all_to_all; without ``traffic``, that of the shapes, which is alike on all."""
-    count, me = group.size, group.position
-    sends = [(k, shapes[k], rank) for k, rank in _peers(group)]
-    terms = _terms(group, me, shapes[me])
-    receives = [(count + k, shapes[count + k], [term]) for k, term in enumerate(terms)]
-    each = count * math.prod(shapes[0])
-    pattern = over_all(ALL_TO_ALL, group.mesh) if traffic else None
-    stage = WholeArrays(dtype, traffic or (each, each), sends, receives, None, pattern)
-    facts = {"operation": "all_to_all", "dtype": NAMES[dtype], "group": group.label}
-    return Call(facts, group.channel, [Leg(stage.route(), range(2 * count))], traced=bool(traffic))
+def _scatter(group: Group, array: Any, scatter_list: Any, src: Any, place: Any) -> Operation:
+    src, own = _root(group, src, "src", place)
+    array, dtype = operand(array, "array", writable=True)
+    inputs = _entries_of_root(scatter_list, "scatter_list", group, dtype, src)
+    receives = (Piece(own, whole(len(inputs), array.shape), array.shape),)
+    call = exchange("scatter", group, dtype, _pieces(inputs, 0), receives, ("src", src))
+    guard = functools.partial(_keep_apart, len(inputs), own, dtype)
+    return Operation(call, [*inputs, array], None, [len(inputs)], guard)
+
+
+def _root(group: Group, rank: Any, what: str, place: Any) -> tuple[int, int]:
+    """Return the root's rank in the job, by default 0, and its place in the group."""
+    if rank is None or as_int(rank, what) == 0:  # the default, which gives way to a place
+        rank = 0 if place is None else None
+    root = group.member(rank, what, place)
+    return root, group.mesh.get_rank_by_dim_and_process_id(0, root)
+
+
+def _pieces(arrays: Sequence[Array], first: int) -> Pieces:
+    """Give the i-th member the whole of the call's array ``first + i``."""
+    return tuple(Piece(k, whole(first + k, a.shape), a.shape) for k, a in enumerate(arrays))
 
 
 def _peers(group: Group) -> list[tuple[int, int]]:
@@ -170,13 +202,21 @@ def _entries(
         raise ValueError(
             f"{what} needs one array for each of {group.size} ranks, not {len(things)}"
         )
-    writable = what == "output_list"
+    writable = what in ("output_list", "gather_list")
     pairs = [operand(thing, f"{what}[{k}]", writable=writable) for k, thing in enumerate(things)]
     dtype = pairs[0][1] if dtype is None else dtype
     for k, (_, found) in enumerate(pairs):
         if found != dtype:
             raise TypeError(f"all arrays need one dtype, but {what}[{k}] is {found}, not {dtype}")
     return [array for array, _ in pairs], dtype
+
+
+def _entries_of_root(things: Any, what: str, group: Group, dtype: DType, root: int) -> list[Array]:
+    if root == group.channel.rank:
+        return _entries(things, what, group, dtype)[0]
+    if things is not None and not (isinstance(things, list | tuple) and not things):
+        raise ValueError(f"only rank {root} gives a {what}; on the other ranks, pass None")
+    return []
 
 
 def _check_own(group: Group, entries: list[Array], name: str, own: Array, own_name: str) -> None:
@@ -194,7 +234,7 @@ def _keep_apart(inputs: int, position: int, dtype: DType, arrays: list[Array]) -
     for pair in overlapping_pairs(arrays):
         first, second = sorted(pair)
         if first >= inputs:
-            raise ValueError("two entries of output_list share memory; is it [array] * n?")
+            raise ValueError("two outputs share memory; is their list [array] * n?")
         if second >= inputs and not (
             (first, second) == own and same_view(*(arrays[k] for k in own))
         ):

@@ -22,7 +22,8 @@ from ..runtime.agreement import RankError
 from ..runtime.channel import channel_with
 from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
-from .arrays import operand
+from .groups import GroupLike, look_at
+from .operands import either, operand
 
 T = TypeVar("T")
 
@@ -31,32 +32,57 @@ _LARGEST_UNASKED = 128 << 10  # bytes; MPI may send these at once, before their 
 _LONGEST_REASON = 300  # characters; each takes at most 12 bytes of JSON
 
 
-def send(array: Array, dst: int, *, tag: int = 0, async_op: bool = False) -> Task[None]:
-    """Send an array to rank ``dst``, which calls `recv` with the same ``tag``.
+def send(
+    array: Array = None,
+    dst: int | None = None,
+    group: GroupLike = None,
+    *,
+    tag: int = 0,
+    async_op: bool = False,
+    tensor: Array = None,
+    group_dst: int | None = None,
+) -> Task[None]:
+    """Send an array to rank ``dst``, which calls `recv` with the same ``tag`` and ``group``.
 
-    A blocking send may wait for its receive. Messages with one tag arrive in order.
+    A blocking send may wait for its receive. Messages with one tag arrive in order, whatever
+    their groups.
     """
-    if dst == current_job().rank and not async_op and type(array) is not Symbol:
+    array = either(array, tensor, "array and tensor")
+    if (end := _end_in(group, dst, group_dst, tag, True)) is None:
+        return Task()
+    if end.peer == end.channel.rank and not async_op and type(array) is not Symbol:
         raise ValueError("a blocking send to this same rank would never end; use async_op=True")
-    end = _end(_peer(dst, "dst"), as_int(tag, "tag", least=0), True)
     return submit("send", end, async_op, end.operation, array) or Task()
 
 
-def recv(array: Array, src: int, *, tag: int = 0, async_op: bool = False) -> Task[None]:
+def recv(
+    array: Array = None,
+    src: int | None = None,
+    group: GroupLike = None,
+    *,
+    tag: int = 0,
+    async_op: bool = False,
+    tensor: Array = None,
+    group_src: int | None = None,
+) -> Task[None]:
     """Fill ``array`` with what rank ``src`` sends.
 
-    If their shapes or dtypes differ it raises `RankError`; the message is then dropped.
+    If their shapes, dtypes or groups differ it raises `RankError`; the message is then dropped.
     """
-    end = _end(_peer(src, "src"), as_int(tag, "tag", least=0), False)
+    array = either(array, tensor, "array and tensor")
+    if src is None and group_src is None:
+        raise TypeError("recv needs src or group_src; it does not receive from just any rank")
+    if (end := _end_in(group, src, group_src, tag, False)) is None:
+        return Task()
     return submit("recv", end, async_op, end.operation, array) or Task()
 
 
 class _End(Ranks):
     """This rank's end of the messages to or from one peer, with one tag."""
 
-    def __init__(self, peer: int, tag: int, sending: bool) -> None:
+    def __init__(self, peer: int, tag: int, sending: bool, group: str) -> None:
         super().__init__(channel_with(peer, tag, sending=sending))
-        self.peer, self.sending = peer, sending
+        self.peer, self.sending, self._group = peer, sending, group
         name, way = ("send", "to") if sending else ("recv", "from")
         self.facts = {"operation": name, "tag": str(tag), "peer": f"{way} rank {peer}"}
 
@@ -73,9 +99,15 @@ class _End(Ranks):
     def check(self, expected: str, asks: bool) -> Steps[bool]:
         """Compare the two arrays, on the receiver alone. Return whether the sender ``asks``."""
         if self.sending:
-            yield from self._announce({"array": expected, "asks": asks})
+            yield from self._announce({"array": expected, "asks": asks, "group": self._group})
             return asks
-        sent, asks = yield from self._announced()
+        sent, asks, group = yield from self._announced()
+        if group != self._group:
+            yield from self._discard(sent, asks)
+            raise RankError(
+                f"recv: the next message from rank {self.peer} is on the group of {group}, but "
+                f"rank {self.channel.rank} receives on {self._group}; give each group its own tag"
+            )
         if sent != expected:
             yield from self._discard(sent, asks)
             raise RankError(
@@ -89,20 +121,21 @@ class _End(Ranks):
             reason = f"{type(error).__name__}: {error}"
             yield from self._announce({"error": reason[:_LONGEST_REASON]})
         else:
-            yield from self._discard(*(yield from self._announced()))
+            sent, asks, _ = yield from self._announced()
+            yield from self._discard(sent, asks)
         raise error
 
     def _announce(self, header: dict[str, Any]) -> Steps[None]:
         request = self.channel.send(json.dumps(header).encode(), self.peer)
         yield from self.channel.wait(([request], [self.peer]))
 
-    def _announced(self) -> Steps[tuple[str, bool]]:
+    def _announced(self) -> Steps[tuple[str, bool, str]]:
         buffer = bytearray(_HEADER_BYTES)
         yield from self.channel.wait(([self.channel.receive(buffer, self.peer)], [self.peer]))
         header = json.loads(buffer[: buffer.find(0)])
         if "error" in header:
             raise RankError(f"recv: the send on rank {self.peer} failed with {header['error']}")
-        return header["array"], header["asks"]
+        return header["array"], header["asks"], header["group"]
 
     def _discard(self, sent: str, asks: bool) -> Steps[None]:
         """Receive the announced data into a single element, so that the sender can go on."""
@@ -139,6 +172,16 @@ def _call(end: _End, shape: Shape, dtype: DType, asks: bool) -> Call:
     else:
         stage = WholeArrays(dtype, traffic, [], [(0, shape, [end.peer])])
     return Call(end.facts, end.channel, [Leg(stage.route(), [0])], checked=False, unasked=not asks)
+
+
+def _end_in(group: GroupLike, rank: Any, place: Any, tag: Any, sending: bool) -> _End | None:
+    """Find the end that some arguments name; None if this rank is outside the group."""
+    members, what = look_at(group), "dst" if sending else "src"
+    if members.position < 0:
+        return None
+    is_plain = group is None and place is None
+    peer = _peer(rank, what) if is_plain else members.member(rank, what, place)
+    return _end(peer, as_int(tag, "tag", least=0), sending, members.label)
 
 
 def _peer(rank: Any, what: str) -> int:

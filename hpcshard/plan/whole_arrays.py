@@ -1,5 +1,6 @@
 """Routes whose transfers are given outright: lists of arrays, and send and recv."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..layout.dtypes import DType
@@ -9,14 +10,14 @@ from .steps import ALL_GATHER, Incoming, Outgoing, Patch, Pattern, Reduction, Ro
 
 @dataclass(frozen=True)
 class WholeArrays:
-    """A stage that moves whole arrays. It is made for one rank, and knows that rank's transfers."""
+    """A stage that moves whole arrays, or runs of their rows. It is made for one rank."""
 
     dtype: DType
     traffic: tuple[int, int]
-    sends: list[tuple[int, Shape, int]]
-    """The array, its shape, and the peer."""
-    receives: list[tuple[int, Shape, list[int | Patch]]]
-    """The array, its shape, and its terms."""
+    sends: Sequence[tuple[int | Patch, Shape, int]]
+    """The array or where in it to start, the shape, and the peer."""
+    receives: Sequence[tuple[int | Patch, Shape, list[int | Patch]]]
+    """The same, with the terms instead of a peer."""
     reduction: Reduction | None = None
     pattern: Pattern | None = None
     contiguous = True
@@ -47,6 +48,6 @@ class WholeArrays:
         )
 
 
-def whole(array: int, shape: Shape) -> Patch:
-    """Refer to all of an array."""
-    return Patch(array, (0,) * len(shape))
+def whole(array: int | Patch, shape: Shape) -> Patch:
+    """Refer to all of an array, unless a place in it is given."""
+    return array if isinstance(array, Patch) else Patch(array, (0,) * len(shape))

@@ -1,0 +1,85 @@
+"""all_to_all_single: one array on each rank, split along its first axis."""
+
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from ..device.arrays import overlap
+from ..device.seam import Array
+from ..execute.operation import Operation
+from ..layout.dtypes import DType
+from ..layout.values import Shape, as_extents
+from ..plan.steps import Patch
+from ..runtime.tasks import Task
+from .exchanges import Piece, Pieces, exchange
+from .groups import Group, GroupLike, submit_to
+from .operands import detached, operand
+
+_NAME = "all_to_all_single"
+
+
+def all_to_all_single(
+    output: Array,
+    input: Array,
+    output_split_sizes: Iterable[int] | None = None,
+    input_split_sizes: Iterable[int] | None = None,
+    group: GroupLike = None,
+    *,
+    async_op: bool = False,
+) -> Task[None]:
+    """Put split j of the i-th rank's ``input`` into split i of the j-th rank's ``output``.
+
+    Both are split along their first axis: into the given numbers of rows, or else equally.
+    """
+    sizes = output_split_sizes, input_split_sizes
+    return submit_to(group, _NAME, async_op, _operation, output, input, *sizes)
+
+
+def _operation(
+    group: Group, output: Any, input: Any, output_sizes: Any, input_sizes: Any
+) -> Operation:
+    output, dtype = operand(output, "output", writable=True)
+    input, input_dtype = operand(input, "input")
+    if input_dtype != dtype:
+        raise TypeError(f"input is {input_dtype}, but output is {dtype}")
+    if not (input.shape and output.shape) or input.shape[1:] != output.shape[1:]:
+        raise ValueError(
+            "input and output are split along a first axis, and need the same other axes, "
+            f"but their shapes are {input.shape} and {output.shape}"
+        )
+    sends = _splits(0, "input", input.shape, _given(input_sizes, "input"), group.size)
+    receives = _splits(1, "output", output.shape, _given(output_sizes, "output"), group.size)
+    call = exchange(_NAME, group, dtype, sends, receives)
+    return Operation(call, [input, output], None, [1], functools.partial(_keep_apart, dtype))
+
+
+def _given(sizes: Any, what: str) -> Shape:
+    return () if sizes is None else as_extents(sizes, f"{what}_split_sizes")
+
+
+@functools.lru_cache(maxsize=256)
+def _splits(array: int, what: str, shape: Shape, sizes: Shape, count: int) -> Pieces:
+    """Cut an array into a piece for each of ``count`` ranks; without ``sizes``, equally."""
+    rows, rest = shape[0], shape[1:]
+    if not sizes and rows % count:
+        raise ValueError(
+            f"{what} has {rows} rows, which {count} ranks cannot share equally; "
+            f"give {what}_split_sizes"
+        )
+    sizes = sizes or (rows // count,) * count
+    if len(sizes) != count or sum(sizes) != rows:
+        raise ValueError(
+            f"{what}_split_sizes needs one size for each of {count} ranks, and they must add up to "
+            f"the {rows} rows of {what}, but it is {list(sizes)}"
+        )
+    starts = itertools.accumulate(sizes, initial=0)
+    return tuple(
+        Piece(member, Patch(array, (start, *[0] * len(rest))), (size, *rest))
+        for member, (start, size) in enumerate(zip(starts, sizes, strict=False))
+    )
+
+
+def _keep_apart(dtype: DType, arrays: list[Array]) -> list[Array]:
+    input, output = arrays
+    return [detached(input, dtype), output] if overlap(input, output) else arrays
