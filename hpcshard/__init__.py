@@ -3,6 +3,8 @@
 Importing hpcshard starts neither MPI nor CUDA.
 """
 
+from .checkpoint.exporting.export import export
+from .checkpoint.exporting.series import Series
 from .checkpoint.loading.load import load, read_metadata
 from .checkpoint.loading.load_into import load_into
 from .checkpoint.manager import CheckpointManager
@@ -61,6 +63,7 @@ __all__ = [
     "ReduceOp",
     "Replicate",
     "ReshardPlan",
+    "Series",
     "Shard",
     "Task",
     "all_gather",
@@ -74,6 +77,7 @@ __all__ = [
     "dtensor_from_local",
     "empty",
     "exchange_halo",
+    "export",
     "from_torch",
     "fromfunction",
     "get_local_rank",
