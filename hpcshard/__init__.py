@@ -12,15 +12,18 @@ from .checkpoint.save import save
 from .checkpoint.state import PerRank
 from .collectives.arrays import (
     all_gather_into_tensor,
+    all_gather_single,
     all_reduce,
     barrier,
     broadcast,
     reduce,
+    reduce_scatter_single,
     reduce_scatter_tensor,
 )
 from .collectives.groups import get_local_rank, get_rank, get_world_size
-from .collectives.lists import all_gather, all_to_all, reduce_scatter
+from .collectives.lists import all_gather, all_to_all, gather, reduce_scatter, scatter
 from .collectives.point_to_point import recv, send
+from .collectives.splits import all_to_all_single
 from .compute.products import matmul
 from .compute.random import random
 from .compute.shard_op import shard_op
@@ -68,8 +71,10 @@ __all__ = [
     "Task",
     "all_gather",
     "all_gather_into_tensor",
+    "all_gather_single",
     "all_reduce",
     "all_to_all",
+    "all_to_all_single",
     "barrier",
     "broadcast",
     "create_mesh",
@@ -80,6 +85,7 @@ __all__ = [
     "export",
     "from_torch",
     "fromfunction",
+    "gather",
     "get_local_rank",
     "get_mesh",
     "get_rank",
@@ -94,10 +100,12 @@ __all__ = [
     "recv",
     "reduce",
     "reduce_scatter",
+    "reduce_scatter_single",
     "reduce_scatter_tensor",
     "reshard",
     "reshard_many",
     "save",
+    "scatter",
     "send",
     "set_mesh",
     "shard_op",
