@@ -1,14 +1,19 @@
 """Batches: a Program's adjacent independent operations, merged into one."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..device.seam import Array, PlainArrays
 from ..execute.call import Call
 from ..execute.operation import Operation, Ranks
-from ..execute.symbols import Symbol
+from ..execute.symbols import Symbol, map_symbols
 from ..layout.placements import format_placements
+from ..layout.values import Shape
 from ..plan.steps import picker
+
+_MOST_SIZES = 64
 
 
 class Recorded(NamedTuple):
@@ -17,8 +22,7 @@ class Recorded(NamedTuple):
     name: str
     ranks: Ranks
     operation: Operation
-    build: Any = None
-    """A partial that makes the operation."""
+    build: functools.partial[Operation]
 
     @property
     def operands(self) -> Sequence[Symbol]:
@@ -28,8 +32,35 @@ class Recorded(NamedTuple):
     def written(self) -> list[Symbol]:
         return [self.operands[k] for k in self.operation.written]
 
+    @property
+    def results(self) -> list[tuple[Symbol, Symbol]]:
+        """Each source of a reshard or a halo, with what is made of it."""
+        if self.name not in ("reshard", "exchange_halo"):
+            return []
+        return list(zip(self.operands[::2], self.operands[1::2], strict=True))
+
+    def preserves(self, written: Symbol, other: Symbol) -> bool:
+        """Tell whether a value keeps its contents although it lies in one that is written."""
+        return self.name == "exchange_halo" and (other, written) in self.results
+
+    def sized(self, shapes: Mapping[int, Shape]) -> "Recorded":
+        """Build the operation again, for the shapes that a run gives its inputs, by number."""
+
+        def closed(symbol: Symbol) -> Symbol:
+            if not symbol.open_axes:
+                return symbol
+            shape = (1,) * symbol.stacked + shapes[symbol.number]
+            return replace(symbol, shape=shape, open_axes=())
+
+        if not any(symbol.open_axes for symbol in self.operands):
+            return self
+        return self._replace(operation=self.build.func(*map_symbols(closed, self.build.args)))
+
     def __str__(self) -> str:
         names, call = [operand.name for operand in self.operands], self.operation.call
+        if call is not None and self.name == "exchange_halo":
+            shown = [f"{k}={v}" for k, v in call.facts.items() if k.startswith(("width", "bound"))]
+            return f"{', '.join(names[1::2])} = exchange_halo({', '.join(names[::2] + shown)})"
         if call is None or self.name == "reshard":
             dst = self.operands[1].layout
             assert dst is not None
@@ -64,8 +95,10 @@ class Batch:
 
     def __init__(self, entries: Sequence[Recorded]) -> None:
         self.entries = entries
-        self.results = [e.operands for e in entries if any(s.number < 0 for s in e.written)]
-        """The source and the result of each reshard whose result is no input."""
+        self.results = [pair for entry in entries for pair in entry.results if pair[1].number < 0]
+        """The source and the result of each reshard or halo whose result is no input."""
+        self._open = sorted({s.number for e in entries for s in e.operands if s.open_axes})
+        self._with_shapes = functools.lru_cache(_MOST_SIZES)(self._rebuilt)
         calls: list[Any] = [entry.operation.call for entry in entries]
         self.call = _merged(entries, calls) if isinstance(calls[0], Call) else calls[0]
         self.ranks = Ranks(self.call.channel) if isinstance(calls[0], Call) else entries[0].ranks
@@ -77,6 +110,12 @@ class Batch:
                 self._special.append((slice(first, first + len(entry.operands)), entry))
             first += len(entry.operands)
 
+    def sized(self, values: Sequence[Array]) -> "Batch":
+        """Return the same operations for a run's arrays, where some lengths were left open."""
+        if not self._open:
+            return self
+        return self._with_shapes(tuple(values[number].shape for number in self._open))
+
     def arrays(self, values: Sequence[Array], plain: bool) -> list[Array]:
         """Pick the call's arrays from a run's values, which may all be `PlainArrays`."""
         arrays = (PlainArrays if plain else list)(self._pick(values))
@@ -85,6 +124,10 @@ class Batch:
             own = [array[None] if symbol.stacked else array for array, symbol in pairs]
             arrays[part] = entry.operation.guard(own) if entry.operation.guard else own
         return arrays
+
+    def _rebuilt(self, shapes: tuple[Shape, ...]) -> "Batch":
+        by_number = dict(zip(self._open, shapes, strict=True))
+        return Batch([entry.sized(by_number) for entry in self.entries])
 
 
 def _merged(entries: Sequence[Recorded], calls: Sequence[Call]) -> Call:

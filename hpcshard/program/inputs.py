@@ -53,7 +53,7 @@ class Inputs:
                 continue
             what = f"input {symbol.name!r}"
             array, dtype = as_array(value, what, writable=symbol.number in self._written)
-            if symbol.layout is None and (array.shape != symbol.shape or dtype != symbol.dtype):
+            if symbol.layout is None and not (symbol.admits(array.shape) and dtype == symbol.dtype):
                 raise ValueError(f"{what} is {dtype} {array.shape}, but was declared as {symbol!r}")
             values[symbol.number] = array
         owners = {id(v) for v in values if type(v) is np.ndarray and v.base is None}
@@ -70,7 +70,8 @@ def _is_plain(array: Array) -> bool:
 
 def _local_of(value: Any, symbol: Symbol) -> Array | None:
     assert symbol.layout is not None
-    absent = value is None or not is_known(as_tensor(value, f"input {symbol.name!r}"))
+    value = None if value is None else as_tensor(value, f"input {symbol.name!r}")
+    absent = value is None or not is_known(value)
     if absent and current_job().rank not in symbol.layout.mesh:
         return None
     if value is None or value.layout != symbol.layout or value.dtype != symbol.dtype:

@@ -1,6 +1,6 @@
-"""Programs: collectives and reshards, recorded once and run many times."""
+"""Programs: collectives, reshards and halos, recorded once and run many times."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -12,7 +12,7 @@ from ..execute.operation import Ranks, agreed
 from ..execute.symbols import Recording, Symbol
 from ..layout.dtypes import as_dtype
 from ..layout.layout import Layout, check_dtype
-from ..layout.values import ShapeLike, as_shape
+from ..layout.values import Shape, ShapeLike, as_int, as_shape
 from ..runtime.job import current_job
 from ..runtime.pooling import pool_answers
 from ..runtime.tasks import Task
@@ -24,7 +24,7 @@ _NAME, _FIRST_RUN = "Program.run", "the first run of a Program"
 
 
 class Program:
-    """A list of collectives and reshards.
+    """A list of collectives, reshards and halos.
 
     Give its values to `all_reduce`, `reshard` and the others, and they record instead of running.
     `run` then has the effect of the plain calls, in order, but adjacent independent calls on the
@@ -33,27 +33,34 @@ class Program:
 
     def __init__(self) -> None:
         self._inputs: dict[str, Symbol] = {}
-        self._outputs: dict[str, Symbol] = {}
+        self._outputs: dict[str, Symbol | None] = {}
         self._recording = Recording()
         self._size = 0, 0
         self._prepare()
 
     def input(self, name: str, shape: ShapeLike | Layout, dtype: DTypeLike) -> Symbol:
-        """Declare a local array of a shape, or a distributed tensor of a `Layout`."""
+        """Declare a local array of a shape, or a distributed tensor of a `Layout`.
+
+        A length of -1 in a shape is left open: each run may give another.
+        """
         if not isinstance(name, str) or name in self._inputs:
             raise ValueError(f"each input needs a name of its own, not {name!r}")
         layout = shape if isinstance(shape, Layout) else None
-        extents = shape.shape if isinstance(shape, Layout) else as_shape(shape)
-        symbol = Symbol(self._recording, len(self._inputs), name, extents, as_dtype(dtype), layout)
+        extents, open_axes = (shape.shape, ()) if isinstance(shape, Layout) else _declared(shape)
+        number, dtype = len(self._inputs), as_dtype(dtype)
+        symbol = Symbol(self._recording, number, name, extents, dtype, layout, open_axes=open_axes)
         if layout is not None:
             check_dtype(layout, symbol.dtype)
         self._inputs[name] = symbol
         return symbol
 
-    def output(self, name: str, value: Symbol) -> None:
-        """Have `run` return a value, as it is at the end, under a name."""
-        if type(value) is not Symbol or value.recording is not self._recording:
-            raise TypeError(f"an output is an input or a reshard of this Program, not {value!r}")
+    def output(self, name: str, value: Symbol | None) -> None:
+        """Have `run` return a value, as it is at the end, under a name.
+
+        None, which is the halo of a rank outside the mesh, is returned as it is.
+        """
+        if value is not None and not (type(value) is Symbol and value.recording is self._recording):
+            raise TypeError(f"an output is an input or a result of this Program, not {value!r}")
         if name in self._outputs:
             raise ValueError(f"there is an output named {name!r} already")
         self._outputs[name] = value
@@ -78,17 +85,14 @@ class Program:
             self._batches.append(self._plan_next())
             run.do(self._batches[-1])
         run.finish()
-        return {
-            name: feeds[value.name]
-            if value.number >= 0
-            else _tensor(value, run.values[value.number])
-            for name, value in self._outputs.items()
-        }
+        return {name: _output(value, feeds, run.values) for name, value in self._outputs.items()}
 
     def __str__(self) -> str:
         lines = [f"input {symbol!r}" for symbol in self._inputs.values()]
         lines += [str(Recorded(*entry)) for entry in self._recording.operations]
-        lines += [f"output {name} = {value.name}" for name, value in self._outputs.items()]
+        lines += [
+            f"output {name} = {value and value.name}" for name, value in self._outputs.items()
+        ]
         return "\n  ".join(["Program", *lines])
 
     def _prepare(self) -> None:
@@ -134,6 +138,7 @@ class _Run:
             if self._pending:
                 self._wait([p for p in self._pending if any(self._clash(p[0], e) for e in entries)])
             if not self._cause:
+                batch = batch.sized(self.values)
                 arrays = self._arrays(batch)
         except Exception as error:
             self.fail(error)
@@ -162,8 +167,8 @@ class _Run:
         if self.aliases:
             self._check_aliases(batch.entries)
         for source, made in batch.results:
-            assert made.layout is not None
-            shape, given = made.layout.local_shape(current_job().rank), self.values[source.number]
+            shape = made.layout.local_shape(current_job().rank) if made.layout else made.shape
+            given = self.values[source.number]
             if shape is not None and self.values[made.number] is None:
                 device = device_named(None) if given is None else device_of(given)
                 self.values[made.number] = device.empty(shape, made.dtype)
@@ -183,6 +188,7 @@ class _Run:
             for writer, user in ((one, other), (other, one))
             for a in writer.written
             for b in user.operands
+            if not writer.preserves(a, b)
         )
 
     def _check_aliases(self, entries: Sequence[Recorded]) -> None:
@@ -199,6 +205,21 @@ class _Run:
                 )
 
 
-def _tensor(symbol: Symbol, local: Array | None) -> DistTensor:
+def _declared(shape: ShapeLike) -> tuple[Shape, tuple[int, ...]]:
+    """Return a shape with 0 for each open length, and the axes of those."""
+    given = shape if isinstance(shape, Iterable) else [as_int(shape, "shape")]
+    lengths = [-1 if n is None else as_int(n, "each entry of shape", least=-1) for n in given]
+    open_axes = tuple(axis for axis, length in enumerate(lengths) if length == -1)
+    return as_shape([max(length, 0) for length in lengths]), open_axes
+
+
+def _output(symbol: Symbol | None, feeds: Mapping[str, Any], values: Sequence[Array]) -> Any:
+    if symbol is None:
+        return None
+    if symbol.number >= 0:
+        return feeds[symbol.name]
+    local = values[symbol.number]
+    if symbol.layout is None:
+        return local
     device = device_named(None) if local is None else device_of(local)
     return DistTensor(local, symbol.layout, symbol.dtype, device)

@@ -223,3 +223,49 @@ def test_many_small_all_reduces_are_joined_without_changing_a_bit(dtype, odd):
         check(array.astype(dtype) if isinstance(array, np.ndarray) else array, expected[name])
     (batch,) = program._batches
     assert len(batch.call._negotiator._legs) == 2  # the empty array, and all the others
+
+
+def test_open_lengths_are_those_of_each_run():
+    program = hs.Program()
+    shapes = {"g": [-1, 2], "joined": [-1, 2], "stack": [SIZE, -1, 2], "got": [None, 2], "b": 3}
+    v = {name: program.input(name, shape, "int64") for name, shape in shapes.items()}
+    hs.all_reduce(v["b"], "max")
+    hs.all_gather_into_tensor(v["joined"], v["g"])
+    hs.all_gather_into_tensor(v["stack"], v["g"])
+    hs.send(v["g"], (RANK + 1) % SIZE)
+    hs.recv(v["got"], (RANK - 1) % SIZE)
+    hs.all_reduce(v["g"])
+    assert "input stack: int64 (" + f"{SIZE}, -1, 2)" in str(program)
+    for length in (3, 0, 20_000, 3):
+        terms = oracle.numbered((SIZE, length, 2))
+        expected = {"g": terms.sum(axis=0), "joined": terms.reshape(-1, 2), "stack": terms}
+        expected |= {"got": terms[RANK - 1], "b": np.full(3, LAST)}
+        feeds = {name: put(np.full_like(array, RANK)) for name, array in expected.items()}
+        feeds["g"] = put(terms[RANK])
+        program.run(feeds)
+        for name, array in expected.items():
+            check(feeds[name], array)
+
+
+@ranks(2)
+@pytest.mark.once
+def test_open_lengths_that_do_not_fit_are_errors_on_all_ranks():
+    program, odd = hs.Program(), RANK == LAST
+    part, whole = (program.input(name, (-1, 2), "float64") for name in ("part", "whole"))
+    hs.all_gather_into_tensor(whole, part)
+
+    def run(rows, all_rows, columns=2):
+        program.run({"part": np.ones((rows, columns)), "whole": np.ones((all_rows, 2))})
+
+    for message, lengths in (
+        ("needs output of shape", (1, SIZE + odd)),
+        ("disagree on shape", (1 + odd, SIZE * (1 + odd))),
+        (r"declared as part: float64 \(-1, 2\)", (1, SIZE, 2 + odd)),
+    ):
+        with pytest.raises(hs.RankError, match=message):
+            run(*lengths)
+        run(1, SIZE)
+    with pytest.raises(ValueError, match="-1 counts as 0 and fits another -1"):
+        hs.all_gather_into_tensor(program.input("fixed", (SIZE, 2), "float64"), part)
+    with pytest.raises(ValueError, match="at least -1"):
+        program.input("negative", (-2,), "float64")

@@ -1,0 +1,101 @@
+"""Reading a halo's width, boundary and fill: for all axes, for each, or for each side."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..layout.dtypes import DType, accumulator
+from ..layout.values import Shape, as_int
+from ..plan.halo import BOUNDARIES, REPEATING, Side, Sides
+
+_SIMPLE = frozenset([int, str, float, bool])
+
+
+def sides_of(shape: Shape, dtype: DType, width: Any, boundary: Any, fill: Any) -> Sides:
+    """Check the arguments against a tensor's shape and dtype."""
+    if not _SIMPLE.issuperset((type(width), type(boundary), type(fill))):
+        width, boundary, fill = _frozen((width, boundary, fill))
+    return _sides(shape, dtype, width, boundary, fill, repr(fill))
+
+
+def describe_sides(sides: Sides, dtype: DType) -> dict[str, str]:
+    """Write the three arguments out, in the same way however they were given."""
+
+    def listed(pairs: Sequence[Sequence[Any]]) -> str:
+        entries = [low if low == high else f"({low}, {high})" for low, high in pairs]
+        return f"({', '.join(entries)})"
+
+    def fill(side: Side) -> str:
+        return str(np.frombuffer(side.fill, dtype)[0]) if side.fill else "unused"
+
+    return {
+        "width": listed([[str(side.width) for side in pair] for pair in sides]),
+        "boundary": listed([[side.boundary for side in pair] for pair in sides]),
+        "fill": listed([[fill(side) for side in pair] for pair in sides]),
+    }
+
+
+def _frozen(value: Any) -> Any:
+    """Turn lists and arrays into tuples, which can be looked up in a cache."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, tuple | list):
+        return tuple([item if type(item) in _SIMPLE else _frozen(item) for item in value])
+    if not isinstance(value, Hashable):
+        raise TypeError(
+            "width, boundary and fill are single values or lists, and dicts only if x is a dict, "
+            f"but one is {value!r}"
+        )
+    return value
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _sides(shape: Shape, dtype: DType, width: Any, boundary: Any, fill: Any, text: str) -> Sides:
+    """``text`` tells apart fills of 0.0 and -0.0, which are equal."""
+    arguments = {"width": width, "boundary": boundary, "fill": fill}
+    pairs = [_per_side(value, what, len(shape)) for what, value in arguments.items()]
+    sides = []
+    for axis, (widths, boundaries, fills) in enumerate(zip(*pairs, strict=True)):
+        low, high = (_side(widths[end], boundaries[end], fills[end], dtype) for end in (0, 1))
+        for side in low, high:
+            if side.width and side.boundary in REPEATING and not shape[axis]:
+                raise ValueError(f"axis {axis} is empty, so it has no {side.boundary} boundary")
+        sides.append((low, high))
+    return tuple(sides)
+
+
+def _per_side(value: Any, what: str, ndim: int) -> list[tuple[Any, ...]]:
+    if not isinstance(value, tuple) or (ndim, len(value)) == (1, 2):
+        value = (value,) * ndim
+    if len(value) != ndim:
+        raise ValueError(
+            f"{what} needs one entry for each of {ndim} axes, not {value!r}; "
+            "an entry is one value, or a pair (low, high)"
+        )
+    pairs = [entry if isinstance(entry, tuple) else (entry, entry) for entry in value]
+    for axis, pair in enumerate(pairs):
+        if len(pair) != 2:
+            raise ValueError(
+                f"the {what} of axis {axis} must be one value or a pair (low, high), not {pair!r}"
+            )
+    return pairs
+
+
+def _side(width: Any, boundary: Any, fill: Any, dtype: DType) -> Side:
+    if boundary not in BOUNDARIES:
+        raise ValueError(f"boundary must be one of {', '.join(BOUNDARIES)}, not {boundary!r}")
+    value = _as_fill(fill, dtype) if boundary == "constant" else b""
+    return Side(as_int(width, "width", least=0), boundary, value)
+
+
+def _as_fill(fill: Any, dtype: DType) -> bytes:
+    mistake = ValueError(f"fill must be one {dtype} value, not {fill!r}")
+    try:
+        value = np.array(fill, dtype)
+    except (TypeError, ValueError, OverflowError):
+        raise mistake from None
+    if value.ndim or (accumulator(dtype).kind in "biu" and value != fill):
+        raise mistake
+    return value.tobytes()

@@ -1,0 +1,69 @@
+"""The routes of halos, for all ranks in one process."""
+
+import numpy as np
+import oracle
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from padding import one_box_each, padded_part, random_sides
+from simulation import sent_by, simulate
+
+from hpcshard import Layout, ProcessMesh, Shard
+from hpcshard.plan.halo import halo_route
+from hpcshard.tensor.sides import sides_of
+from hpcshard.transport.choice import Terms
+
+BUDGETS = [1, 200, 5000, 64 << 20]
+
+
+def run(layout, options, corners, budget=BUDGETS[-1], terms=None):
+    """Check all ranks' halos; return the route, the schedules and the traffic."""
+    whole, ranks = oracle.numbered(layout.shape), layout.mesh.process_ids
+    route = halo_route(layout, whole.dtype, sides_of(whole.shape, whole.dtype, **options), corners)
+    expected = {
+        r: padded_part(whole, layout, r, **options, corners=corners, before=-1) for r in ranks
+    }
+    arrays = {r: [oracle.part(whole, layout, r), np.full_like(expected[r], -1)] for r in ranks}
+    schedules, traffic = simulate([route], arrays, budget, terms)
+    for rank in ranks:
+        oracle.assert_same(arrays[rank][1], expected[rank])
+    return route, schedules, traffic
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(st.randoms(use_true_random=True))
+def test_halos_match_numpy_pad(rng):
+    shape = tuple(rng.choice([1, 2, 3, 5, 8]) for _ in range(rng.randint(0, 3)))
+    layout, budget = one_box_each(rng, shape, oracle.random_mesh(rng, 8)), rng.choice(BUDGETS)
+    options = random_sides(rng, len(shape), (0, 1, 1, 2, 3) if len(shape) > 2 else (0, 1, 2, 11))
+    terms = rng.choice([None, Terms(budget, True, True)])
+    route, _, traffic = run(layout, options, rng.random() < 0.7, budget, terms)
+    assert max(sent_by(traffic).values(), default=0) <= 8 * route.stages[0].traffic[0]
+
+
+def everywhere(boundary, ndim):
+    pairs = {"width": (1, 1), "boundary": (boundary, boundary), "fill": (0, 0)}
+    return {name: [pair] * ndim for name, pair in pairs.items()}
+
+
+@pytest.mark.parametrize(("corners", "peers"), [(True, 26), (False, 6)])
+def test_a_rank_has_one_message_for_each_neighbour(corners, peers):
+    mesh = ProcessMesh(np.arange(27).reshape(3, 3, 3))
+    layout = Layout((6, 7, 8), mesh, [Shard(0), Shard(1), Shard(2)])
+    _, schedules, _ = run(layout, everywhere("periodic", 3), corners)
+    assert {sum(len(now.sends) for now in s.rounds) for s in schedules.values()} == {peers}
+
+
+@pytest.mark.parametrize("boundary", ["edge", "reflect", "symmetric", "constant", "none"])
+def test_walls_cost_no_messages(boundary):
+    layout = Layout((6, 5), ProcessMesh(range(3)), [Shard(0)])
+    _, _, traffic = run(layout, everywhere(boundary, 2), True)
+    assert traffic == dict.fromkeys([(0, 1), (1, 0), (1, 2), (2, 1)], 5 * 8)
+
+
+def test_what_a_rank_may_send_does_not_grow_with_the_job():
+    """Otherwise the fields of a large job would not share messages."""
+    mesh, dtype = ProcessMesh(np.arange(10_000).reshape(100, 100)), np.dtype("float64")
+    layout = Layout((1000, 1000), mesh, [Shard(0), Shard(1)])
+    route = halo_route(layout, dtype, sides_of(layout.shape, dtype, 1, "periodic", 0), True)
+    assert route.stages[0].traffic == (44, 44)
