@@ -1,0 +1,35 @@
+"""The layouts that FFTs pass through."""
+
+import math
+
+import numpy as np
+import pytest
+
+from hpcshard import Layout, ProcessMesh, Shard
+from hpcshard.compute.pencils import pencils
+
+
+@pytest.mark.parametrize(
+    ("shape", "mesh", "split", "axes", "real", "reshards"),
+    [
+        ((256, 256, 256), (8,), (0,), (0, 1, 2), True, 1),
+        ((256, 256, 256), (8,), (0,), (1, 2), True, 0),
+        ((256, 256, 256), (8, 1), (0, 2), (1, 2), True, 0),
+        ((256, 256, 256), (8,), (2,), (0, 1, 2), False, 1),
+        ((256, 256, 256), (8,), (2,), (0, 1, 2), True, 2),  # the real axis has to come first
+        ((256, 256, 256), (4, 4), (0, 1), (0, 1, 2), True, 1),
+        ((256, 256, 256), (64, 64), (0, 1), (0, 1, 2), True, 2),  # one axis is too short for all
+        ((3, 512, 512), (8, 8), (1, 2), (1, 2), False, 2),
+        ((64, 64, 64, 64), (32, 32, 32), (0, 1, 2), (0, 1, 2, 3), False, 3),
+        ((64, 64, 64, 64), (32, 32), (0, 1), (0, 1, 2, 3), False, 1),
+    ],
+)
+def test_few_reshards_through_balanced_layouts(shape, mesh, split, axes, real, reshards):
+    ranks = ProcessMesh(np.arange(math.prod(mesh)).reshape(mesh))
+    found = list(pencils(Layout(shape, ranks, list(map(Shard, split))), axes, real))
+    assert len(found) - 1 == reshards
+    assert sorted(axis for pencil in found for axis in pencil.axes) == list(axes)
+    for layout, done, _ in found:
+        largest = layout.local_shape(0)
+        assert all(largest[axis] == layout.shape[axis] for axis in done)
+        assert math.prod(largest) <= 1.5 * math.prod(layout.shape) / ranks.size
