@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpcshard.runtime.process.library import library_name
 
-from . import checkpoints, programs, resharding
+from . import checkpoints, programs, resharding, simulations
 from .harness import RANK, SIZE
 from .report import format_row
 
@@ -18,6 +18,8 @@ SUITES = {
     "small": resharding.small,
     "program": programs.program,
     "halo": programs.halo,
+    "fft": simulations.fft,
+    "migrate": simulations.migration,
     "checkpoint": checkpoints.large,
     "many": checkpoints.many,
     "memory": checkpoints.memory,

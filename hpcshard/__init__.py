@@ -22,8 +22,10 @@ from .collectives.arrays import (
 )
 from .collectives.groups import get_local_rank, get_rank, get_world_size
 from .collectives.lists import all_gather, all_to_all, gather, reduce_scatter, scatter
+from .collectives.migration import migrate
 from .collectives.point_to_point import recv, send
 from .collectives.splits import all_to_all_single
+from .compute.fft import plan_fft
 from .compute.products import matmul
 from .compute.random import random
 from .compute.shard_op import shard_op
@@ -94,6 +96,8 @@ __all__ = [
     "load",
     "load_into",
     "matmul",
+    "migrate",
+    "plan_fft",
     "plan_reshard",
     "random",
     "read_metadata",
