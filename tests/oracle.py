@@ -78,6 +78,12 @@ def indices(layout, rank):
         sections = next((p.sections for *_, p in shards if p.sections), [length])
         parts = np.split(np.arange(length), np.cumsum(sections)[:-1])
         shards.sort(key=lambda shard: shard[:2])
+        if shards and (block := shards[0][2].block):
+            dims = [dim for _, dim, _ in shards]
+            turns = list(np.ndindex(*(layout.mesh.shape[dim] for dim in dims)))
+            turn = turns.index(tuple(at[dim] for dim in dims))
+            found.append(np.flatnonzero(np.arange(length) // block % len(turns) == turn))
+            continue
         for depth, (_, dim, p) in enumerate(shards):
             if p.sizes is None:
                 unit = math.lcm(*(inner.unit or 1 for *_, inner in shards[depth:]))
@@ -187,6 +193,28 @@ def random_layout(rng, shape, mesh, op=None):
                 extra["unit"] = rng.randint(1, 4)
             placements[dim] = Shard(axis, order=order, **extra)
     return Layout(shape, mesh, placements)
+
+
+def in_blocks(rng, layout):
+    """The same layout, but with most of its split axes block-cyclic."""
+    placements = layout.placements
+    for axis, length in enumerate(layout.shape):
+        block = rng.choice([None, 1, 2, 3, 4, rng.randint(1, length + 1)])
+        for dim, p in enumerate(placements):
+            if block and isinstance(p, Shard) and p.dim == axis:
+                placements[dim] = Shard(axis, block=block, order=p.order)
+    return Layout(layout.shape, layout.mesh, placements)
+
+
+def random_cyclic_case(rng, ranks, extents=(0, 1, 5, 9, 16, 23), partial=True):
+    """As ``random_case``, with block-cyclic axes before, after or both."""
+    src, dst, dtype = random_case(rng, ranks, extents, partial)
+    before, after = rng.choice([(True, True), (True, True), (True, False), (False, True)])
+    src, dst = in_blocks(rng, src) if before else src, in_blocks(rng, dst) if after else dst
+    if rng.random() < 0.15:  # the blocks stay, and only the other placements change
+        kept = [p if isinstance(p, Shard) else Replicate() for p in src.placements]
+        dst = Layout(src.shape, rng.choice([src.mesh, src.mesh[::-1]]), kept)
+    return src, dst, dtype
 
 
 def random_case(rng, ranks, extents=(0, 1, 2, 3, 5, 7, 8, 9), partial=True):

@@ -9,6 +9,8 @@ from collections import Counter, defaultdict, deque
 import numpy as np
 from oracle import combine, is_narrow
 
+from hpcshard.device.views import add_views
+from hpcshard.plan.cyclic.views import with_views
 from hpcshard.plan.rounds.schedule import ON_HOST, Leg, schedule_of
 from hpcshard.plan.steps import ALL_GATHER, BROADCAST, Copy, Reduce, Region
 from hpcshard.transport.choice import Choice
@@ -83,6 +85,8 @@ def simulate(routes, arrays, budget, terms=None, preference="auto", nodes=None):
     ranks = {}
     for rank, own in arrays.items():
         legs, policy = [Leg(route, (2 * k, 2 * k + 1)) for k, route in enumerate(routes)], ON_HOST
+        legs, views = with_views(legs, rank)
+        own = add_views(own, views) if views else own
         if terms:
             choice = Choice(legs, terms, preference, nodes, np.array(sorted(arrays)), rank)
             legs, policy = choice.legs, choice.policy

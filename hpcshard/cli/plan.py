@@ -66,8 +66,5 @@ def plan(args: argparse.Namespace) -> int:
         say(*describe(recipe, shown).split("\n"))
         return 0
     costs = [cost_of(recipe, rank)._asdict() for rank in shown]
-    for cost in costs:
-        for side in ("before", "after"):
-            cost[side] = [[[part.start, part.stop] for part in box] for box in cost[side]]
     say_json({"plan": plan_record(recipe), "rank_count": len(members), "ranks": costs})
     return 0

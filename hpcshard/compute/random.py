@@ -10,10 +10,12 @@ from numpy.typing import DTypeLike
 
 from ..device.seam import Array
 from ..device.selection import device_named
+from ..device.views import box_in
 from ..layout.dtypes import DType, accumulator, as_dtype
-from ..layout.layout import Placements, placed_boxes
+from ..layout.layout import Placements
 from ..layout.values import ShapeLike, as_int, as_shape
 from ..plan.boxes import block_shape, blocks
+from ..plan.cyclic.strided import multiplied, own_runs, strides_with
 from ..plan.steps import slices
 from ..runtime.job import current_job
 from ..tensor.creation import Mesh, allocate, fill_if_idle
@@ -58,10 +60,10 @@ def random(
     keys = [key for s in streams for key in divmod(xxhash.xxh3_128_intdigest(s.encode()), 1 << 64)]
     steps = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
     fill_box = getattr(target, "random", _fill_on_host)
-    for box, place in placed_boxes(x.layout, current_job().rank):
-        first = sum(part.start * step for part, step in zip(box, steps, strict=True))
-        if (part := x.local[(*place, ...)]).size:
-            fill_box(part, kind, (first, steps), keys, bits)
+    for box, place in multiplied(own_runs(x.layout, current_job().rank)):
+        own_steps = strides_with(steps, box.repeats)
+        first = sum(at * step for at, step in zip(box.start, own_steps, strict=True))
+        fill_box(box_in(x.local, place), kind, (first, own_steps), keys, bits)
     return x
 
 

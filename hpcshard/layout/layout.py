@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from . import pytorch
 from .chunks import translated
+from .cuts import Cycle, cut_axis
+from .cuts import Ints as Ints
 from .dist_attr import DistAttr
 from .dtypes import DType, check_op
 from .mesh import ProcessMesh, as_mesh
@@ -20,7 +20,6 @@ from .placements import Partial, Placement, Replicate, Shard, format_placements,
 from .values import Shape, ShapeLike, as_shape
 
 Box = tuple[slice, ...]
-Ints = NDArray[np.int64]
 Placements = Sequence[Placement]
 
 
@@ -43,10 +42,13 @@ class Layout:
             raise ValueError(f"{mesh.sharding_specs} has more entries than shape {self._shape}")
         self._placements = check_axes(given, self._shape)
         self._splitters = splitters_of(self._placements, len(self._shape))
-        self._edges = [self._cut(axis) for axis in range(len(self._shape))]
+        cuts = [self._cut(axis) for axis in range(len(self._shape))]
+        self._edges = [edges for edges, _ in cuts]
+        self._cycles = {axis: cycle for axis, (_, cycle) in enumerate(cuts) if cycle}
         self._key = self._shape, self._mesh, tuple(self._mesh.dim_names), self._placements
         self._hash = hash(self._key)
         self._last_boxes: tuple[int, list[Box]] | None = None
+        self._last_shape: tuple[int, Shape | None] | None = None
 
     @property
     def shape(self) -> Shape:
@@ -66,7 +68,7 @@ class Layout:
     def boxes(self, rank: int) -> list[Box]:
         """List the boxes of the array that a rank holds: none outside the mesh, and else one.
 
-        Only ``sections`` give several. They lie in the local array in the same order.
+        Only ``sections`` and ``block`` give several. They lie in the local array in the same order.
         """
         last = self._last_boxes
         if last is None or last[0] != rank:
@@ -77,18 +79,24 @@ class Layout:
 
     def box(self, rank: int) -> Box | None:
         """Return the slices of the array that a rank holds, or None outside the mesh."""
-        boxes = self.boxes(rank)
+        if self._cycles and rank in self._mesh:
+            raise ValueError(
+                f"with {format_placements(self._placements)} a rank holds many blocks, not one "
+                "box; use boxes(rank)"
+            )
+        boxes = [] if self._cycles else self.boxes(rank)
         if len(boxes) > 1:
             raise ValueError(f"with sections a rank holds {len(boxes)} boxes; use boxes(rank)")
         return boxes[0] if boxes else None
 
     def local_shape(self, rank: int) -> Shape | None:
         """Return the shape of a rank's local array, or None outside the mesh."""
-        boxes = self.boxes(rank)
-        if len(boxes) == 1:
-            return tuple(part.stop - part.start for part in boxes[0])
-        ranges = self._ranges(rank)
-        return None if ranges is None else tuple(sum(s.stop - s.start for s in r) for r in ranges)
+        last = self._last_shape
+        if last is None or last[0] != rank:
+            spans = self._spans(rank)
+            lengths = (sum(s.stop - s.start for s in axis) for axis in spans or ())
+            last = self._last_shape = rank, None if spans is None else tuple(lengths)
+        return last[1]
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Layout) and self._key == other._key)
@@ -105,37 +113,34 @@ class Layout:
     def __str__(self) -> str:
         return f"{self._shape} as {format_placements(self._placements)} on {self._mesh}"
 
-    def _ranges(self, rank: int) -> list[list[slice]] | None:
-        """List a rank's range in each section of each axis."""
+    def _spans(self, rank: int) -> list[list[slice]] | None:
+        """List a rank's range in each section of each axis; on a cycle, that of its places."""
         coordinate = self._mesh.coordinate(rank)
         if coordinate is None:
             return None
-        ranges = []
+        spans = []
         for edges, dims in zip(self._edges, self._splitters, strict=True):
             part = 0
             for dim in dims:
                 part = part * self._mesh.shape[dim] + coordinate[dim]
-            ranges.append([slice(*pair) for pair in edges[:, part : part + 2].tolist()])
+            spans.append([slice(*pair) for pair in edges[:, part : part + 2].tolist()])
+        return spans
+
+    def _ranges(self, rank: int) -> list[list[slice]] | None:
+        """List a rank's range in each section or block of each axis."""
+        ranges = self._spans(rank)
+        if ranges is not None:
+            for axis, cycle in self._cycles.items():
+                starts = range(cycle.index_at(ranges[axis][0].start), cycle.length, cycle.period)
+                ranges[axis] = [slice(at, min(at + cycle.block, cycle.length)) for at in starts]
         return ranges
 
-    def _cut(self, axis: int) -> Ints:
-        """Return the edges of an axis's parts, with one row for each section."""
-        length = self._shape[axis]
-        if not self._splitters[axis]:
-            return np.array([[0, length]], np.int64)
-        shards: list[Any] = [self._placements[dim] for dim in self._splitters[axis]]
-        sections = np.array(_sections(shards, length), np.int64)
-        sizes = sections[:, None]
-        for depth, (dim, shard) in enumerate(zip(self._splitters[axis], shards, strict=True)):
-            count = self._mesh.shape[dim]
-            if shard.sizes is None:
-                # An outer cut is also an edge of inner parts, so it has to respect their units.
-                unit = math.lcm(*(inner.unit or 1 for inner in shards[depth:]))
-                sizes = _balanced_sizes(sizes, count, min(unit, max(length, 1)))
-            else:
-                sizes = _given_sizes(shard, sizes[0].tolist(), count)
-            sizes = sizes.reshape(len(sections), -1)
-        return np.cumsum(np.column_stack([np.cumsum(sections) - sections, sizes]), axis=1)
+    def _cut(self, axis: int) -> tuple[Ints, Cycle | None]:
+        length, dims = self._shape[axis], self._splitters[axis]
+        if not dims:
+            return np.array([[0, length]], np.int64), None
+        shards: list[Any] = [self._placements[dim] for dim in dims]
+        return cut_axis(length, shards, [self._mesh.shape[dim] for dim in dims])
 
 
 def layout_of(shape: Shape, mesh: Any, placements: Any) -> Layout:
@@ -196,18 +201,34 @@ def splitters_of(placements: Placements, ndim: int) -> list[list[int]]:
 
 
 def grid_of(layout: Layout) -> list[tuple[list[int], Ints]]:
-    """Give, for each tensor axis, its splitters and the edges of its parts in each section."""
+    """Give, for each tensor axis, its splitters and the edges of its parts in each section.
+
+    On the axes of `cycles_of`, the edges are places and not indices.
+    """
     return list(zip(layout._splitters, layout._edges, strict=True))
 
 
+def cycles_of(layout: Layout) -> dict[int, Cycle]:
+    """Give the cycle of each axis on which a rank holds several blocks."""
+    return layout._cycles
+
+
 def same_split(one: Layout, axis: int, other: Layout, other_axis: int) -> bool:
-    """Tell whether two layouts on one mesh give every rank the same range of an axis."""
-    same_dims = one._splitters[axis] == other._splitters[other_axis]
-    return same_dims and np.array_equal(one._edges[axis], other._edges[other_axis])
+    """Tell whether two layouts on one mesh give every rank the same indices of an axis."""
+    return (
+        one._splitters[axis] == other._splitters[other_axis]
+        and one._cycles.get(axis) == other._cycles.get(other_axis)
+        and np.array_equal(one._edges[axis], other._edges[other_axis])
+    )
+
+
+def spans_of(layout: Layout, rank: int) -> list[list[slice]]:
+    """List a rank's ranges between the edges of `grid_of`; outside the mesh, empty ranges."""
+    return layout._spans(rank) or [[slice(0, 0)]] * len(layout.shape)
 
 
 def ranges_of(layout: Layout, rank: int) -> list[list[slice]]:
-    """List a rank's range in each section of each axis; outside the mesh, empty ranges."""
+    """List a rank's range in each section or block of each axis; outside the mesh, empty ones."""
     return layout._ranges(rank) or [[slice(0, 0)]] * len(layout.shape)
 
 
@@ -251,40 +272,3 @@ def check_axes(placements: Placements, shape: Shape) -> tuple[Placement, ...]:
         if p.dim < 0:
             fitted[dim] = on_axis(p, p.dim + len(shape))
     return tuple(fitted)
-
-
-def _sections(shards: Sequence[Shard], length: int) -> tuple[int, ...]:
-    given = {shard.sections for shard in shards if shard.sections is not None}
-    if not given:
-        return (length,)
-    if len(given) > 1 or any(shard.sizes is not None for shard in shards):
-        raise ValueError(
-            "the shards of an axis with sections need the same sections and no sizes, "
-            f"but they are {format_placements(shards)}"
-        )
-    (sections,) = given
-    if sum(sections) != length or not sections:
-        raise ValueError(f"sections {sections} must add up to the axis's length, {length}")
-    return sections
-
-
-def _balanced_sizes(outer: Ints, count: int, unit: int) -> Ints:
-    """Split each length into parts of whole units, along a new axis. The last unit may be short."""
-    lengths = outer[..., None]
-    units = (-(-lengths // unit) + np.arange(count - 1, -1, -1)) // count
-    ends: Ints = np.minimum(units.cumsum(axis=-1) * unit, lengths)
-    return np.diff(ends, prepend=0)
-
-
-def _given_sizes(shard: Shard, outer: list[int], count: int) -> Ints:
-    sizes = shard.sizes or ()
-    if len(sizes) not in (count, count * len(outer)):
-        raise ValueError(
-            f"{shard!r} needs one size for each of the {count} ranks along its mesh dim"
-        )
-    rows = [sizes[at : at + count] for at in range(0, len(sizes), count)]
-    rows *= len(outer) // len(rows)
-    if [sum(row) for row in rows] != outer:
-        what = outer[0] if len(outer) == 1 else f"the outer parts, {outer}"
-        raise ValueError(f"the sizes of {shard!r} must add up to {what}")
-    return np.array(rows, np.int64)

@@ -63,6 +63,8 @@ class Shard(_Kind):
             part of every section, joined: the way to split fused QKV weights.
         unit: Cut only at multiples of this length, counted from the start of the axis or of each
             section, and balance the number of units: the way to keep attention heads whole.
+        block: Deal blocks of this length to the ranks in turn, from coordinate 0 on, as ScaLAPACK
+            does. The last block may be short.
         order: Where several mesh dimensions split one axis, the lowest is outermost. The default
             is the position of the mesh dimension.
     """
@@ -71,6 +73,7 @@ class Shard(_Kind):
     sizes: tuple[int, ...] | None
     sections: tuple[int, ...] | None
     unit: int | None
+    block: int | None
     order: int | None
 
     def __init__(
@@ -80,17 +83,21 @@ class Shard(_Kind):
         sizes: Iterable[int] | None = None,
         sections: Iterable[int] | None = None,
         unit: int | None = None,
+        block: int | None = None,
         order: int | None = None,
     ) -> None:
         if sizes is not None and sections is not None:
             raise ValueError("Shard takes sizes or sections, not both")
         if sizes is not None and unit is not None:
             raise ValueError("Shard takes sizes or unit, not both")
+        if block is not None and any(other is not None for other in (sizes, sections, unit)):
+            raise ValueError("Shard's block says all about a split: drop sizes, sections and unit")
         vars(self).update(
             dim=as_int(dim, "Shard's dim"),
             sizes=None if sizes is None else as_extents(sizes, "sizes"),
             sections=None if sections is None else as_extents(sections, "sections"),
             unit=None if unit is None else as_int(unit, "Shard's unit", least=1),
+            block=None if block is None else as_int(block, "Shard's block", least=1),
             order=None if order is None else as_int(order, "Shard's order"),
         )
 
@@ -201,8 +208,8 @@ def _placement(found: re.Match[str]) -> Placement:
         numbers = [int(number) for number in re.findall(r"-?\d+", value)]
         if name in ("sizes", "sections"):
             options[name] = numbers
-        elif name not in ("unit", "order"):
-            raise ValueError(f"Shard takes sizes, sections, unit and order, not {name}")
+        elif name not in ("unit", "block", "order"):
+            raise ValueError(f"Shard takes sizes, sections, unit, block and order, not {name}")
         elif len(numbers) != 1:
             raise ValueError(f"Shard's {name} is one number, not {value}")
         else:

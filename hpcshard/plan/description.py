@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..layout.dtypes import NAMES
-from ..layout.layout import Box
+from ..layout.layout import Box, Layout, cycles_of, spans_of
 from ..layout.placements import format_placements
+from .cyclic.views import with_views
 from .rounds.schedule import Leg, Schedule, schedule_of
 from .tables import INPUT, OUTPUT, ranks_of
 
@@ -16,13 +18,16 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 16
 
+Outline = list[list[int]]
+"""For each axis of a box: start and stop, and where it is dealt in blocks, block and period."""
+
 
 class Cost(NamedTuple):
     """What a plan means for one rank."""
 
     rank: int
-    before: list[Box]
-    after: list[Box]
+    before: list[Outline]
+    after: list[Outline]
     bytes_sent: int
     bytes_received: int
     messages_sent: int
@@ -32,7 +37,8 @@ class Cost(NamedTuple):
 
 def schedule_for(plan: ReshardPlan, rank: int) -> Schedule:
     """Return one rank's rounds, on the host."""
-    return schedule_of([Leg(plan._route, (INPUT, OUTPUT))], rank, 0, plan.max_buffer_bytes)
+    legs, _ = with_views([Leg(plan._route, (INPUT, OUTPUT))], rank)
+    return schedule_of(legs, rank, 0, plan.max_buffer_bytes)
 
 
 def cost_of(plan: ReshardPlan, rank: int) -> Cost:
@@ -41,8 +47,20 @@ def cost_of(plan: ReshardPlan, rank: int) -> Cost:
     sends = [message.nbytes for now in schedule.rounds for message in now.sends]
     receives = [message.nbytes for now in schedule.rounds for message in now.receives]
     buffers = schedule.wire_bytes + schedule.scratch_bytes
-    boxes = plan.src.boxes(rank), plan.dst.boxes(rank)
+    boxes = outlines_of(plan.src, rank), outlines_of(plan.dst, rank)
     return Cost(rank, *boxes, sum(sends), sum(receives), len(sends), len(receives), buffers)
+
+
+def outlines_of(layout: Layout, rank: int) -> list[Outline]:
+    """Describe a rank's boxes, without listing each block."""
+    if rank not in layout.mesh:
+        return []
+    ranges = [[[span.start, span.stop] for span in axis] for axis in spans_of(layout, rank)]
+    for axis, cycle in cycles_of(layout).items():
+        ((lo, hi),) = ranges[axis]
+        first, last = int(cycle.index_at(lo)), int(cycle.index_at(hi - 1))
+        ranges[axis] = [[first, last + 1, cycle.block, cycle.period]]
+    return [list(outline) for outline in itertools.product(*ranges)]
 
 
 def shown_ranks(plan: ReshardPlan) -> list[int]:
@@ -58,8 +76,8 @@ def describe(plan: ReshardPlan, ranks: Sequence[int] | None = None) -> str:
     rows += [
         [
             str(cost.rank),
-            format_boxes(cost.before),
-            format_boxes(cost.after),
+            format_outlines(cost.before),
+            format_outlines(cost.after),
             format_bytes(cost.bytes_sent),
             format_bytes(cost.bytes_received),
             f"{cost.messages_sent}/{cost.messages_received}",
@@ -82,8 +100,21 @@ def describe(plan: ReshardPlan, ranks: Sequence[int] | None = None) -> str:
 
 def format_boxes(boxes: Sequence[Box]) -> str:
     """Write boxes as the slices that select them."""
-    texts = [f"[{', '.join(f'{s.start}:{s.stop}' for s in box) or '()'}]" for box in boxes]
+    return format_outlines([[[part.start, part.stop] for part in box] for box in boxes])
+
+
+def format_outlines(boxes: Sequence[Outline]) -> str:
+    """Write boxes as slices, and say which part of one is held.
+
+    >>> format_outlines([[[0, 5], [4, 96, 4, 8]]])
+    '[0:5, 4:96 (4 of every 8)]'
+    """
+    texts = [f"[{', '.join(itertools.starmap(_format_range, box)) or '()'}]" for box in boxes]
     return " + ".join(texts) or "-"
+
+
+def _format_range(start: int, stop: int, block: int = 0, period: int = 0) -> str:
+    return f"{start}:{stop}" + (f" ({block} of every {period})" if block else "")
 
 
 def format_bytes(count: float) -> str:

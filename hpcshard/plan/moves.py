@@ -11,6 +11,7 @@ import numpy as np
 from ..layout.dtypes import DType
 from ..layout.layout import Ints
 from .boxes import Corners, rank_among_equals, subtract
+from .cyclic.crossing import Crossing
 from .senders import Senders
 from .steps import ALL_TO_ALL, LONG, Incoming, Name, Outgoing, Patch, Pattern, Reduction
 from .tables import Table
@@ -32,6 +33,12 @@ class Move:
     """What ranks have already, and so are not sent."""
     pattern: Pattern | None = None
     _last: list[Any] = field(default_factory=list, init=False, repr=False)
+    _last_crossing: list[Any] = field(default_factory=list, init=False, repr=False)
+
+    @functools.cached_property
+    def crosses(self) -> bool:
+        """Whether the tables are dealt in different ways, so that boxes do not compare."""
+        return self.held.cycles != self.wanted.cycles
 
     @functools.cached_property
     def traffic(self) -> tuple[int, int]:
@@ -49,7 +56,7 @@ class Move:
         if not (len(held) and len(wanted)):
             return 0, 0
         simple = held.one_row_each and wanted.one_row_each and held.ranks.min() >= 0
-        if simple and held.replicas == 1 and self.copies is not None:
+        if simple and held.replicas == 1 and self.copies is not None and not self.crosses:
             own = self._own_volumes()
             leaving = held.volumes[:, None, None] * self.copies - own[held.ranks]
             packed = min(packed, int(leaving.max()))
@@ -77,6 +84,8 @@ class Move:
     @functools.cached_property
     def contiguous(self) -> bool:
         """Whether boxes are likely to need no packing: all have the same, whole rows."""
+        if self.crosses:
+            return False
         rows = [(table.hi - table.lo)[:, 1:] for table in (self.held, self.wanted)]
         return self.copies is not None and all((extents == rows[0][:1]).all() for extents in rows)
 
@@ -84,10 +93,22 @@ class Move:
         """List what a rank sends and obtains."""
         if not len(self.wanted):
             return [], []
+        if self.crosses:
+            crossing = self.crossing(rank)
+            return crossing.outgoing, crossing.incoming
         last = self._last[:]  # many tensors of one layout ask the same in a row
         if not last or last[0] != rank:
             last = self._last[:] = [rank, list(self._outgoing(rank)), list(self._incoming(rank))]
         return last[1], last[2]
+
+    def crossing(self, rank: int) -> Crossing:
+        """Return a rank's part in a move that `crosses`."""
+        last = self._last_crossing[:]
+        if not last or last[0] != rank:
+            part = Crossing(self.held, self.wanted, self._senders, self._strided_name, rank)
+            last = self._last_crossing[:] = [rank, part]
+        crossing: Crossing = last[1]
+        return crossing
 
     def _own_volumes(self) -> Ints:
         """Count, by rank, the elements that it both holds and wants. Each has one box at most."""
@@ -182,6 +203,10 @@ class Move:
         # A rank has one running total, so its boxes take turns; ranks start at different ones.
         turn = (row - wanted_row) % len(self.held), int(self._ordinals[wanted_row])
         return turn, wanted_row, row, lo
+
+    def _strided_name(self, wanted_row: int, row: int, number: int) -> Name:
+        turn, *rest = self._name(wanted_row, row, (number,))
+        return (*turn, number) if self.held.terms > LONG else turn, *rest
 
     @functools.cached_property
     def _senders(self) -> Senders:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..layout.dtypes import DType
-from ..layout.layout import Ints, Layout, grid_of
+from ..layout.layout import Ints, Layout, cycles_of, grid_of
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Partial, Replicate
 from .moves import Move
@@ -28,7 +28,7 @@ def route_with_patterns(
         isinstance(p, Partial) and k not in kept for k, p in enumerate(dst.placements)
     )
     has_tree = bool(general.scratch)  # its few steps and its order of terms have to stay
-    if not general.stages or new_partial or has_tree:
+    if not general.stages or new_partial or has_tree or cycles_of(src) != cycles_of(dst):
         return None
     if src.mesh == dst.mesh:
         return _within_a_mesh(src, dst, dtype, nodes, general)

@@ -38,6 +38,9 @@ def route_between(
     cells, finish = destination(dst, dtype, kept)
     if not len(held):
         return Route([])
+    if held.cycles != cells.cycles:
+        moves = _across(held, reduction_of(src, held, dtype), cells, dtype, nodes)
+        return Route(moves, finish=finish)
     chain = _Chain(held, reduction_of(src, held, dtype), cells, dtype, budget, nodes)
     chain.reduce_up_a_tree()
     chain.gather_up_a_tree(src.shape)
@@ -228,6 +231,17 @@ def kept_partials(src: Layout, dst: Layout) -> list[int]:
         for dim, (old, new, old_size, new_size) in enumerate(pairs)
         if isinstance(old, Partial) and old == new and old_size == new_size
     ]
+
+
+def _across(
+    held: Table, reduction: Reduction | None, cells: Table, dtype: DType, nodes: Ints | None
+) -> list[Move]:
+    """Change the way in which axes are dealt, in one move. Replicas share out a reduction."""
+    if reduction is None or cells.replicas == 1:
+        return [Move(held, cells.per_replica(), dtype, reduction, cells.replicas, nodes)]
+    spread = Spread(cells, dtype, nodes, 1, np.empty(0, np.int64))
+    parts = spread.table(spread.levels[0])
+    return [Move(held, parts, dtype, reduction, 1, nodes), *spread.moves(0, [])]
 
 
 def _overlap(fine: Table, coarse: Table) -> tuple[int, Ints]:

@@ -41,14 +41,22 @@ class Senders:
         if self.exact:
             rows, lo, hi, first, count, place = self._line_up(rows, lo, hi, first, count)
         else:
-            place = (rows + row) * _GOLDEN % 1
+            place = _scatter(rows, row)
         senders = pools[first + (place * count).astype(np.int64)]
         mine = (senders if sending else self._receivers[rows]) == rank
         boxes = zip(map(tuple, lo[mine].tolist()), map(tuple, hi[mine].tolist()), strict=True)
         return list(zip(rows[mine].tolist(), senders[mine].tolist(), boxes, strict=True))
 
+    def served_by(self, rank: int, row: int, term: int, wanted_rows: Ints) -> Ints:
+        """Select the other ranks' rows for which `scattered` picks ``rank`` to send a held term."""
+        holders = self._held.ranks[row, term]
+        rows: Ints = wanted_rows[~np.isin(self._receivers[wanted_rows], holders)]
+        pools, first, count = self._pools(holders, rows)
+        served: Ints = rows[pools[first + (_scatter(rows, row) * count).astype(np.int64)] == rank]
+        return served
+
     def scattered(self, rows: Ints, wanted_row: int) -> Ints:
-        """For one wanted row, pick the sender of every term of some held rows. Not if `exact`."""
+        """For one wanted row, pick the sender of every term of some held rows."""
         holders, receiver = self._held.ranks[rows], self._receivers[wanted_row]
         eligible = holders == receiver
         if self._nodes is not None:
@@ -58,7 +66,7 @@ class Senders:
             holders = np.take_along_axis(holders, order, axis=2)
             eligible = np.take_along_axis(eligible, order, axis=2)
         eligible |= ~eligible.any(axis=2, keepdims=True)
-        place = ((wanted_row + rows) * _GOLDEN % 1)[:, None]
+        place = _scatter(rows, wanted_row)[:, None]
         pick = eligible.argmax(axis=2) + (place * eligible.sum(axis=2)).astype(np.int64)
         return np.take_along_axis(holders, pick[:, :, None], axis=2)[:, :, 0]
 
@@ -104,3 +112,8 @@ class Senders:
             count[each],
             place[real].clip(0, 1 - 1e-12),
         )
+
+
+def _scatter(rows: Ints, other_row: int) -> np.ndarray:
+    """Place pairs of a held and a wanted row evenly in [0, 1)."""
+    return (rows + other_row) * _GOLDEN % 1

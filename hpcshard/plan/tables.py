@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..layout.layout import Ints, Layout, grid_of
+from ..layout.cuts import Cycle
+from ..layout.layout import Ints, Layout, cycles_of, grid_of
 from ..layout.placements import Partial, Replicate
 from .boxes import Point, divide
 
@@ -35,6 +36,8 @@ class Table:
     """Which term of a Partial that moves unreduced, or which sub-mesh. Only equal ones meet."""
     subgroup: Ints
     """Confines a move to groups of ranks. Only rows with equal values meet."""
+    cycles: dict[int, Cycle] = field(default_factory=dict)
+    """The axes along which ``lo`` and ``hi`` are places of a cycle, and not indices."""
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -145,4 +148,5 @@ def table_of(layout: Layout, array: int, kept: Sequence[int] = ()) -> Table:
         shift[axis] = (lengths.cumsum(axis=0) - lengths)[row, part] - lo[axis]
     ranks = np.tile(ranks.reshape(-1, terms, replicas), (sections, 1, 1))
     kind = np.arange(count) % kinds
-    return Table(array, ranks, lo.T, hi.T, shift.T, kind, np.zeros(count, np.int64))
+    subgroup = np.zeros(count, np.int64)
+    return Table(array, ranks, lo.T, hi.T, shift.T, kind, subgroup, cycles_of(layout))

@@ -11,6 +11,7 @@ from ..device.arrays import as_data, copy_into, fill, is_array
 from ..device.host import HOST
 from ..device.seam import Array, Device
 from ..device.selection import device_named, device_of
+from ..device.views import box_in
 from ..execute.operation import Operation, Ranks, agreed, submit, together
 from ..layout.dist_attr import DistAttr
 from ..layout.dtypes import IDENTITIES, NAMES, DType, as_dtype
@@ -20,14 +21,17 @@ from ..layout.layout import (
     Placements,
     as_target,
     check_dtype,
+    cycles_of,
     layout_of,
     pending_op,
     placed_boxes,
-    ranges_of,
+    spans_of,
 )
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Partial, Replicate, format_placements
 from ..layout.values import Shape, ShapeLike, as_shape
+from ..plan.cyclic.runs import Run
+from ..plan.cyclic.strided import multiplied, own_runs
 from ..runtime.channel import channel_among, check_in_job
 from ..runtime.job import current_job
 from ..runtime.pooling import pool_answers
@@ -63,14 +67,16 @@ def shard_tensor(
     lazy = not is_array(data) and isinstance(getattr(data, "dtype", None), np.dtype) and data.shape
     data, dtype = (data, as_dtype(data.dtype)) if lazy else as_data(data, "data")
     x = allocate(tuple(data.shape), mesh, placements, dtype, device_named(device))
-    if x.local is not None and not fill_if_idle(x):
-        for box, place in placed_boxes(x.layout, current_job().rank):
-            part, found = as_data(data[(*box, ...)], "data")
-            if found != dtype:  # as where netCDF4 applies a scale factor
-                raise TypeError(
-                    f"data has dtype {dtype}, but gives {found}; pass data[...] instead"
-                )
-            copy_into(x.local[(*place, ...)], part)
+    if x.local is None or fill_if_idle(x):
+        return x
+    if not lazy:
+        _copy_runs(x.local, data, own_runs(x.layout, current_job().rank))
+        return x
+    for box, place in placed_boxes(x.layout, current_job().rank):
+        part, found = as_data(data[(*box, ...)], "data")
+        if found != dtype:  # as where netCDF4 applies a scale factor
+            raise TypeError(f"data has dtype {dtype}, but gives {found}; pass data[...] instead")
+        copy_into(x.local[(*place, ...)], part)
     return x
 
 
@@ -209,14 +215,33 @@ def checked_layout(mesh: Any, placements: Any, shape: Any) -> Layout:
 
 def global_indices(layout: Layout, device: Device) -> list[Array]:
     """Return the global index of this rank's elements along each axis, shaped to broadcast."""
-    grids = []
-    for axis, ranges in enumerate(ranges_of(layout, current_job().rank)):
-        parts = [device.xp.arange(s.start, s.stop, dtype=np.int64) for s in ranges]
-        index = parts[0] if len(parts) == 1 else device.xp.concatenate(parts)
+    grids, cycles = [], cycles_of(layout)
+    for axis, spans in enumerate(spans_of(layout, current_job().rank)):
+        if axis in cycles:
+            places = np.arange(spans[0].start, spans[0].stop)
+            index = device.xp.asarray(cycles[axis].index_at(places))
+        else:
+            parts = [device.xp.arange(s.start, s.stop, dtype=np.int64) for s in spans]
+            index = parts[0] if len(parts) == 1 else device.xp.concatenate(parts)
         grids.append(
             index.reshape([len(index) if k == axis else 1 for k in range(len(layout.shape))])
         )
     return grids
+
+
+def own_part(array: Array, axis: int, layout: Layout, layout_axis: int) -> Array:
+    """Select along an axis of an array what this rank holds of an axis of a layout."""
+    rank = current_job().rank
+    spans = spans_of(layout, rank)[layout_axis]
+    if len(spans) == 1 and layout_axis not in cycles_of(layout):
+        return array[(slice(None),) * axis + (spans[0],)]
+    shape = list(array.shape)
+    shape[axis] = sum(span.stop - span.start for span in spans)
+    by_axis = [[(Run(0, length), Run(0, length))] for length in array.shape]
+    by_axis[axis] = own_runs(layout, rank)[layout_axis]
+    part = device_of(array).xp.empty(tuple(shape), array.dtype)
+    _copy_runs(part, array, by_axis)
+    return part
 
 
 def fill_if_idle(x: DistTensor) -> bool:
@@ -225,6 +250,11 @@ def fill_if_idle(x: DistTensor) -> bool:
     if idle:
         fill(x.local, IDENTITIES[pending_op(x.layout) or ""], x.dtype)
     return idle
+
+
+def _copy_runs(local: Array, whole: Array, by_axis: list[list[tuple[Run, Run]]]) -> None:
+    for box, place in multiplied(by_axis):
+        copy_into(box_in(local, place), box_in(whole, box))
 
 
 def _or_replicated(mesh: Any, placements: Any) -> Any:
