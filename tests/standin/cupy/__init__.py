@@ -228,7 +228,9 @@ def copyto(dst, src):
 
 
 def take(a, indices, axis=None):
-    return _launch(lambda table, index: table.take(index, axis, mode="wrap"), a, indices)
+    length = max(a.size if axis is None else a.shape[axis], 1)
+    # NumPy's own mode="wrap" subtracts in a loop, which takes hours on garbage.
+    return _launch(lambda table, index: table.take(index.astype(int) % length, axis), a, indices)
 
 
 def where(condition, x, y):
