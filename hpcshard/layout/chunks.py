@@ -86,9 +86,9 @@ def _in_sections(
         if all(_is_balanced(_chunks(section, counts[dim])) for section in sections):
             return {dim: Shard(axis, sections=sections)}
     raise ValueError(
-        f"no layout splits axis {axis} as torch does with the split factors "
-        f"{list(strides.values())} on a mesh of shape {list(counts)}; redistribute the DTensor "
-        "to plain Shard placements first"
+        f"torch and hpcshard cut the sections of axis {axis} differently, with the split factors "
+        f"{list(strides.values())} on a mesh of shape {list(counts)}; move the tensor to plain "
+        "Shard placements first"
     )
 
 

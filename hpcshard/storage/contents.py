@@ -97,6 +97,8 @@ class Contents:
     """What cannot be loaded: each path with the reason."""
     refused: dict[str, str] = field(default_factory=dict)
     """What HDF5 must not even open, by path, with the reason. Asking for it is an error."""
+    attr_dtypes: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The dtypes of the attributes by which arrays are scaled, by path and name."""
 
     @property
     def arrays(self) -> list[ArrayEntry]:
@@ -126,8 +128,8 @@ class Contents:
         if self.attrs:
             entries[0]["attrs"] = self.attrs
         record = {"format": self.format, "meshes": codec.meshes, "entries": entries}
-        problems = {"skipped": self.skipped, "refused": self.refused}
-        return record | {name: found for name, found in problems.items() if found}
+        rare = {"skipped": self.skipped, "refused": self.refused, "attr_dtypes": self.attr_dtypes}
+        return record | {name: found for name, found in rare.items() if found}
 
     @staticmethod
     def from_record(record: Record) -> Contents:
@@ -135,7 +137,9 @@ class Contents:
         codec, attrs = Codec(record["meshes"]), record["entries"][0].get("attrs", {})
         entries = [codec.decode(keys_from(e["keys"]), e["path"], e) for e in record["entries"]]
         skipped, refused = record.get("skipped", []), record.get("refused", {})
-        return Contents(record["format"], entries, attrs, skipped, refused)
+        return Contents(
+            record["format"], entries, attrs, skipped, refused, record.get("attr_dtypes", {})
+        )
 
 
 class Codec:

@@ -54,6 +54,12 @@ def dtensor_of(local: Array | None, layout: Layout, dtype: DType, device_mesh: A
             f"the tensor is on {layout.mesh}, but device_mesh is {mesh}; reshard it there first"
         )
     specs, wanted = _specs_of(layout), device_mesh.device_type
+    theirs = cut_by_torch(layout)
+    if not all(same_split(layout, axis, theirs, axis) for axis in range(len(layout.shape))):
+        raise ValueError(
+            f"a DTensor is cut as torch.chunk cuts, but {layout} gives the ranks other parts; "
+            "reshard to torch's own placements first, such as torch.distributed.tensor.Shard(0)"
+        )
     if local is None:
         local = HOST.empty((0,), dtype)
     elif device_of(local).name != wanted:
@@ -65,8 +71,13 @@ def dtensor_of(local: Array | None, layout: Layout, dtype: DType, device_mesh: A
 
 
 @functools.lru_cache(maxsize=1024)
+def cut_by_torch(layout: Layout) -> Layout:
+    """Return the layout that splits the same axes in the same order, but as torch does."""
+    theirs = from_specs(dict(enumerate(_specs_of(layout))), layout.mesh.shape, layout.shape)
+    return Layout(layout.shape, layout.mesh, [theirs[dim] for dim in range(layout.mesh.ndim)])
+
+
 def _specs_of(layout: Layout) -> list[Spec]:
-    """Find the placements under which torch gives every rank the same part."""
     counts, placements = layout.mesh.shape, layout.placements
     splitters, specs = splitters_of(placements, len(layout.shape)), []
     for dim, placement in enumerate(placements):
@@ -80,18 +91,4 @@ def _specs_of(layout: Layout) -> list[Spec]:
             specs.append(Spec(op=_OPS[placement.op]))
         else:
             specs.append(Spec())
-    if not _cuts_alike(layout, specs):
-        raise ValueError(
-            f"a DTensor is cut as torch.chunk cuts, but {layout} gives the ranks other parts; "
-            "reshard to torch's own placements first, such as torch.distributed.tensor.Shard(0)"
-        )
     return specs
-
-
-def _cuts_alike(layout: Layout, specs: list[Spec]) -> bool:
-    try:
-        theirs = from_specs(dict(enumerate(specs)), layout.mesh.shape, layout.shape)
-    except ValueError:  # sections that no stride gives
-        return False
-    other = Layout(layout.shape, layout.mesh, [theirs[dim] for dim in range(len(specs))])
-    return all(same_split(layout, axis, other, axis) for axis in range(len(layout.shape)))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ...collectives.groups import GroupLike
 from ...storage.files import CheckpointError
-from .load import Loading
+from .loading import Loading
 from .matching import Match
 
 
@@ -22,6 +22,8 @@ def load_into(
     verify: bool = True,
     driver: str = "auto",
     progress: bool | None = None,
+    cast: bool = False,
+    rename: Callable[[str], str | None] | None = None,
 ) -> Any:
     """Fill a state's tensors and arrays in place, set its plain values, and return it.
 
@@ -31,12 +33,17 @@ def load_into(
 
     Args:
         strict: Whether the file and the ranks' states, taken together, must have the same keys.
+            The file may lack a tied weight, one with the very memory of another target.
+        cast: Whether to convert values to their targets' dtypes, as ``astype`` does.
+        rename: A function from the path of each array or value in the file to its path in the
+            state, or to None to leave it out. Patterns in ``keys`` and ``index`` match either.
     """
     with Loading("load_into", group) as loading:
         if not loading.open(path, driver):
             return state
         match: Match = loading.agreed(
-            lambda: Match(loading, state, keys, index, strict), lambda: {"strict": str(strict)}
+            lambda: Match(loading, state, keys, index, strict=strict, cast=cast, rename=rename),
+            lambda: {"strict": str(strict)},
         )
         match.check_claims()
         try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import difflib
 import json
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...device.arrays import as_array
+from ...layout import pytorch
 from ...plan.reshard_plan import ReshardPlan
 from ...runtime.caller import warn
 from ...storage.contents import (
@@ -22,17 +24,33 @@ from ...storage.contents import (
     ValueEntry,
 )
 from ...storage.names import plain, shown
-from ...tensor.dist_tensor import DistTensor
 from ..state import PerRank, as_key, fields_of, has_data, value_of, walk
-from .load import Loading
+from .loading import Loading
+from .renaming import renamed
 from .rules import Selector, as_patterns, asked_among, shape_of
+from .targets import is_tied, target_of
 
 
 class Match:
     """A state whose arrays the loading has been asked to fill. Making one changes nothing."""
 
-    def __init__(self, loading: Loading, state: Any, keys: Any, index: Any, strict: bool) -> None:
-        self._loading, self._strict = loading, strict
+    def __init__(
+        self,
+        loading: Loading,
+        state: Any,
+        keys: Any,
+        index: Any,
+        *,
+        strict: bool,
+        cast: bool,
+        rename: Any,
+    ) -> None:
+        self._loading, self._strict, self._cast = loading, strict, cast
+        next(walk(state, 0, 1))  # refuses what is not a container
+        if rename is not None:
+            items = dict(walk(state, loading.group.position, loading.group.size))
+            entries = renamed(loading.contents.entries, rename, items)
+            loading.contents = dataclasses.replace(loading.contents, entries=entries)
         patterns = as_patterns(keys)
         self._entries, self._asked = loading.choose(patterns)
         self._select = Selector(loading.contents, index)
@@ -42,25 +60,32 @@ class Match:
         for entry in self._entries[1:]:
             self._children[entry.keys[:-1]].append(entry)
         self._claimed: set[Keys] = set()
-        self._absent: list[Entry] = []
+        self._absent: dict[Keys, Any] = {}
+        self._filled: list[Any] = []
         self._empty: list[Keys] = []
         self._slots: dict[tuple[int, Any], tuple[Any, Keys]] = {}
         self.replaced: dict[Keys, list[Entry]] = {}
-        next(walk(state, 0, 1))  # refuses what is not a container
         self._visit(state, ())
-        if strict and (absent := asked_among(patterns, self._absent)):
-            raise ValueError(
-                f"the file has no {shown(absent[0].keys)}; pass strict=False to leave it as it is"
-            )
+        absent = [ContainerEntry(keys, shown(keys)[1:-1]) for keys in self._absent if strict]
+        for entry in asked_among(patterns, absent):
+            if not is_tied(self._absent[entry.keys], entry, self._filled):
+                raise ValueError(
+                    f"the file has no {shown(entry.keys)}; pass strict=False to leave it as it is"
+                    f"{self._hint(entry)}"
+                )
 
     def check_claims(self) -> None:
         """Raise or warn, on all ranks, of what the file has and no rank's state takes."""
-        leaves = [entry for entry in self._entries if not isinstance(entry, ContainerEntry)]
-        left = [k for k, entry in enumerate(leaves) if entry.keys not in self._claimed]
+        leaves = {e.path: e for e in self._entries if not isinstance(e, ContainerEntry)}
+        paths = [entry.path for entry in self._loading.reader.contents.entries]
+        left = [
+            k for k, p in enumerate(paths) if p in leaves and leaves[p].keys not in self._claimed
+        ]
         empty = [self._by_keys[keys].path for keys in self._empty]
         answers = self._loading.ranks.pool({"left": json.dumps(left), "empty": json.dumps(empty)})
         unclaimed = [
-            leaves[k] for k in sorted(set(left).intersection(*map(json.loads, answers["left"])))
+            leaves[paths[k]]
+            for k in sorted(set(left).intersection(*map(json.loads, answers["left"])))
         ]
         if not unclaimed:
             return
@@ -119,7 +144,7 @@ class Match:
                 return {keys: item}
             self._check_slot(item, slice(None), list(item), keys, {keys: item})
         else:
-            self._absent.append(ContainerEntry(keys, shown(keys)[1:-1]))
+            self._absent[keys] = item
         return {}
 
     def _visit_items(self, container: Any, keys: Keys, entry: Entry | None) -> dict[Keys, Any]:
@@ -208,20 +233,25 @@ class Match:
                 f"{entry.path!r} is an array in the state, but a {entry.kind} in the file"
             )
         self._claimed.add(entry.keys)
-        tensor = item if isinstance(item, DistTensor) else None
-        if tensor is not None and tensor.local is None:
+        if (target := target_of(item, entry)) is None:
             return
-        array, dtype = as_array(
-            item if tensor is None else tensor.local, repr(entry.path), writable=True
-        )
-        shape, dtype = (array.shape, dtype) if tensor is None else (tensor.shape, tensor.dtype)
+        array, shape, dtype, layout = target
         selection = self._select(entry)
-        if shape != shape_of(selection) or dtype != entry.dtype:
+        castable = shape == shape_of(selection) and (dtype.kind == "c" or entry.dtype.kind != "c")
+        if not castable or (dtype != entry.dtype and not self._cast):
             raise ValueError(
-                f"{entry.path!r} is {dtype} {shape} in the state, "
-                f"but {entry.dtype} {shape_of(selection)} in the file"
+                f"{entry.path!r} is {dtype} {shape} in the state, but {entry.dtype} "
+                f"{shape_of(selection)} in the file{'; cast=True converts it' if castable else ''}"
             )
-        self._loading.want(entry, selection, array, None if tensor is None else tensor.layout)
+        self._filled.append(array)
+        wanted = entry._replace(dtype=dtype)
+        self._loading.want(wanted, selection, array, layout, by_torch=pytorch.is_dtensor(item))
+
+    def _hint(self, absent: Entry) -> str:
+        """Point to an item of the file that has nearly the name of one that it lacks."""
+        paths = [entry.path for entry in self._entries[1:5000] if entry.keys not in self._claimed]
+        near = difflib.get_close_matches(absent.path, paths, 1)
+        return f", or rename if it is the file's {near[0]!r}" if near else ""
 
     def _replace(self, item: Any, keys: Keys, entry: Entry) -> None:
         if isinstance(item, PerRank) != (entry.kind == "per_rank") and item is not None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ...layout import pytorch
 from ...layout.dist_attr import DistAttr
@@ -17,6 +18,8 @@ from ...plan.reshard_plan import ReshardPlan
 from ...runtime.caller import warn
 from ...storage.contents import STRINGS, ArrayEntry, ContainerEntry, Contents, Entry, Keys
 from ...storage.names import Finder
+from ...tensor.dtensors import cut_by_torch
+from ..copies import COPIES
 from ..waves import Selection, everything
 
 
@@ -88,6 +91,14 @@ def shape_of(selection: Selection) -> Shape:
     return tuple(len(part) for part in selection if isinstance(part, range))
 
 
+class Place(NamedTuple):
+    """Where a loaded tensor goes."""
+
+    layout: Layout
+    device_mesh: Any
+    """The layout's mesh, if the caller gave it as torch's; else None."""
+
+
 class Placer:
     """Applies ``mesh`` and ``placements``: finds the layout of each loaded tensor."""
 
@@ -97,6 +108,7 @@ class Placer:
         if isinstance(mesh, DistAttr) and placements is None:
             mesh, placements = mesh.mesh, mesh.placements
         self.mesh = None if mesh is None else as_mesh(mesh)
+        self._given = mesh
         self._contents, self._everyone, self._rules = contents, everyone, placements
         self._carried: ArrayEntry | None = None
         self._warned = False
@@ -105,23 +117,41 @@ class Placer:
             self._patterns = first_matches("placements", placements, tensors)
 
     def __call__(self, entry: ArrayEntry, selection: Selection) -> Layout:
-        try:
-            return self._layout(entry, selection)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{entry.path!r}: {error}") from None
+        return self.place(entry, selection, self.rule(entry)).layout
 
-    def _layout(self, entry: ArrayEntry, selection: Selection) -> Layout:
-        shape, rule, saved = shape_of(selection), self._rule(entry), entry.layout
-        mesh = self.mesh or (saved.mesh if saved else self._everyone)
-        if isinstance(rule, DistAttr):
-            return Layout(shape, rule)
-        if isinstance(rule, tuple | list) and len(rule) == 2 and _is_mesh(rule[0]):
-            return layout_of(shape, *rule)
-        if rule is not None or saved is None:
-            return layout_of(shape, mesh, [] if rule is None else rule)
+    def rule(self, entry: ArrayEntry) -> Any:
+        """Return what ``placements`` says of a tensor; None leaves it to the default."""
+        if isinstance(self._rules, Mapping):
+            return self._rules[self._patterns[entry.keys]] if entry.keys in self._patterns else None
+        if callable(self._rules):
+            with naming(entry):
+                return self._rules(entry.path, self._contents.info(entry))
+        return self._rules
+
+    def place(self, entry: ArrayEntry, selection: Selection, rule: Any) -> Place:
+        """Apply a tensor's rule."""
+        shape, saved = shape_of(selection), entry.layout
+        mesh = self._given if self.mesh else saved.mesh if saved else self._everyone
+        with naming(entry):
+            if isinstance(rule, DistAttr):
+                return Place(Layout(shape, rule), None)
+            if isinstance(rule, tuple | list) and len(rule) == 2 and _is_mesh(rule[0]):
+                mesh, layout = rule[0], layout_of(shape, *rule)
+            elif rule is not None or saved is None:
+                layout = layout_of(shape, mesh, [] if rule is None else rule)
+            else:
+                mesh = _slice_for(saved, mesh)
+                layout = self._carry(entry, saved, as_mesh(mesh), selection)
+                if pytorch.is_device_mesh(mesh) and all(map(_is_plain, layout.placements)):
+                    layout = cut_by_torch(layout)
+        return Place(layout, mesh if pytorch.is_device_mesh(mesh) else None)
+
+    def _carry(
+        self, entry: ArrayEntry, saved: Layout, mesh: ProcessMesh, selection: Selection
+    ) -> Layout:
         if self.mesh is not None:
             self._carried = first = self._carried or entry
-            if (other := first.layout) and other.mesh != saved.mesh:
+            if (other := first.layout) and not _are_alike(other.mesh, saved.mesh):
                 raise ValueError(
                     f"it was saved on {saved.mesh}, but {first.path!r} on {other.mesh}; "
                     "tensors from different meshes need a rule in placements"
@@ -135,12 +165,14 @@ class Placer:
             )
         return carried_over(saved, mesh, selection)
 
-    def _rule(self, entry: ArrayEntry) -> Any:
-        if isinstance(self._rules, Mapping):
-            return self._rules[self._patterns[entry.keys]] if entry.keys in self._patterns else None
-        if callable(self._rules):
-            return self._rules(entry.path, self._contents.info(entry))
-        return self._rules
+
+@contextlib.contextmanager
+def naming(entry: Entry) -> Iterator[None]:
+    """Say which item a mistake is about."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{entry.path!r}: {error}") from None
 
 
 def carried_over(saved: Layout, mesh: ProcessMesh, selection: Selection | None = None) -> Layout:
@@ -195,6 +227,30 @@ def first_matches(
 
 def _is_mesh(thing: Any) -> bool:
     return isinstance(thing, ProcessMesh) or pytorch.is_device_mesh(thing)
+
+
+def _is_plain(placement: Placement) -> bool:
+    """Tell whether a placement leaves it open where an axis is cut, or only tells where it was."""
+    if not isinstance(placement, Shard):
+        return True
+    return placement == Shard(placement.dim, sizes=placement.sizes, order=placement.order)
+
+
+def _slice_for(saved: Layout, mesh: Any) -> Any:
+    """Put what was saved from slices of a DeviceMesh on such slices again."""
+    first, *names = saved.mesh.dim_names
+    if first == COPIES and pytorch.is_device_mesh(mesh):
+        dims = as_mesh(mesh).dim_names
+        if set(names) < set(dims):
+            return mesh[tuple(name for name in dims if name in names)]
+    return mesh
+
+
+def _are_alike(one: ProcessMesh, other: ProcessMesh) -> bool:
+    """Tell whether two meshes are one, or one is made of the other's slices."""
+    if one == other or COPIES not in (*one.dim_names, *other.dim_names):
+        return one == other
+    return sorted(one.process_ids) == sorted(other.process_ids)
 
 
 def _hint(pattern: str, entries: Sequence[Entry], skipped: Sequence[str]) -> str:

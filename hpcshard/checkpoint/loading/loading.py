@@ -1,0 +1,272 @@
+"""One load: each block is read once in the whole job, verified, and sent where it belongs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...collectives.groups import GroupLike, as_group
+from ...device.arrays import as_torch
+from ...device.host import HOST
+from ...device.seam import Array, Device
+from ...device.selection import device_named
+from ...execute.operation import Ranks, agreed
+from ...execute.tracing import as_one_call
+from ...layout.layout import Layout, check_dtype
+from ...layout.mesh import ProcessMesh
+from ...layout.values import Shape
+from ...plan.description import format_bytes
+from ...runtime.caller import warn
+from ...storage.contents import ArrayEntry, ContainerEntry, Entry, Keys, ValueEntry
+from ...storage.files import CheckpointError, as_path
+from ...storage.formats import open_reader, reader_from_text, reader_to_text
+from ...storage.hdf5.foreign import Hdf5Reader, has_parallel_hdf5
+from ...storage.progress import progress_bar
+from ...tensor.dist_tensor import DistTensor
+from ...tensor.dtensors import cut_by_torch
+from ..background import finish_background_work
+from ..copies import joined
+from ..merging import Merger
+from ..ranks import FileRanks, check_driver
+from ..state import assemble, value_of
+from ..transfer import read_portion
+from ..waves import Part, Selection
+from .converting import ConvertingReader, cast
+from .decoding import is_packed, packing_of
+from .rules import (
+    Place,
+    Selector,
+    asked_among,
+    chosen,
+    naming,
+    replanned,
+    shape_of,
+)
+from .ties import read_tied
+
+_MOST_SHOWN = 20
+
+
+class Loading(contextlib.ExitStack):
+    """One call that reads a file: `open` it, name the targets inside `agreed`, then `fill` them."""
+
+    def __init__(self, operation: str, group: GroupLike, *, decode: bool = False) -> None:
+        super().__init__()
+        self.operation, self.group = operation, as_group(group)
+        self.has_begun = False
+        """Whether targets may have changed."""
+        self._decode = decode
+        self._wanted: dict[Keys, tuple[ArrayEntry, Selection]] = {}
+        self._dtensors: set[Keys] = set()
+        self._leaves: dict[Keys, Any] = {}
+        self._arrays: dict[Keys, Array] = {}
+        self._meshes: set[ProcessMesh] = set()
+        self._room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def open(self, path: Any, driver: str) -> bool:
+        """Have one rank read the table of contents for all. False on a rank outside the group."""
+        if self.group.position < 0:
+            return False
+        finish_background_work()
+
+        def prepare() -> None:
+            check_driver(driver)
+            self.ranks = FileRanks(self.group.channel, "load", as_path(path))
+
+        def scan() -> str:
+            self.reader = self.enter_context(open_reader(ranks.path))
+            text = reader_to_text(self.reader) if ranks.channel.size > 1 else ""
+            return f"{self.reader.path}\0{text}"  # of a folder, it has chosen a file
+
+        self.agreed(prepare, lambda: {"path": self.ranks.path, "driver": driver})
+        ranks, self._driver = self.ranks, driver
+        self.enter_context(as_one_call(self.operation, ranks.channel))
+        file, _, text = ranks.from_leader(scan).partition("\0")
+        if not ranks.leads:
+            self.reader = self.enter_context(reader_from_text(file, text))
+        with ranks.attempt():
+            self.reader.hold(file)
+        ranks.check()
+        with ranks.attempt():  # now that all hold a file, it is the same one if this passes
+            self.reader.check_not_replaced()
+        self.contents = self.reader.contents
+        self._stored = {entry.path: entry for entry in self.contents.arrays}
+        if driver == "mpio" and not self.reader.suits_mpio:
+            raise ValueError(
+                "driver 'mpio' reads only HDF5 files that refer to no others, with short names "
+                "and no colon; use 'auto'"
+            )
+        return True
+
+    def agreed(self, prepare: Callable[[], Any], facts: Callable[[], dict[str, str]] = dict) -> Any:
+        """Run this rank's preparation, and go on only if it succeeded on all."""
+        ranks = Ranks(self.group.channel, always_checked=True)
+        return agreed(self.operation, ranks, lambda: (prepare(), facts()))
+
+    def choose(self, patterns: list[str] | None) -> tuple[list[Entry], set[Keys]]:
+        """Do `chosen`, unless the patterns ask for something that must not be opened."""
+        refused = self.contents.refused
+        for entry in asked_among(patterns, [ContainerEntry((path,), path) for path in refused]):
+            raise CheckpointError(
+                f"cannot load {entry.path!r} of {self.ranks.path!r}: {refused[entry.path]}; "
+                "mend the file, or load the rest with keys"
+            )
+        return chosen(self.contents, patterns)
+
+    def decoded(self, entry: Entry) -> Entry:
+        """Give an entry the dtype in which it will arrive."""
+        if self._decode and isinstance(entry, ArrayEntry):
+            return entry._replace(dtype=packing_of(self.contents, entry).decoded)
+        return entry
+
+    def new_tensor(
+        self, entry: ArrayEntry, selection: Selection, place: Place, device: Device
+    ) -> None:
+        """Ask for a stored array as a new tensor."""
+        layout = place.layout
+        check_dtype(layout, entry.dtype)
+        if layout.mesh not in self._meshes:
+            if not np.isin(layout.mesh.mesh, self.group.mesh.mesh).all():
+                saved = layout == entry.layout
+                raise ValueError(
+                    f"{entry.path!r} {'was saved on' if saved else 'is to go on'} the mesh "
+                    f"{layout.mesh}, but this load has only {self.group.label}; "
+                    "pass a mesh of those, as in load(path, mesh)"
+                )
+            self._meshes.add(layout.mesh)
+        shape = layout.local_shape(self.group.channel.rank)
+        local = None if shape is None else self._allocate(entry, shape, device)
+        self._leaves[entry.keys] = DistTensor(local, layout, entry.dtype, device)
+        self.want(entry, selection, local, layout, by_torch=place.device_mesh is not None)
+
+    def new_dtensor(
+        self, entry: ArrayEntry, selection: Selection, place: Place, device: str | None
+    ) -> None:
+        """Ask for a stored array as a DTensor, by default on the device of its DeviceMesh."""
+        with naming(entry):
+            place = place._replace(layout=cut_by_torch(place.layout))
+        target = device_named(device or place.device_mesh.device_type)
+        self.new_tensor(entry, selection, place, target)
+        with naming(entry):
+            self._leaves[entry.keys] = self._leaves[entry.keys].to_torch(place.device_mesh)
+
+    def new_torch_tensor(self, entry: ArrayEntry, selection: Selection, device: Device) -> None:
+        """Ask for a stored array as a plain torch tensor."""
+        array = self._allocate(entry, shape_of(selection), device)
+        with naming(entry):
+            self._leaves[entry.keys] = as_torch(array, entry.dtype)
+        self.want(entry, selection, array, None)
+
+    def new_plain(self, entry: Entry, select: Selector, mesh: ProcessMesh | None) -> None:
+        """Ask for anything but a tensor; a plan is carried over to ``mesh``."""
+        if isinstance(entry, ArrayEntry):
+            selection = select(entry)
+            array = self._leaves[entry.keys] = self._allocate(entry, shape_of(selection), HOST)
+            self.want(entry, selection, array, None)
+        elif isinstance(entry, ValueEntry):
+            value = value_of(entry)
+            self._leaves[entry.keys] = replanned(value, mesh) if entry.kind == "plan" else value
+
+    def want(
+        self,
+        entry: ArrayEntry,
+        part: Selection,
+        array: Any,
+        layout: Layout | None,
+        *,
+        by_torch: bool = False,
+    ) -> None:
+        """Ask for a stored array to be put into this rank's part of a tensor, or a whole array.
+
+        The entry may have other keys and another dtype than the stored one of its path.
+        """
+        keys = self._stored[entry.path].keys
+        self._arrays[keys] = array
+        wanted = entry._replace(keys=keys, shape=shape_of(part), layout=layout, attrs=None)
+        self._wanted[keys] = wanted, part
+        if by_torch:
+            self._dtensors.add(keys)
+
+    def fill(self, *, verify: bool, progress: bool | None, in_place: bool) -> None:
+        """Read what any rank has asked for.
+
+        If ``in_place``, targets may share memory, and no damaged block reaches one.
+        """
+        ranks, reader, source = self.ranks, self.reader, ConvertingReader(self.reader)
+        parts = self._parts(source)
+        with ranks.attempt():
+            for part in parts:
+                if part.nbytes:
+                    reader.check_readable(part.entry)
+        ranks.check()
+        total = sum(part.nbytes for part in parts)
+        parallel = self._driver != "direct" and reader.suits_mpio and has_parallel_hdf5()
+        bar = progress_bar(ranks.leads and progress, "loading", ranks.path, total)
+        with bar as advance, contextlib.ExitStack() as stack:
+            if parallel and isinstance(reader, Hdf5Reader):
+                reader.small_at_offsets = self._driver == "auto"
+                stack.enter_context(ranks.parallel_hdf5(reader.open_parallel))
+                with ranks.attempt():
+                    reader.check_not_replaced()
+
+            def read(some: list[Part]) -> None:
+                portion = some, self._arrays
+                read_portion(ranks, source, portion, advance, verify=verify, careful=in_place)
+
+            self.has_begun = True
+            read(read_tied(ranks, parts, self._arrays, read) if in_place else parts)
+        self.check_unchanged()
+        packed = [part.entry.path for part in parts if is_packed(part.entry)]
+        if packed and not self._decode:
+            warn(
+                f"{ranks.path!r}: {listed(list(map(repr, packed)))} came as stored, but the "
+                "attributes scale_factor, add_offset or _Unsigned give the numbers other values; "
+                "load(..., decode=True) applies them"
+            )
+
+    def check_unchanged(self) -> None:
+        """After all ranks' reads, raise on all unless these were of one version of the file."""
+        with self.ranks.attempt():
+            self.reader.check_unchanged()
+        self.ranks.check()
+
+    def assemble(self, entries: list[Entry]) -> Any:
+        """Build the first of some entries, from the rest."""
+        return assemble(entries, self._leaves, self.group.position, self.group.size)
+
+    def _parts(self, source: ConvertingReader) -> list[Part]:
+        """Merge what all ranks have asked for, and have it converted as they want it."""
+        merger, parts, stored = Merger(), [], {e.keys: e for e in self._stored.values()}
+        mine = [entry for entry, _ in self._wanted.values()]
+        for wanted in joined(self.ranks, mine, self._dtensors):
+            merger.add(wanted, self._wanted[wanted.keys][1])
+        for keys, part in merger.merge(self.ranks).items():
+            assert isinstance(part, Part)
+            entry, dtype = stored[keys], part.entry.dtype
+            if self._decode and (packing := packing_of(self.contents, entry)).changes_values:
+                entry = source.convert(entry, dtype, packing.decode)
+            elif dtype != entry.dtype:
+                entry = source.convert(entry, dtype, cast)
+            parts.append(part._replace(entry=entry))
+        return parts
+
+    def _allocate(self, entry: ArrayEntry, shape: Shape, device: Device) -> Array:
+        array = device.empty(shape, entry.dtype)
+        if device is HOST:
+            self._room -= array.nbytes
+        if self._room < 0:  # the pages are only promised; the kernel would kill us for using them
+            raise MemoryError(
+                f"with {format_bytes(array.nbytes)} of {entry.path!r}, this rank's share exceeds "
+                "the node's memory; shard it with placements, or narrow it with keys or index"
+            )
+        return array
+
+
+def listed(names: list[str]) -> str:
+    """Join the first of some names."""
+    more = f" and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else ""
+    return ", ".join(names[:_MOST_SHOWN]) + more
