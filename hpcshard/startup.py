@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 
 def init(
-    comm: Intracomm | None = None, *, device: str | None = None, cuda_aware: bool | None = None
+    comm: Intracomm | None = None,
+    *,
+    device: str | None = None,
+    cuda_aware: bool | None = None,
+    background: bool | None = None,
 ) -> None:
     """Start hpcshard. Collective over ``comm``; the first call that needs MPI implies it.
 
@@ -30,12 +34,16 @@ def init(
             "cuda" if a GPU is usable.
         cuda_aware: True hands GPU buffers to MPI as they are, False passes them through pinned host
             memory. By default HPCSHARD_CUDA_AWARE, or else whatever the MPI library supports.
+        background: Whether tasks advance on a thread while the program does other things. By
+            default, unless HPCSHARD_BACKGROUND=0. It needs an MPI with THREAD_MULTIPLE.
     """
     if comm is not None and not is_communicator(comm):
         raise TypeError(f"comm must be an mpi4py intracommunicator, not {comm!r}")
+    if background not in (None, False, True):
+        raise TypeError(f"background must be True or False, not {background!r}")
     job = Job.current
     if job is None:
-        _start(comm, device, cuda_aware)
+        _start(comm, device, cuda_aware, background)
         return
     if comm is not None and job.ranks_of(comm) != list(range(job.size)):
         raise RuntimeError(
@@ -48,11 +56,20 @@ def init(
             "call init before any other hpcshard function"
         )
     job.devices.default = device_named(device)
+    if background:
+        job.engine.background = job.threads
+    elif background is not None:
+        job.engine.stop_thread()
 
 
 def _start(
-    comm: Intracomm | None = None, device: str | None = None, cuda_aware: bool | None = None
+    comm: Intracomm | None = None,
+    device: str | None = None,
+    cuda_aware: bool | None = None,
+    background: bool | None = None,
 ) -> Job:
+    if background is None:
+        background = environment.flag("HPCSHARD_BACKGROUND") is not False
     devices = Devices(device, cuda_aware)  # some MPIs need the GPU chosen before MPI_Init
     if comm is None:
         environment.check_torchrun()
@@ -60,10 +77,12 @@ def _start(
     with watchdog(environment.timeout()) if has_peers else contextlib.nullcontext():
         mpi = load_mpi()
         environment.check_launcher(mpi.COMM_WORLD.size, library_name())
-        job = Job(mpi, mpi.COMM_WORLD if comm is None else comm)
+        job = Job(mpi, mpi.COMM_WORLD if comm is None else comm, bool(background))
     try:
         devices.agree(job)
         job.devices = devices
+        if devices.gpu is not None:
+            job.engine.prepare_thread = devices.gpu.make_current
         job.transports = Transports(job)
     except (RuntimeError, ValueError):  # these steps raise on all ranks or on none
         job.stop(for_good=True)

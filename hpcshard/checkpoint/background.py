@@ -1,4 +1,7 @@
-"""Saves that go on in a thread, and so commit whether or not the caller ever waits."""
+"""Saves that go on in a thread, and so commit whether or not the caller ever waits.
+
+The thread is there because the disk blocks. Its calls are tasks of the job's engine like any other.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..runtime.channel import Channel, channel_among
+from ..runtime.channel import SAVES, Channel, channel_among
 from ..runtime.job import Job, current_job
 from ..runtime.process.hooks import python_is_exiting
-from ..runtime.tasks import Engine, Task
+from ..runtime.tasks import Task
 
 Work = Callable[[Channel, threading.Event], None]
 """A save. It sets the event once its file is created, and only the data are left to write."""
@@ -52,8 +55,10 @@ class BackgroundTask(Task[None]):
 
     def join(self) -> None:
         """Wait without raising. A forked child has nothing to wait for."""
+        engine = self._job.engine
         while self._is_ours() and not self.is_completed():
-            self._thread.join(1e-4 if self._job.engine.queues else 0.1)
+            is_needed = engine.queues.keys() - engine.awaited and not engine.background
+            self._thread.join(1e-4 if is_needed else 0.1)
 
     def wait_until_writing(self) -> None:
         """Wait for the file's creation; but briefly, as other ranks may be waiting for this one."""
@@ -86,8 +91,7 @@ class BackgroundTask(Task[None]):
     def _run(self, opening: Task[None], work: Work, channel: Channel) -> None:
         try:
             try:
-                if gpu := self._job.devices.gpu:  # in MPI, a thread advances others' transfers too
-                    gpu.make_current()
+                self._job.engine.serve_in_background()
                 opening.wait()
             finally:  # whoever has joined the last save has then joined them all
                 if self._earlier is not None:
@@ -105,7 +109,7 @@ class BackgroundTask(Task[None]):
 
 def background_channel(channel: Channel) -> Channel:
     """Return the second channel among the same ranks, which asynchronous saves take."""
-    return channel_among(channel.members, Engine(current_job().watch, background=True))
+    return channel_among(channel.members, SAVES)
 
 
 def can_use_a_thread() -> bool:

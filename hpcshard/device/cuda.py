@@ -32,6 +32,8 @@ class Cuda:
         self._spare_pinned: list[Any] = []
         self._tables: dict[DType, tuple[Array, Array]] = {}
         self.make_current()
+        self.task_stream = cupy.cuda.Stream(non_blocking=True)
+        """Where tasks do their work, so that it does not queue behind the user's later kernels."""
 
     def make_current(self) -> None:
         """Make it this thread's GPU."""

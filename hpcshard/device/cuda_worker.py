@@ -1,7 +1,8 @@
 """The local work of a call on a GPU: a round's boxes as a few launches of boxes.cu.
 
-Everything is queued on the stream that was current when the call was made. MPI and other ranks know
-nothing of streams, so the executor waits for a `CudaWorker.fence` before it lets them at a buffer.
+A blocking call queues its work on the current stream, and a task on the tasks' stream, behind an
+event of the current one. MPI and other ranks know nothing of streams, so the executor waits for a
+`CudaWorker.fence` before it lets them at a buffer.
 """
 
 import contextlib
@@ -29,13 +30,17 @@ _COLOUR = 0xFF3B7DD8
 class CudaWorker:
     """The `Worker` of one call that has arrays on the GPU, and perhaps some on the host."""
 
-    def __init__(self, gpu: Cuda) -> None:
+    def __init__(self, gpu: Cuda, is_task: bool) -> None:
         self._gpu = gpu
         self._stream = cupy.cuda.get_current_stream(gpu.index)
         self._torchs_stream = gpu.follow_torch()
         self._mpi_sees_gpu = False
         self._staging: Array = None
         self._busy = True  # with the user's own kernels, at first
+        self._called: Any = None
+        """The event that a task's work has to follow, until that is known to be over."""
+        if is_task:  # it ends with a fence, so no stream has to wait for it
+            self._called, self._stream, self._torchs_stream = self._event(), gpu.task_stream, None
 
     def reserve(self, schedule: Schedule, mpi_sees_gpu: bool) -> Buffers:
         staging_bytes = 0 if mpi_sees_gpu else schedule.round_bytes
@@ -84,6 +89,12 @@ class CudaWorker:
         if self._torchs_stream is not None:
             self._gpu.order(self._stream.ptr, self._torchs_stream)
 
+    def has_its_inputs(self) -> bool:
+        # Asked on the host: a wait in the tasks' stream would hold up the tasks before this one.
+        if self._called is not None and self._called.done:
+            self._called = None
+        return self._called is None
+
     def fence(self) -> Any:
         was_busy, self._busy = self._busy, False
         return self._event() if was_busy else None
@@ -104,6 +115,9 @@ class CudaWorker:
         """Make the call's GPU and stream current: any later wait may advance this call."""
         with cupy.cuda.Device(self._gpu.index):
             previous = cupy.cuda.get_current_stream()
+            if self._called is not None:
+                self._stream.wait_event(self._called)
+                self._called = None
             self._stream.use()  # leaving "with stream" would undo the user's own use()
             try:
                 yield

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..layout.dtypes import UFUNCS, DType, accumulator
 from ..layout.values import Shape
+from ..plan.rounds.round import BoardWork, Combine, Slots
 from ..plan.rounds.schedule import Schedule
 from ..plan.steps import EndToEnd, Fill, Reduce, Reduction, Region, Span, Work
 from .seam import Array, Buffers, Place, PlainArrays
@@ -78,6 +79,9 @@ class Host:
         return array if array.flags.c_contiguous and array.dtype.isnative else None
 
     def do(self, work: Work, arrays: Sequence[Array], places: Sequence[Place] = ()) -> None:
+        if type(work) is BoardWork:
+            self.do_on_board(work, arrays, places[0][0])  # type: ignore[index]
+            return
         if type(work) is EndToEnd and type(arrays) is PlainArrays:
             _copy_as_bytes(work, arrays)
             return
@@ -105,6 +109,29 @@ class Host:
                         source.shape, source.dtype, place[0], place[1] + source.offset
                     )
                     self.copy(arrays[target.array][target.index], packed)
+
+    def do_on_board(self, work: Work, arrays: Sequence[Array], side: Array) -> None:
+        """Do `BoardWork` on one side of its board."""
+        if work.prepared is None:
+            work.prepared = {}
+        if (ops := work.prepared.get(id(side))) is None:
+            ops = work.prepared[id(side)] = [_with_views(op, side) for op in work]
+        for array, index, shape, part, slots, how in ops:
+            tiles = arrays[array][index]
+            if shape:
+                tiles = tiles.reshape(shape)[part] if part else tiles.reshape(shape)
+            if how is True:
+                self.copy(slots, tiles)
+            elif how is False:
+                self.copy(tiles, slots)
+            elif type(slots) is list:
+                terms = [arrays[t[0]][t[1]] if type(t) is Region else t for t in slots]
+                self.reduce(tiles, terms, how)
+            else:
+                _QUIET.copy().run(_reduce_stack, tiles, slots, how)
+
+    def has_its_inputs(self) -> bool:
+        return True
 
     def fence(self) -> None:
         return None
@@ -144,6 +171,33 @@ class Host:
             _QUIET.copy().run(ufunc, terms[0], terms[1], out=target)
         else:
             _QUIET.copy().run(_accumulate, target, terms, ufunc, wide, reduction.divisor)
+
+
+def _with_views(op: Any, side: Array) -> tuple[Any, ...]:
+    """Flatten an op of a board: its tiles, its slots as arrays, and its direction or reduction."""
+
+    def view(slots: Region | Slots) -> Any:
+        if isinstance(slots, Region):
+            return slots
+        return np.ndarray(slots.shape, slots.dtype, side, slots.offset, slots.strides)
+
+    if type(op) is not Combine:
+        return *op.tiles, view(op.slots), op.to_board
+    terms = view(op.terms) if isinstance(op.terms, Slots) else list(map(view, op.terms))
+    return *op.target, (), (), terms, op.reduction
+
+
+def _reduce_stack(target: Array, terms: Array, reduction: Reduction) -> None:
+    """Combine the rows of ``terms`` from first to last, in one pass."""
+    ufunc, wide = _UFUNCS[reduction.op], accumulator(reduction.dtype)
+    is_final = wide is reduction.dtype and reduction.divisor == 1 and target.size > 1
+    if target.size > 1:  # with its identity to start from, a sum of -0.0 would be 0.0
+        total = ufunc.reduce(terms, 0, wide, target if is_final else None, initial=None)
+    else:  # along its innermost axis NumPy adds in pairs
+        total = ufunc.accumulate(terms, 0, wide)[-1]
+    if not is_final:
+        by = reduction.divisor
+        target[...] = total if by == 1 else np.divide(total, by, dtype=wide)
 
 
 def _copy_as_bytes(work: EndToEnd, arrays: PlainArrays) -> None:

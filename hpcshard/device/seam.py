@@ -72,6 +72,9 @@ class Worker(Protocol):
     def do(self, work: Work, arrays: Sequence[Array], places: Sequence[Place] = ()) -> None:
         """Do all the boxes of some work, given the place of each message that it refers to."""
 
+    def has_its_inputs(self) -> bool:
+        """Tell whether all that the user had queued before a task is done."""
+
     def fence(self) -> Any:
         """Return None if all work so far is done, else an object whose ``done`` tells when."""
 

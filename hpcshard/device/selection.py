@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -108,16 +108,27 @@ def device_of(array: Array) -> Device:
     return HOST if isinstance(array, np.ndarray) else device_named("cuda")
 
 
-def worker_for(arrays: Sequence[Array | None]) -> Worker:
-    """Return a worker for a call on these arrays, tied to the current CUDA stream if need be."""
+def worker_for(arrays: Sequence[Array | None], is_task: bool = False) -> Worker:
+    """Return a worker for a call on these arrays, behind the current CUDA stream if need be."""
     gpu = Job.current.devices.gpu if Job.current else None
-    if gpu is None:
-        return HOST
-    if all(array is None or isinstance(array, np.ndarray) for array in arrays):
-        return HOST
+    return HOST if gpu is None or _all_on_host(arrays) else _cuda_worker(gpu, is_task)
+
+
+def workers_of_a_task() -> Callable[[Sequence[Array | None]], Worker]:
+    """Do `worker_for` for a task that starts now, but learns of its arrays in any thread."""
+    gpu = current_job().devices.gpu
+    worker = HOST if gpu is None else _cuda_worker(gpu, is_task=True)
+    return lambda arrays: HOST if _all_on_host(arrays) else worker
+
+
+def _all_on_host(arrays: Sequence[Array | None]) -> bool:
+    return all(array is None or isinstance(array, np.ndarray) for array in arrays)
+
+
+def _cuda_worker(gpu: Cuda, is_task: bool) -> Worker:
     from .cuda_worker import CudaWorker
 
-    return CudaWorker(gpu)
+    return CudaWorker(gpu, is_task)
 
 
 def count_gpus() -> tuple[int, str]:

@@ -27,13 +27,16 @@ from ..runtime.channel import Channel
 from ..runtime.job import current_job
 from ..runtime.process.abort import abort_if_others_wait
 from ..runtime.tasks import Steps, Task
+from ..runtime.watch import NOTHING
 from ..transport.negotiation import ON_GPU, Negotiator
 from ..transport.seam import settle
-from ..transport.with_check import WithCheck
+from ..transport.with_check import WithCheckByMail, WithCheckOnBoard, letter_bytes
 from .executor import Executor
 from .tracing import Tally, open_traces, tally_for
 
 T = TypeVar("T")
+
+_SHORT_TASK = 1 << 20  # bytes, which take no longer to move than a thread takes to wake
 
 
 class Procedure(abc.ABC):
@@ -49,7 +52,11 @@ class Procedure(abc.ABC):
     def run(self, arrays: Sequence[Array], result: T, async_op: bool = False) -> T | Task[T]:
         """Run on arrays, and give back ``result``: at once as a Task, or when it is done."""
         channel = self.channel
-        steps = self.steps(arrays, result, worker_for(arrays), async_op)
+        worker = worker_for(arrays, async_op)
+        if not channel.is_open:  # which way a call takes depends on what the opening brings
+            later: Steps[T] = _later(self.steps, arrays, result, worker, async_op)
+            return channel.call(self.name, later, async_op)
+        steps = self.steps(arrays, result, worker, async_op)
         if async_op:
             return channel.engine.start(self.name, channel.line, steps)
         return channel.engine.run(self.name, channel.line, steps)
@@ -120,8 +127,7 @@ class Call(Procedure):
         while True:
             try:
                 if with_check is not None:
-                    with_check.pack(arrays)
-                    flags = yield from with_check.mailbox.exchange(stamp, with_check.letters)
+                    flags = yield from with_check.exchange(arrays, stamp)
                 elif self._checked:
                     flags = yield from compare_stamps(channel, stamp)
                 else:
@@ -138,17 +144,28 @@ class Call(Procedure):
                     else:
                         arrangement = yield from negotiator.arrange(flags, worker, held)
                     if arrangement.schedule.rounds.count > done:
+                        if async_op:
+                            yield from self._leave_to_the_thread(arrangement.schedule, worker)
                         yield from Executor(arrangement, arrays, channel, worker, tally).run(done)
                     if async_op:
                         yield from settle(worker)
                     if tally:
-                        tally.finish(with_check.round if with_check and done else None)
+                        if with_check and done:
+                            tally.count(with_check.round, all_shared=with_check.shares_memory)
+                        tally.finish()
                     return result
             except (Exception, KeyboardInterrupt, SystemExit) as error:
                 # Peers are in the middle of the same messages, and cannot be told to stop.
                 abort_if_others_wait(f"{self.name} broke off", error)
                 raise
             yield from explain(channel, self.facts, self._offer())
+
+    def _leave_to_the_thread(self, schedule: Schedule, worker: Worker) -> Steps[None]:
+        """A rank whose peers are ahead never waits, and would do a whole task in its start."""
+        if self.channel.engine.background and schedule.rounds.moved_bytes > _SHORT_TASK:
+            yield NOTHING
+        while not worker.has_its_inputs():
+            yield NOTHING
 
     @functools.cached_property
     def _negotiates(self) -> bool:
@@ -157,18 +174,26 @@ class Call(Procedure):
         )
 
     @functools.cached_property
-    def _with_check(self) -> WithCheck | None:
-        negotiator = self._negotiator
-        if not self._checked or self.channel.size > FEW or negotiator.preference == SHARED:
+    def _with_check(self) -> WithCheckOnBoard | WithCheckByMail | None:
+        channel, negotiator = self.channel, self._negotiator
+        by_mail = channel.size <= FEW and negotiator.preference != SHARED
+        if not self._checked or not (channel.board or by_mail):
             return None
         if negotiator.wants_collectives_on_host:  # which are slower only for the smallest calls
             weight = sum(weight_of(stage) for leg in self.legs for stage in leg.route.stages)
             if negotiator.preference == COLLECTIVES or weight > bundle_limit(self.budget):
                 return None
         opening = self.schedule.opening_bytes
-        if opening is None or opening > ROOM:
+        if opening is None or opening > (letter_bytes(channel) if channel.board else ROOM):
             return None
-        return WithCheck(next(iter(self.schedule.rounds)), mailbox_of(self.channel))
+        first = next(iter(self.schedule.rounds))
+        if channel.board:
+            return WithCheckOnBoard(first, channel, channel.board)
+        return WithCheckByMail(first, mailbox_of(channel))
+
+
+def _later(steps: Callable[..., Steps[T]], *args: Any) -> Steps[T]:
+    return (yield from steps(*args))
 
 
 def _holding(steps: Callable[[contextlib.ExitStack], Steps[T]], label: Any) -> Steps[T]:

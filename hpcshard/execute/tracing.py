@@ -76,20 +76,19 @@ class Tally:
         self._sent = self._received = 0
         self._carried: Counter[str] = Counter()
 
-    def count(self, now: Round, shared_bytes: int = 0) -> None:
-        """Add a round, of whose bytes so many went through outboxes."""
+    def count(self, now: Round, shared_bytes: int = 0, *, all_shared: bool = False) -> None:
+        """Add a round, of whose bytes so many went through outboxes, or all across a board."""
         sent = sum(message.nbytes for message in now.sends)
         received = sum(message.nbytes for message in now.receives)
         self._sent, self._received = self._sent + sent, self._received + received
+        shared_bytes = sent + received if all_shared or now.way.board else shared_bytes
         self._carried[SHARED] += shared_bytes
         self._carried[COLLECTIVES if now.way.pattern else MESSAGES] += (
             sent + received - shared_bytes
         )
 
-    def finish(self, with_check: Round | None = None) -> None:
-        """Add any round that went with the check. Unless more runs follow, enter the call."""
-        if with_check:
-            self.count(with_check)
+    def finish(self) -> None:
+        """Enter the call, unless more runs follow."""
         if self in _enclosing:
             return
         carried = +self._carried

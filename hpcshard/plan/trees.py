@@ -16,6 +16,9 @@ from .tables import Table
 
 RADIX = 8
 
+NODE = 384
+"""The most ranks of a node, and so the most that all exchange boxes with each other at once."""
+
 
 @dataclass(frozen=True)
 class Level:

@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from .channel import Channel
+from .links.board import STAMP_BYTES, Board
 from .pooling import Answers, pool_answers
 from .ranks import Runs, from_runs, name_ranks
 from .tasks import Steps
@@ -20,10 +21,7 @@ Facts = Mapping[str, str]
 """What ranks must agree on, by name. The first is always ``"operation"``."""
 
 FEW = 8
-"""Up to so many ranks check each other directly, in one step."""
-
-STAMP_BYTES = 16
-"""A check's message starts with a digest, and one byte of flags."""
+"""Without a board, up to so many ranks check each other directly, in one step."""
 
 ROOM = 1 << 17
 """Bytes of data that may follow the stamp, so that a small call is one exchange in all."""
@@ -79,10 +77,10 @@ class Mailbox:
         for ours in self._ours:
             ours[:] = stamp
         requests = []
-        for letter, peer in letters:
-            requests.append(comm.Isend(letter, peer, tag))
         for box, peer in self._receives:
             requests.append(channel.incoming.Irecv(box, peer, tag))
+        for letter, peer in letters:
+            requests.append(comm.Isend(letter, peer, tag))
         waiting = requests, self._peers
         while not test_all(requests):
             yield waiting
@@ -114,18 +112,27 @@ def stamp_of(digest: bytes, flags: int = 0) -> bytes:
 
 def compare_stamps(channel: Channel, stamp: bytes) -> Steps[int | None]:
     """Tell every member which flags any has raised; or None, if their digests differ."""
+    if channel.board is not None:
+        return (yield from compare_on_board(channel.board, stamp))
     if channel.size <= FEW:
         mailbox = mailbox_of(channel)
         return (yield from mailbox.exchange(stamp, mailbox.bare))
-    # Dissemination: after step k a rank speaks for the 2**k ranks before it.
     theirs = bytearray(STAMP_BYTES)
-    for step in range((channel.size - 1).bit_length()):
-        ahead = int(channel.members[(channel.position + (1 << step)) % channel.size])
-        behind = int(channel.members[channel.position - (1 << step)])
-        requests = [channel.send(stamp, ahead), channel.receive(theirs, behind)]
-        yield from channel.wait((requests, [ahead, behind]))
+    for ahead, behind in channel.partners():
+        requests = [channel.receive(theirs, behind), channel.send(stamp, ahead)]
+        yield from channel.wait((requests, [behind, ahead]))
         if theirs != stamp:
             stamp = _combined(stamp, bytes(theirs))
+    return None if stamp.startswith(_OBJECTION) else stamp[-1]
+
+
+def compare_on_board(board: Board, stamp: bytes) -> Steps[int | None]:
+    """Do `compare_stamps` in one meeting, which also hands over what is written on its side."""
+    waiting = board.arrive(stamp)
+    while not board.all_have_arrived():
+        yield waiting
+    for other in board.stamps_other_than(stamp):
+        stamp = _combined(stamp, other)
     return None if stamp.startswith(_OBJECTION) else stamp[-1]
 
 

@@ -27,5 +27,5 @@ def cartesian_comm(shape: Sequence[int], ranks: Sequence[int], label: str) -> Ca
     if not channel.included:
         return None
     channel.run("mesh.comm", agree(channel, {"operation": "mesh.comm", "mesh": label}))
-    communicators.lent[key] = communicators.create(np.reshape(ranks, shape), channel.tag)
+    communicators.lent[key] = communicators.create(np.reshape(ranks, shape), channel.creation_tag)
     return communicators.lent[key]

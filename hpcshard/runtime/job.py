@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -13,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .communicators import Communicators
+from .links.envelopes import Envelopes
+from .links.opening import Links
 from .process import abort, environment
 from .tasks import Engine
 from .watch import Line, Watch
@@ -38,7 +41,7 @@ class Job:
     devices: Devices
     transports: Transports
 
-    def __init__(self, mpi: Any, comm: Intracomm) -> None:
+    def __init__(self, mpi: Any, comm: Intracomm, background: bool) -> None:
         self.mpi = mpi
         self.user_comm = comm
         self.rank: int = comm.rank
@@ -51,6 +54,7 @@ class Job:
         self.groups = self._duplicate(comm)  # calls on a set of ranks; the tag names the set
         self.pairs = self.groups.Dup()  # from send to recv; the tag is the user's
         self.replies = self.groups.Dup()  # from recv back to send
+        self.envelopes = Envelopes(mpi, self.groups.Dup())  # for sets that have no tag
         self.node = self.groups.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)
         self.communicators = Communicators(self.groups.Dup())
         self.watch = Watch(self.groups.Dup(), self.timeout)
@@ -61,7 +65,9 @@ class Job:
         """A number for each rank's node; None if the job has one node."""
         self.checks = bool(checks.any())  # a check that some ranks skip would hang the others
 
-        self.engine = Engine(self.watch)
+        self.engine = Engine(self.watch, background=background and self.threads)
+        self.links = Links(self.max_tag + 1)
+        self.channels_lock = threading.RLock()
         self.channels: weakref.WeakValueDictionary[bytes, Channel] = weakref.WeakValueDictionary()
         self.serial_numbers = itertools.count()
         self.saves: dict[Any, Line] = {}
@@ -78,10 +84,11 @@ class Job:
 
         Unless ``for_good`` the communicators stay, and users' exit handlers can still send on them.
         """
+        self.engine.stop_thread()
         self.at_stop.close()
         if for_good:
             own = self.pairs, self.replies, self.node, self.communicators.parent, self.watch.comm
-            for comm in (*own, self.groups):
+            for comm in (*own, self.envelopes.comm, self.groups):
                 comm.Free()
 
     def gather(self, *numbers: int) -> NDArray[np.int64]:

@@ -72,14 +72,16 @@ class _Departure:
     def _leave(self) -> None:
         """Serve unfinished tasks, then stay until every rank is on its way out."""
         job, started, told = self._job, time.monotonic(), False
+        job.engine.stop_thread()
         queues, barrier = job.engine.queues, None
         if self._ended is None:
             self._ended = job.watch.comm.Ibarrier()
         while barrier is None or not job.mpi.Request.Testall([self._ended, barrier]):
-            for queue in list(queues.values()):
-                if queue:
-                    queue[0].is_completed()
-            job.watch.answer_on_exit({line[:3] for line in [*queues, *list(job.saves.values())]})
+            for queue in queues.copy().values():
+                for task in list(queue)[:1]:
+                    task.is_completed()
+            busy = [*queues.copy(), *job.saves.copy().values()]
+            job.watch.answer_on_exit({line[:3] for line in busy})
             if barrier is None and not queues and not job.saves:
                 barrier = job.watch.comm.Ibarrier()
             waited = time.monotonic() - started

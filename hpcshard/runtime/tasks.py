@@ -7,11 +7,11 @@ and notice a dead peer.
 
 from __future__ import annotations
 
-import os
+import ctypes
 import threading
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar, cast
 
 from .watch import NOTHING, Line, Waiting, Watch
@@ -19,10 +19,14 @@ from .watch import NOTHING, Line, Waiting, Watch
 T = TypeVar("T")
 Steps = Generator[Waiting, None, T]
 
-_POLLS_BEFORE_YIELD = 20  # after that, ranks that share a core let each other run
+_POLLS_BEFORE_YIELD = 40  # after that, ranks that share a core let each other run
 _SPIN_FOR = 0.02  # seconds; a rank that has been stuck so long naps between polls
-_NAP = 2e-5
+_SPIN_IN_BACKGROUND = 3e-4
+_NAP, _LONGEST_NAP = 2e-5, 1e-3
 _LOOK_EVERY = 0.05
+_LINGER = 1.0  # seconds for which an idle thread sleeps before it ends
+
+_let_others_run = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield, it gives up the GIL
 
 
 class Task(Generic[T]):
@@ -63,7 +67,7 @@ class Task(Generic[T]):
         """Advance all tasks as far as they go without waiting; tell whether this one is done."""
         if self._steps is not None:
             self._engine.poll(self, timed=False)
-            os.sched_yield()
+            _let_others_run()
         return self._steps is None
 
     def _step(self) -> bool:
@@ -87,52 +91,65 @@ class Task(Generic[T]):
         return True
 
 
+class _Queue(deque[Task[Any]]):
+    """The tasks of one line. Whichever thread holds the lock advances them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lock = threading.RLock()
+
+
 class Engine:
     """Runs tasks: those on one line in the order of their start, and the lines side by side.
 
-    The job's engine serves the user's calls. Each background save has one of its own, which
-    sleeps between polls and leaves the core to the user's work.
+    Threads that wait advance them. With ``background``, a thread of its own does so while none
+    waits.
     """
 
-    def __init__(self, watch: Watch, *, background: bool = False) -> None:
-        watch.refuse_in_child()
+    def __init__(self, watch: Watch, *, background: bool) -> None:
         self._watch = watch
         self.background = background
-        self.queues: dict[Line, deque[Task[Any]]] = {}
+        self.prepare_thread: Callable[[], None] = lambda: None
+        """What a new thread has to do before it advances tasks."""
+        self.queues: dict[Line, _Queue] = {}
         self.awaited: list[Line] = []
         """The lines on which a thread is waiting, and so cannot leave before their first task."""
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # for the set of queues, the thread and the watch
+        self._thread: threading.Thread | None = None
+        self._wanted = threading.Event()
+        self._roles = threading.local()
         self._next_look = 0.0
         self._moves = 0  # how often any task has got further
 
     def start(self, name: str, line: Line, steps: Steps[T]) -> Task[T]:
         """Queue a call and take its first steps, without blocking."""
-        self._watch.refuse_in_child()
-        task: Task[T] = Task()
-        task._engine, task._name, task._line, task._steps = self, name, line, steps
-        task._waiting, task._since = NOTHING, None
-        with self._lock:
-            queue = self.queues.setdefault(line, deque())
-            queue.append(task)
-            if len(queue) == 1:
-                self._advance(line)
+        task = self._queued(name, line, steps)
+        if task._steps is not None:
+            self._wake_thread()
         return task
 
     def run(self, name: str, line: Line, steps: Steps[T]) -> T:
         """Start a call and wait for it."""
-        if not self.queues and not self._watch.forked:  # then a short call needs no Task
+        queues = self.queues
+        # A short call needs no Task, unless it has to queue, or to advance others.
+        if (not queues or (self.background and line not in queues)) and not self._watch.forked:
             try:
                 for _ in range(_POLLS_BEFORE_YIELD):
                     next(steps)
             except StopIteration as stop:
                 result: T = stop.value
                 return result
-        task = self.start(name, line, steps)
+        task = self._queued(name, line, steps)
         try:
             return task.wait()
         except BaseException:  # such as Ctrl-C; the task stays queued, to keep in step
             task._withdrawn = True
             raise
+
+    def serve_in_background(self) -> None:
+        """Prepare this thread to work beside the user's, to whom it leaves the core as it waits."""
+        self._roles.spin_for = _SPIN_IN_BACKGROUND
+        self.prepare_thread()
 
     def is_withdrawn(self, line: Line) -> bool:
         """Tell whether the caller of a line's first task has been interrupted, and has gone on."""
@@ -140,51 +157,123 @@ class Engine:
         return bool(queue and queue[0]._withdrawn)
 
     def advance(self) -> None:
-        """Take every task as far as it goes without waiting."""
+        """Take every task as far as it goes without waiting, unless a thread is seeing to it."""
         self._watch.refuse_in_child()
-        with self._lock:
-            for line in list(self.queues):
-                self._advance(line)
+        for line, queue in self.queues.copy().items():
+            if line not in self.awaited:
+                self._advance(line, queue, blocking=False)
 
     def poll(self, task: Task[Any], *, timed: bool) -> None:
         """Advance every task, and now and then make sure that ``task`` can still finish."""
         self.advance()
+        queue = self.queues.get(task._line)
+        if queue is not None and task._line in self.awaited:
+            self._advance(task._line, queue, blocking=timed)
+        if task._steps is None or queue is None:
+            return
+        self._watch.keep_mpi_going()
         now = time.monotonic()
-        if task._steps is not None and now > self._next_look:
-            self._next_look = now + _LOOK_EVERY
-            with self._lock:
-                if queue := self.queues.get(task._line):
-                    head = queue[0]
-                    head._since = head._since or now
-                    stuck = now - head._since
-                    self._watch.look_into(
-                        head._name, head._line[:3], head._waiting, stuck, timed=timed
-                    )
+        if now > self._next_look and queue.lock.acquire(blocking=False):
+            try:
+                self._look_into(queue, now, timed)
+            finally:
+                queue.lock.release()
 
     def finish(self, task: Task[Any]) -> None:
         """Poll until ``task`` is done."""
         self.awaited.append(task._line)
         try:
-            self._poll_until_done(task)
+            self.poll(task, timed=True)
+            moves, since = -1, 0.0
+            while task._steps is not None:
+                if self._moves != moves:
+                    moves, since = self._moves, time.monotonic()
+                self._pause(time.monotonic() - since)
+                self.poll(task, timed=True)
         finally:
             self.awaited.remove(task._line)
+        if self.queues:
+            self._wake_thread()
 
-    def _poll_until_done(self, task: Task[Any]) -> None:
-        moves, since = -1, 0.0
-        while True:
-            self.poll(task, timed=True)
-            if task._steps is None:
-                return
-            if self._moves != moves:
-                moves, since = self._moves, time.monotonic()
-            if self.background or time.monotonic() > since + _SPIN_FOR:
-                time.sleep(_NAP)
-            else:
-                os.sched_yield()
+    def stop_thread(self) -> None:
+        """From now on, advance tasks only in waits."""
+        with self._lock:
+            self.background, thread = False, self._thread
+        self._wanted.set()
+        if thread is not None:
+            thread.join()
 
-    def _advance(self, line: Line) -> None:
-        queue = self.queues[line]
-        while queue and queue[0]._step():
-            queue.popleft()
+    def _queued(self, name: str, line: Line, steps: Steps[T]) -> Task[T]:
+        self._watch.refuse_in_child()
+        task: Task[T] = Task()
+        task._engine, task._name, task._line, task._steps = self, name, line, steps
+        task._waiting, task._since = NOTHING, None
+        with self._lock:
+            queue = self.queues.setdefault(line, _Queue())
+            queue.append(task)
+            is_first = len(queue) == 1
+        if is_first:
+            self._advance(line, queue, blocking=False)
+        return task
+
+    def _advance(self, line: Line, queue: _Queue, *, blocking: bool) -> None:
+        if not queue.lock.acquire(blocking):
+            return
+        try:
+            while queue and queue[0]._step():
+                queue.popleft()
+                self._moves += 1
+        finally:
+            queue.lock.release()
         if not queue:
-            del self.queues[line]
+            with self._lock:
+                if not queue and self.queues.get(line) is queue:
+                    del self.queues[line]
+
+    def _look_into(self, queue: _Queue, now: float, timed: bool) -> None:
+        with self._lock:
+            self._next_look = now + _LOOK_EVERY
+            if queue:
+                head = queue[0]
+                head._since = head._since or now
+                stuck = now - head._since
+                self._watch.look_into(head._name, head._line[:3], head._waiting, stuck, timed=timed)
+
+    def _pause(self, stuck: float) -> None:
+        """Pass the time between two polls, when nothing has got further for so many seconds."""
+        spin_for = getattr(self._roles, "spin_for", _SPIN_FOR)
+        if stuck < spin_for:
+            _let_others_run()
+        else:
+            time.sleep(_NAP if spin_for == _SPIN_FOR else min(stuck / 8, _LONGEST_NAP))
+
+    def _wake_thread(self) -> None:
+        with self._lock:
+            if not self.background:
+                return
+            self._wanted.set()
+            if self._thread is None:
+                thread = threading.Thread(target=self._serve, name="hpcshard tasks", daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError:  # at a limit of threads, or as Python exits
+                    return
+                self._thread = thread
+
+    def _serve(self) -> None:
+        self.serve_in_background()
+        while True:
+            self._wanted.clear()
+            moves, since = -1, 0.0
+            while self.background and self.queues and not self.awaited:
+                self.advance()
+                self._watch.keep_mpi_going()
+                if self._moves != moves:
+                    moves, since = self._moves, time.monotonic()
+                self._pause(time.monotonic() - since)
+            if self.background:
+                self._wanted.wait(_LINGER)
+            with self._lock:
+                if not (self.background and (self._wanted.is_set() or self.queues)):
+                    self._thread = None
+                    return

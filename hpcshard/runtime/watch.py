@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 Line = tuple[int, ...]
-"""Names a stream of messages. It starts with what both ends know: sender, receiver and tag."""
+"""Names a stream of messages. It starts with three numbers that both ends know."""
 
 Waiting = tuple[Sequence[Any], Sequence[int]]
 """MPI requests that are under way, and the peer of each."""
@@ -60,6 +60,10 @@ class Watch:
                 "a forked child of a rank cannot make communicating calls or wait for them; "
                 "make the call in the rank itself, and hand the child plain arrays"
             )
+
+    def keep_mpi_going(self) -> None:
+        """Let MPI work on whatever is under way, the user's own messages too."""
+        self.comm.Iprobe(tag=_GONE)
 
     def look_into(
         self, name: str, line: Line, waiting: Waiting, seconds: float, *, timed: bool
@@ -110,6 +114,6 @@ class Watch:
         notice = np.empty(4, np.int64)
         while (message := self.comm.Improbe(tag=tag)) is not None:
             message.Recv(notice)
-            peer, sender, receiver, line_tag = notice.tolist()
-            found.append((peer, (sender, receiver, line_tag)))
+            peer, *line = notice.tolist()
+            found.append((peer, tuple(line)))
         return found

@@ -1,12 +1,13 @@
 """The ranks of a reshard, some of which may hold only handles and have to be told the rest."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..device.selection import device_named, worker_for
+from ..device.seam import Worker
+from ..device.selection import device_named, workers_of_a_task
 from ..execute.operation import Operation, Ranks
 from ..layout import pytorch
 from ..layout.dist_attr import DistAttr
@@ -14,6 +15,7 @@ from ..layout.dtypes import DTYPES, NAMES, DType
 from ..layout.layout import Ints, Layout, as_target
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import format_placements, parse_placements
+from ..layout.values import as_int
 from ..plan.reshard_plan import ReshardPlan
 from ..runtime.agreement import ask, object_to
 from ..runtime.channel import Channel, channel_among
@@ -29,12 +31,16 @@ _DEEPEST = 4  # of the containers in which a mistaken argument may have its mesh
 class ReshardRanks(Ranks):
     """Those of all meshes in some moves, each of which is ``(tensor, mesh, placements)``."""
 
-    def __init__(self, moves: Mapping[Any, Any]) -> None:
-        self._moves, self._always_checked = moves, False
+    def __init__(self, moves: Mapping[Any, Any], tag: Any = 0) -> None:
+        self._moves, self._tag, self._always_checked = moves, tag, False
 
     @property
     def channel(self) -> Channel:
-        return channel_among(ranks_of_all(self._moves))
+        try:
+            lane = as_lane(self._tag)
+        except (TypeError, ValueError) as error:  # the others cannot be found without it
+            raise ValueError from error
+        return channel_among(ranks_of_all(self._moves), lane)
 
     def recover(
         self, name: str, error: Exception, async_op: bool, build: Callable[[], Operation]
@@ -47,10 +53,16 @@ class ReshardRanks(Ranks):
             return self.refuse(name, error, async_op)
         if (channel := self.channel).included:
             tensors = {label(key): x for key, (x, *_) in moves.items() if isinstance(x, DistTensor)}
-            return channel.call(name, _learn_and_run(name, channel, tensors, build), async_op)
+            steps = _learn_and_run(name, channel, tensors, build, workers_of_a_task())
+            return channel.call(name, steps, async_op)
         handles = {key: _bystanders_result(*move) for key, move in moves.items()}
         result = handles.get(ALONE, handles)
         return Task(result) if async_op else result
+
+
+def as_lane(tag: Any) -> int:
+    """Check the ``tag`` of a reshard."""
+    return as_int(tag, "tag", least=0)
 
 
 def label(key: Any) -> str:
@@ -89,7 +101,11 @@ def _meshes_in(thing: Any, depth: int) -> Iterator[ProcessMesh]:
 
 
 def _learn_and_run(
-    name: str, channel: Channel, tensors: Mapping[str, DistTensor], build: Callable[[], Operation]
+    name: str,
+    channel: Channel,
+    tensors: Mapping[str, DistTensor],
+    build: Callable[[], Operation],
+    worker_for: Callable[[Sequence[Any]], Worker],
 ) -> Steps[Any]:
     """Fill in handles from the ranks that know their tensors, then do the call."""
     mine = offer_of({key: (x.layout, x.dtype) for key, x in tensors.items() if is_known(x)})

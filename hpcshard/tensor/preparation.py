@@ -17,10 +17,10 @@ from ..layout.placements import format_placements
 from ..plan.reshard_plan import ReshardPlan, as_budget, given_budget, route_of
 from ..plan.rounds.schedule import Leg
 from ..plan.tables import ranks_of
-from ..runtime.channel import Channel, channel_among
+from ..runtime.channel import Channel, channel_among, check_in_job
 from ..runtime.job import current_job
 from .dist_tensor import DistTensor, adopted, as_tensor, from_torch, home_of, is_known, lies_as
-from .handles import offer_of, ranks_of_all
+from .handles import as_lane, offer_of, ranks_of_all
 
 NamedPlans = Sequence[tuple[str, ReshardPlan]]
 
@@ -33,13 +33,15 @@ def reshard_operation(
     out: Any = None,
     device: str | None = None,
     max_buffer_bytes: int | None = None,
+    tag: Any = 0,
 ) -> Operation:
     """Check this rank's arguments, and make its result."""
+    lane = tag if type(tag) is int and tag >= 0 else as_lane(tag)
     if type(x) is not Symbol and type(out) is not Symbol:
         x = adopted(x)
         prepared = prepared_plan(plan_for(x, mesh, placements, max_buffer_bytes))
         arrays, result = prepared.operands(x, out, device)
-        return Operation(prepared.call(name), arrays, result)
+        return Operation(prepared.call(name, lane), arrays, result)
     if type(x) is not Symbol or device is not None:
         raise TypeError("a recorded reshard takes a Program's value as x, and no device")
     plan = plan_for(x, mesh, placements, max_buffer_bytes)
@@ -47,7 +49,7 @@ def reshard_operation(
         out = new_symbol(x.recording, plan.dst, plan.dtype)
     elif type(out) is Symbol and ((out.layout, out.dtype) != (plan.dst, plan.dtype) or out is x):
         raise ValueError(f"out is {out!r}, but it must be another {plan.dtype} {plan.dst}")
-    return Operation(prepared_plan(plan).call(name), (x, out), out, written=[1])
+    return Operation(prepared_plan(plan).call(name, lane), (x, out), out, written=[1])
 
 
 class PreparedPlan:
@@ -55,11 +57,14 @@ class PreparedPlan:
 
     def __init__(self, plan: ReshardPlan) -> None:
         self._dst, self._dtype = plan.dst, plan.dtype
-        self._channel = channel_among(ranks_of(plan.src, plan.dst))
-        self._holds = plan.src.local_shape(self._channel.rank) is not None
-        self._shape = plan.dst.local_shape(self._channel.rank)
-        self.call = functools.cache(lambda name: _call(name, self._channel, [("", plan)]))
-        """Gives the call under an operation's name; None on a rank that takes no part."""
+        ranks = ranks_of(plan.src, plan.dst)
+        check_in_job(int(ranks[-1]))
+        self._holds = plan.src.local_shape(current_job().rank) is not None
+        self._shape = plan.dst.local_shape(current_job().rank)
+        self.call = functools.lru_cache(maxsize=64)(
+            lambda name, lane: _call(name, channel_among(ranks, lane), [("", plan)])
+        )
+        """Gives the call for an operation's name and tag; None on a rank that takes no part."""
 
     def operands(self, x: Any, out: Any, device: str | None) -> tuple[Sequence[Array], Any]:
         """Return the local input and output, and the result: ``out``, or a new tensor."""
@@ -109,9 +114,9 @@ def _remembered_preparation(plan: ReshardPlan, budget: int | None) -> PreparedPl
 
 
 @functools.lru_cache(maxsize=32)
-def call_for_many(plans: NamedPlans, budgets: tuple[int | None, ...]) -> Call | None:
+def call_for_many(plans: NamedPlans, budgets: tuple[int | None, ...], lane: int) -> Call | None:
     """Prepare one call for several plans, in the way of `_remembered_preparation`."""
-    return _call("reshard_many", channel_among(ranks_of_all(plans)), plans)
+    return _call("reshard_many", channel_among(ranks_of_all(plans), lane), plans)
 
 
 def plan_for(x: Any, mesh: Any, placements: Any, budget: int | None) -> ReshardPlan:

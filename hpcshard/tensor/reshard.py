@@ -16,7 +16,7 @@ from ..plan.reshard_plan import ReshardPlan, given_budget
 from ..runtime.channel import check_in_job
 from ..runtime.tasks import Task
 from .dist_tensor import DistTensor, adopted, as_tensor
-from .handles import ALONE, ReshardRanks, label
+from .handles import ALONE, ReshardRanks, as_lane, label
 from .preparation import call_for_many, plan_for, prepared_plan, reshard_operation
 
 K = TypeVar("K")
@@ -27,8 +27,9 @@ class _OneTensor(Ranks):
     """The ranks of a `reshard_operation`, which are worked out only if it fails."""
 
     def recover(self, name: str, error: Exception, async_op: bool, build: Any) -> Any:
-        _, x, mesh, placements, *_ = build.args
-        return ReshardRanks({ALONE: (x, mesh, placements)}).recover(name, error, async_op, build)
+        _, x, mesh, placements, *options = build.args
+        ranks = ReshardRanks({ALONE: (x, mesh, placements)}, *options[3:])
+        return ranks.recover(name, error, async_op, build)
 
 
 _ONE_TENSOR = _OneTensor([])
@@ -43,6 +44,7 @@ def reshard(
     device: str | None = None,
     async_op: bool = False,
     max_buffer_bytes: int | None = None,
+    tag: int = 0,
 ) -> Any:
     """Move a tensor to any layout on any mesh. Collective over the ranks of both meshes.
 
@@ -56,13 +58,14 @@ def reshard(
         async_op: Return a `Task` at once, whose ``wait()`` gives the result.
         max_buffer_bytes: The most memory to use beyond input and output. By default 64 MiB, and
             256 MiB on GPUs.
+        tag: Calls with different tags need no common order, even among the same ranks.
 
     Returns:
         A new `DistTensor`, or ``out``.
     """
     name, build, budget = "reshard", reshard_operation, max_buffer_bytes
     return submit(
-        name, _ONE_TENSOR, async_op, build, name, x, mesh, placements, out, device, budget
+        name, _ONE_TENSOR, async_op, build, name, x, mesh, placements, out, device, budget, tag
     )
 
 
@@ -82,24 +85,31 @@ def reshard_many(
     device: str | None = None,
     async_op: bool = False,
     max_buffer_bytes: int | None = None,
+    tag: int = 0,
 ) -> Any:
     """Reshard several tensors in one call, in which small pieces share messages.
 
     Collective over the ranks of all the meshes. Each target is a ``(mesh, placements)`` pair, a
-    `DistAttr`, a `Layout` or a plan. The result is a dict with the keys of ``tensors``.
+    `DistAttr`, a `Layout` or a plan. The result is a dict with the keys of ``tensors``. The other
+    arguments are those of `reshard`.
     """
     if not all(isinstance(part, Mapping) for part in (tensors, targets, out or {})):
         error = TypeError("reshard_many takes a dict of tensors and dicts of their targets and out")
-        return ReshardRanks({ALONE: (tensors, targets, None)}).refuse(
+        return ReshardRanks({ALONE: (tensors, targets, None)}, tag).refuse(
             "reshard_many", error, async_op
         )
     pairs, outs = {key: _split_target(target) for key, target in targets.items()}, out or {}
     if has_symbols(tensors.values()):  # a Program merges adjacent calls itself
-        options: dict[str, Any] = {"device": device, "max_buffer_bytes": max_buffer_bytes}
+        options: dict[str, Any] = {
+            "device": device,
+            "max_buffer_bytes": max_buffer_bytes,
+            "tag": tag,
+        }
         values = {k: reshard(x, *pairs[k], out=outs.get(k), **options) for k, x in tensors.items()}
         return Task(values) if async_op else values
 
     def build() -> Operation:
+        lane = as_lane(tag)
         if odd := (tensors.keys() ^ targets.keys()) | (outs.keys() - tensors.keys()):
             raise ValueError(
                 f"tensors, targets and out need the same keys; see {sorted(map(repr, odd))}"
@@ -115,10 +125,10 @@ def reshard_many(
         if outs and any(a % 2 or b % 2 for a, b in overlapping_pairs(arrays)):
             raise ValueError("a tensor in out shares memory with another tensor of the call")
         named = tuple(zip(map(label, keys), plans, strict=True))
-        return Operation(call_for_many(named, budgets) if keys else None, arrays, results)
+        return Operation(call_for_many(named, budgets, lane) if keys else None, arrays, results)
 
     moves = {k: (tensors.get(k, ...), *pairs.get(k, (None, None))) for k in {*tensors, *targets}}
-    return submit("reshard_many", ReshardRanks(moves), async_op, build)
+    return submit("reshard_many", ReshardRanks(moves, tag), async_op, build)
 
 
 def unshard_dtensor(x: DistTensor, *, dst: int | None = None) -> Array | None:

@@ -1,7 +1,6 @@
 """Which transport carries which stage: a pure function of what the ranks have agreed on."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,10 +8,21 @@ import numpy as np
 
 from ..layout.layout import Ints
 from ..plan.rounds.lockstep import LARGEST_WHOLE
-from ..plan.rounds.round import Way
+from ..plan.rounds.round import BOARD, Way
 from ..plan.rounds.schedule import Leg, Policy
 from ..plan.rounds.streaming import LARGEST_ROUND, PIECE_BYTES
-from ..plan.steps import ALL_TO_ALL, COLLECTIVES, MESSAGES, SHARED, Pattern, Route, Stage
+from ..plan.rounds.tiling import size_of, tile_of
+from ..plan.steps import (
+    ALL_GATHER,
+    ALL_TO_ALL,
+    COLLECTIVES,
+    MESSAGES,
+    SHARED,
+    Pattern,
+    Route,
+    Stage,
+)
+from ..plan.trees import NODE, RADIX
 
 AUTO = "auto"
 PREFERENCES = AUTO, COLLECTIVES, SHARED, MESSAGES
@@ -32,6 +42,8 @@ class Terms(NamedTuple):
     """Whether MPI's collectives can be used."""
     outbox_bytes: int = 0
     """What a round may pack into a GPU's outbox; 0 without CUDA IPC."""
+    board: bool = False
+    """Whether the ranks have a board, and all arrays are on the host."""
 
 
 class Choice:
@@ -53,6 +65,7 @@ class Choice:
     ) -> None:
         self.terms, self._preference, self._nodes = terms, preference, nodes
         self._near = frozenset(neighbours(members, nodes, rank) if terms.outbox_bytes else ())
+        self._board = tuple(members.tolist()) if terms.board else ()
         self._on_several_nodes = nodes is not None and len(np.unique(nodes[members])) > 1
         self._crosses_nodes = functools.cache(functools.partial(_crosses_nodes, nodes))
         # Two rounds overlap. A GPU needs no temporaries, which leaves an eighth for scratch arrays.
@@ -75,9 +88,11 @@ class Choice:
     def way(self, stage: Stage) -> Way:
         """Say how a stage travels."""
         terms, pattern, buffer_bytes = self.terms, stage.pattern, self._buffer_bytes
+        if self._suits_the_board(stage):
+            return Way(BOARD, in_step=True, board=self._board)
         if pattern and self._suits_a_collective(stage):
             if not terms.any_on_gpu:  # what is packed should stay in the cache
-                peers = math.prod(pattern.mesh.shape[dim] for dim in pattern.dims) - 1
+                peers = size_of(pattern) - 1
                 buffer_bytes = min(buffer_bytes, 2 * PIECE_BYTES * peers)
             whole = self._goes_whole(stage, buffer_bytes) and _within_reach(stage)
             return Way(COLLECTIVES, whole, True, pattern, buffer_bytes)
@@ -93,14 +108,21 @@ class Choice:
         return Way(SHARED, False, True, None, buffer_bytes, terms.outbox_bytes, self._near)
 
     def _route(self, route: Route) -> Route:
-        """Take the route with patterns if a collective carries it, or outboxes carry all of it."""
-        other = route.with_patterns() if self.terms.collectives or self.terms.outbox_bytes else None
+        """Take the route with patterns if a collective carries it, or shared memory all of it."""
+        terms = self.terms
+        has_use = terms.collectives or terms.outbox_bytes or terms.board
+        other = route.with_patterns() if has_use else None
         if other is None:
             return route
         if any(map(self._suits_a_collective, other.stages)):
             return other
+        if all(map(self._suits_the_board, other.stages)):
+            return other
         crossing = any(self._crosses_nodes(stage.pattern) for stage in other.stages)
         return other if self.terms.outbox_bytes and not crossing else route
+
+    def _suits_the_board(self, stage: Stage) -> bool:
+        return self.terms.board and tile_of(stage) is not None
 
     def _suits_a_collective(self, stage: Stage) -> bool:
         pattern = stage.pattern
@@ -109,7 +131,9 @@ class Choice:
         if self._preference == COLLECTIVES:
             return True
         if self._crosses_nodes(pattern):
-            return not _repeats_on_a_node(self._nodes, pattern)
+            # Inside a collective a rank may have all others for peers, with all requests open.
+            is_crowded = pattern.kind == ALL_TO_ALL and size_of(pattern) > NODE
+            return not (is_crowded or _repeats_on_a_node(self._nodes, pattern))
         # MPI then reads the peers' arrays themselves, which saves the pass through an outbox.
         whole = self.terms.mpi_sees_gpu and self._goes_whole(stage, self._buffer_bytes)
         return whole and _within_reach(stage)
@@ -146,7 +170,9 @@ def _crosses_nodes(nodes: Ints | None, pattern: Pattern | None) -> bool:
 
 
 def _repeats_on_a_node(nodes: Ints | None, pattern: Pattern) -> bool:
-    """Tell whether sub-meshes would each bring the same values into one node."""
+    """Tell whether several ranks would each bring the same values into one node."""
     assert nodes is not None
     placed = nodes[pattern.mesh.mesh]
-    return any((np.diff(np.sort(placed, dim), axis=dim) == 0).any() for dim in pattern.replicated)
+    gathered = pattern.dims if pattern.kind == ALL_GATHER and size_of(pattern) > RADIX else ()
+    dims = *pattern.replicated, *gathered
+    return any((np.diff(np.sort(placed, dim), axis=dim) == 0).any() for dim in dims)

@@ -1,8 +1,9 @@
-"""The transport that carries anything: an Isend and an Irecv for each message."""
+"""The transport that carries anything: an Isend and an Irecv for each message, in batches."""
 
 from typing import Any
 
 from ..device.seam import Array, Place
+from ..plan.rounds.batches import batches_of
 from ..plan.rounds.round import Message
 from .seam import Delivery, Transport, run_in_array
 
@@ -17,14 +18,41 @@ class Messages(Transport):
             delivery.payloads.append(payload)
 
     def start(self, delivery: Delivery) -> None:
-        channel = self.channel
-        peers = [message.peer for message in delivery.round.sends]
-        requests = list(map(channel.send, delivery.payloads, peers))
-        for message in delivery.round.receives:
+        now, rooms = delivery.round, []
+        for message in now.receives:
             place, room = self.incoming(delivery, message)
             delivery.incoming.append(place)
-            peers.append(message.peer)
-            requests.append(channel.receive(room, message.peer))
+            rooms.append(room)
+        if now.prepared is None:
+            now.prepared = batches_of(now, self.channel.rank)
+        delivery.batches, delivery.rooms = now.prepared[::-1], rooms
+        # No message of the next round may overtake one that is not posted yet.
+        self.overlaps = type(self).overlaps and len(now.prepared) == 1
+        self._post_a_batch(delivery)
+
+    def landed(self, delivery: Delivery) -> bool:
+        while self.batch_has_landed(delivery):
+            delivery.batches.pop()
+            if not delivery.batches:
+                return True
+            self._post_a_batch(delivery)
+        return False
+
+    def batch_has_landed(self, delivery: Delivery) -> bool:
+        """Tell whether the messages that are posted, the last of ``batches``, are done."""
+        done: bool = self.channel.test_all(delivery.waiting[0])
+        return done
+
+    def _post_a_batch(self, delivery: Delivery) -> None:
+        """Receives come first, so that fewer messages arrive unexpected."""
+        channel, now, (receives, sends) = self.channel, delivery.round, delivery.batches[-1]
+        requests, peers = [], []
+        for number in receives:
+            peers.append(peer := now.receives[number].peer)
+            requests.append(channel.receive(delivery.rooms[number], peer))
+        for number in sends:
+            peers.append(peer := now.sends[number].peer)
+            requests.append(channel.send(delivery.payloads[number], peer))
         delivery.waiting = requests, peers
 
     def outgoing(self, delivery: Delivery, message: Message) -> tuple[Place, Any]:

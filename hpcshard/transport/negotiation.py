@@ -5,6 +5,7 @@ Each rank adds a few flags to the check, and learns which of them any rank has r
 
 import contextlib
 import functools
+import time
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import numpy as np
 from ..device.host import HOST
 from ..device.seam import Array, Worker
 from ..plan.rounds.coalescing import coalesced
+from ..plan.rounds.round import BOARD
 from ..plan.rounds.schedule import Leg, Schedule, schedule_of
 from ..plan.steps import COLLECTIVES, SHARED
 from ..runtime.agreement import poll
@@ -25,6 +27,7 @@ from .choice import AUTO, GPU_BUDGET, Choice, Terms, neighbours
 from .collectives import Collectives, SubMesh, name_of
 from .gpu_outboxes import LARGEST_DEFAULT
 from .messages import Messages
+from .on_board import OnBoard
 from .seam import Transport
 from .shared_gpu import SharedGpu
 from .shared_host import SharedHost
@@ -41,6 +44,7 @@ NO_ROOM = 128
 
 # A blocking call may take the whole outbox; a task leaves half to others. In a crowd, less will do.
 _OUTBOX_SHARES = 1, 2, 8
+_PATIENCE = 0.05  # seconds
 
 
 @dataclass
@@ -59,6 +63,8 @@ class Arrangement:
     ) -> Transport:
         """Make the transport of a name, for one run."""
         job = current_job()
+        if name == BOARD:
+            return OnBoard(channel, worker, arrays)
         if name == COLLECTIVES:
             return Collectives(channel, worker, arrays, self.sub_meshes, self.blocking)
         if name == SHARED and self.halves and job.transports.gpu_outboxes:
@@ -84,6 +90,7 @@ class Negotiator:
         self._own_budget = own_budget
         self.preference = job.transports.preference
         self._has_right_to_block = False
+        self._patience = _PATIENCE if job.engine.background else 0.0
         self._choices: dict[Terms, Choice] = {}
         self._schedules: dict[Terms, Schedule] = {}
         self._places: dict[Hashable, dict[int, int]] = {}
@@ -91,7 +98,9 @@ class Negotiator:
     @functools.cached_property
     def on_host(self) -> Arrangement:
         """The arrangement for host arrays without collectives, which needs no negotiation."""
-        return Arrangement(self._schedule(Terms(self._host_budget)))
+        assert self._channel.is_open
+        terms = Terms(self._host_budget, board=self._channel.board is not None)
+        return Arrangement(self._schedule(terms))
 
     @functools.cached_property
     def wants_collectives_on_host(self) -> bool:
@@ -193,7 +202,7 @@ class Negotiator:
         if comms is None:
             # Making them blocks. A task may do that too, once all its ranks are waiting for it.
             if flags & IS_TASK:
-                yield NOTHING
+                yield from self._give_time_to_wait()
             is_awaited = channel.line in channel.engine.awaited
             stays = self._has_right_to_block or (is_awaited and self._take_right_to_block(held))
             mine = 0 if stays else MAY_LEAVE
@@ -202,12 +211,20 @@ class Negotiator:
             if (yield from poll(channel, mine)):
                 return None
             grids = {name: pattern.grid(channel.rank) for name, pattern in patterns.items()}
-            comms = communicators.add(channel.key, channel.tag, grids)
+            comms = communicators.add(channel.key, channel.creation_tag, grids)
         for name in patterns.keys() - self._places.keys():
             grid = patterns[name].grid(channel.rank)
             ranks = [] if grid is None else grid.ravel().tolist()
             self._places[name] = {rank: place for place, rank in enumerate(ranks)}
         return {name: SubMesh(comms[name], self._places[name]) for name in patterns if comms[name]}
+
+    def _give_time_to_wait(self) -> Steps[None]:
+        """In the first run, let the caller get to ``wait()`` before a thread takes the task on."""
+        channel, deadline = self._channel, time.monotonic() + self._patience
+        self._patience = 0.0
+        yield NOTHING
+        while channel.line not in channel.engine.awaited and time.monotonic() < deadline:
+            yield NOTHING
 
     def _claim_outboxes(
         self, terms: Terms, flags: int, worker: Worker, held: contextlib.ExitStack

@@ -1,6 +1,7 @@
 """What the transports keep for as long as the job runs."""
 
 import os
+import sys
 
 import numpy as np
 
@@ -41,6 +42,7 @@ class Transports:
         self.host_outboxes: HostOutboxes | None = None
         self.gpu_outboxes: GpuOutboxes | None = None
         if sharers.all() and self.preference in (AUTO, SHARED):
+            job.links.with_boards = sys.platform == "linux"
             self.host_outboxes = open_outboxes(job, insisting=self.preference == SHARED)
             self.gpu_outboxes = GpuOutboxes(job, outbox_bytes) if job.devices.any_gpu else None
         job.at_stop.callback(self._close)

@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from ..device.seam import Array, Place, Worker
+from ..plan.rounds.batches import Batch
 from ..plan.rounds.round import Message, Round
 from ..runtime.channel import Channel
 from ..runtime.tasks import Steps
@@ -29,6 +30,10 @@ class Delivery:
     waiting: Waiting = NOTHING
     shared_bytes: int = 0
     """How many of its bytes go past MPI, through an outbox."""
+    rooms: Sequence[Any] = ()
+    """What MPI is to receive into."""
+    batches: list[Batch] = field(default_factory=list)
+    """The messages that are not done yet, in reverse order."""
 
 
 class Transport:
@@ -38,7 +43,7 @@ class Transport:
     Once the round has `landed` it unpacks, and calls `close`.
     """
 
-    overlaps: ClassVar[bool] = True
+    overlaps = True
     """Whether a round may be packed and started before the last one has landed."""
 
     def __init__(self, channel: Channel, worker: Worker, arrays: Sequence[Array]) -> None:

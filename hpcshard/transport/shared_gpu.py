@@ -66,8 +66,6 @@ class SharedGpu(Messages):
         requests, peers = delivery.waiting
         # The next round is packed where the last one was read, so this one lands only after that.
         delivery.waiting = [*requests, *earlier_requests], [*peers, *earlier_peers]
-        readers = [m.peer for m in delivery.round.sends if m.peer in delivery.round.way.near]
-        self._expected = [self.channel.receive(bytearray(), peer) for peer in readers], readers
         self._halves = self._halves[::-1]
 
     def landed(self, delivery: Delivery) -> bool:
@@ -77,6 +75,8 @@ class SharedGpu(Messages):
             if (notice := self._notices.pop(message.peer, None)) is not None:
                 delivery.incoming[number] = self._blocks.peers[message.peer], int(notice)
                 self._owed.append(message.peer)
+        readers = [m.peer for m in delivery.round.sends if m.peer in delivery.round.way.near]
+        self._expected = [self.channel.receive(bytearray(), peer) for peer in readers], readers
         return True
 
     def finish(self) -> Steps[None]:

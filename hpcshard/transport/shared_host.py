@@ -56,12 +56,12 @@ class SharedHost(Messages):
             self._outboxes.sync()
         super().start(delivery)
 
-    def landed(self, delivery: Delivery) -> bool:
+    def batch_has_landed(self, delivery: Delivery) -> bool:
         if not self.channel.test_all(delivery.waiting[0], self._statuses):
             return False
-        sends = len(delivery.round.sends)
-        for number, message in enumerate(delivery.round.receives):
-            if (length := self._statuses[sends + number].count) < message.nbytes:
+        for number, status in zip(delivery.batches[-1][0], self._statuses, strict=False):
+            message = delivery.round.receives[number]
+            if (length := status.count) < message.nbytes:
                 outbox, start = self._outboxes.open(message.peer, length)
                 delivery.incoming[number] = outbox, start - message.offset
                 delivery.shared_bytes += message.nbytes

@@ -59,7 +59,7 @@ class InStep:
                 for transfer in outgoing:
                     draft.send(transfer, (order, transfer.name), stage, arrays)
                 for wanted in incoming:
-                    wanted = _in_streaming_order(wanted, stage, rank, self._budget)
+                    wanted = in_streaming_order(wanted, stage, rank, self._budget)
                     draft.obtain(wanted, (order, wanted.name), stage, arrays)
             yield draft.finish(rank)
 
@@ -76,10 +76,15 @@ def _count_rounds(stages: Sequence[Bound], way: Way, budget: int) -> int:
     return max(1, *(-(-elements // max(most // size, 1)) for elements, most in limits if most))
 
 
-def _in_streaming_order(wanted: Incoming, stage: Stage, rank: int, budget: int) -> Incoming:
-    """Order many terms as a stream would add them, so that every transport gives the same bits."""
+def is_added_as_it_comes(stage: Stage, budget: int) -> bool:
+    """Tell whether a stage's terms are too many and too large for a stream to hold them all."""
     reduction = stage.reduction
-    if reduction is None or reduction.terms <= LONG or weight_of(stage) <= bundle_limit(budget):
+    return bool(reduction and reduction.terms > LONG and weight_of(stage) > bundle_limit(budget))
+
+
+def in_streaming_order(wanted: Incoming, stage: Stage, rank: int, budget: int) -> Incoming:
+    """Order many terms as a stream would add them, so that every transport gives the same bits."""
+    if not is_added_as_it_comes(stage, budget):
         return wanted
     return wanted._replace(terms=tuple(wanted.terms[k] for k in order_of_arrival(wanted, rank)))
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ...layout.dtypes import DType
 from ...layout.values import Shape
-from ..steps import ALIGN, SHARED, Copy, Pattern, Region, Span, Work, aligned, bytes_of
+from ..steps import ALIGN, SHARED, Copy, Pattern, Reduction, Region, Span, Work, aligned, bytes_of
+
+BOARD = "board"
+"""The kind of shared transport that regular stages take on the host."""
 
 
 class Way(NamedTuple):
@@ -25,12 +28,15 @@ class Way(NamedTuple):
     """The most that it packs for the peers that are ``near``."""
     near: frozenset[int] = frozenset()
     """The peers that read this rank's outbox on the GPU."""
+    board: tuple[int, ...] = ()
+    """The ranks that have a room on the board."""
 
 
 class Message(NamedTuple):
     """Bytes of the round's buffer, or of an outbox, that go to a peer or come from it."""
 
     peer: int
+    """On a board -1, which stands for all."""
     offset: int
     nbytes: int
     regions: list[Region]
@@ -43,6 +49,49 @@ class Piece(NamedTuple):
     region: Region | None
     shape: Shape
     dtype: DType
+
+
+class Tiles(NamedTuple):
+    """A box of one of the call's arrays, cut into tiles: ``array[index].reshape(shape)[part]``."""
+
+    array: int
+    index: tuple[Any, ...]  # type: ignore[assignment]
+    shape: Shape = ()
+    """Empty for a single tile."""
+    part: tuple[Any, ...] = ()
+
+
+class Slots(NamedTuple):
+    """An array on the side of a board."""
+
+    offset: int
+    shape: Shape
+    strides: Shape | None
+    dtype: DType
+
+
+class Handover(NamedTuple):
+    """A copy to a board, or from it."""
+
+    tiles: Tiles
+    slots: Slots
+    to_board: bool
+
+
+class Combine(NamedTuple):
+    """A reduction of terms on a board, which lie apart or are stacked along a first axis."""
+
+    target: Region
+    terms: list[Region | Slots] | Slots
+    reduction: Reduction
+
+
+class BoardWork(Work):
+    """Handovers and combinations, on the host. The place of message 0 is the board's side."""
+
+    def add(self, op: Handover | Combine) -> None:
+        """Append one, which no other kind of work has."""
+        self.append(cast(Any, op))
 
 
 @dataclass(slots=True)

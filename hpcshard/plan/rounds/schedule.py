@@ -1,7 +1,7 @@
 """Cutting one rank's transfers into rounds that fit a memory budget.
 
 Small routes are bundled, and share one message per peer. Large stages are cut by `streaming` on the
-host, and by `lockstep` for a GPU or a collective.
+host, and by `lockstep` for a GPU or a collective. On a board, `tiling` cuts all regular stages.
 
 On the host the budget has four equal parts: the buffers of the two rounds that overlap, scratch
 arrays, and the temporaries of a reduction.
@@ -32,6 +32,7 @@ from ..steps import Leg as Leg
 from .lockstep import Bound, InStep
 from .round import Round, Way
 from .streaming import Stream
+from .tiling import Tiled
 
 DEFAULT_BUDGET = 64 << 20
 
@@ -48,6 +49,8 @@ class Rounds:
     def __init__(self, most_boxes: int) -> None:
         self.buffer_bytes = self.outbox_bytes = 0
         """The most that any round needs."""
+        self.moved_bytes = 0
+        """What all rounds send and receive."""
         self._room, self.count = most_boxes, 0
         self._parts: list[Iterable[Round]] = []
 
@@ -56,6 +59,7 @@ class Rounds:
         kept: list[Round] | None = []
         for now in part:
             self.count += 1
+            self.moved_bytes += sum(message.nbytes for message in now.sends + now.receives)
             self._room -= 1 + len(now.before) + len(now.meanwhile) + len(now.afterwards)
             self.outbox_bytes = max(self.outbox_bytes, now.outbox_bytes)
             if not (now.way.in_step and now.way.whole):
@@ -87,7 +91,10 @@ class Schedule:
     outbox_bytes: int
     """The most that a round packs for peers that read it on the GPU."""
     opening_bytes: int | None
-    """If the first round has one message per peer on all ranks: a bound on the largest."""
+    """If the first round has one message per peer on all ranks: a bound on the largest.
+
+    It is 0 if that round is on a board.
+    """
 
     @functools.cached_property
     def wire_bytes(self) -> int:
@@ -171,7 +178,11 @@ class _Builder:
         """Add stages that do not depend on each other."""
         small: list[Bound] = []
         for way, stages in by_way.items():
-            if way.in_step:
+            if way.board:
+                self.rounds.add(Tiled(stages, self._rank, way, self._budget))
+                self.opening_bytes = 0 if self._at_start else self.opening_bytes
+                self._at_start = False
+            elif way.in_step:
                 self.rounds.add(InStep(stages, self._rank, way, self._budget))
                 self._at_start = False
             elif weight_of(stages[0][0]) > bundle_limit(self._budget):

@@ -29,6 +29,7 @@ from ..steps import (
     region,
     region_at,
 )
+from .batches import MOST_OPEN
 from .round import Piece, Round, Way
 
 PIECE_BYTES = 1 << 20
@@ -115,6 +116,7 @@ class Stream:
             if last is not None and (
                 (place.turn, place.number) != (last.turn, last.number)
                 or now.nbytes + messages * bytes_of(step.shape, dtype) > self._room
+                or len(now.sends) + len(now.receives) + messages > MOST_OPEN
                 or (place.partner != last.partner and now.nbytes >= enough)
             ):
                 yield now

@@ -1,0 +1,1 @@
+"""What keeps the messages of one group apart from all others: tags, envelopes and boards."""
