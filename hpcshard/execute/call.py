@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from ..device.seam import Array, Worker
 from ..device.selection import worker_for
+from ..device.views import add_views
+from ..plan.cyclic.views import with_views
 from ..plan.rounds.schedule import DEFAULT_BUDGET, Leg, Schedule
 from ..plan.steps import COLLECTIVES, SHARED, bundle_limit, weight_of
 from ..runtime.agreement import (
@@ -96,9 +98,12 @@ class Call(Procedure):
         self._checked = job.checks if checked is None else checked
         self._stamp = stamp_of(digest_of(facts))
         self._any_gpu = job.devices.any_gpu
+        legs, self._views = with_views(legs, channel.rank)
         self._negotiator = Negotiator(channel, legs, self.budget, self.own_budget)
 
     def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
+        if self._views:
+            arrays = add_views(arrays, self._views)
         tally = tally_for(self.name, self.channel) if open_traces and self._traced else None
         if not self._negotiates:
             return self._steps(arrays, result, worker, async_op, tally, None)
