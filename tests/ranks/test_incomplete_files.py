@@ -29,7 +29,7 @@ def on_rank_0(write):
 
 def python_in(folder, text):
     """Write files in a process of their own, which keeps other HDF5s and filters out of this."""
-    launchers = "PMI", "OMPI_", "HYDRA_"
+    launchers = "PMI", "OMPI_", "HYDRA_", "HDF5_PLUGIN_PATH"  # netCDF4 sets that to its own
     env = {name: value for name, value in os.environ.items() if not name.startswith(launchers)}
     env |= {name: value for name, value in os.environ.items() if "RUN_AS_ROOT" in name}
     command = sys.executable, "-c", textwrap.dedent(text)
