@@ -10,7 +10,7 @@ from ..device.host import HOST
 from ..device.seam import Array, Device
 from ..device.selection import device_of
 from ..layout.dtypes import EXTENDED, DType, accumulator, as_dtype
-from ..layout.layout import Layout, check_dtype, layout_of, pending_op, ranges_of, same_split
+from ..layout.layout import Layout, check_dtype, layout_of, pending_op, same_split
 from ..layout.placements import (
     Partial,
     Placement,
@@ -20,8 +20,7 @@ from ..layout.placements import (
     on_axis,
     resolved,
 )
-from ..runtime.job import current_job
-from ..tensor.creation import fill_if_idle
+from ..tensor.creation import fill_if_idle, own_part
 from ..tensor.dist_tensor import DistTensor, adopted, as_tensor, handle, home_of, is_known, known_of
 
 # The ufuncs that commute with a pending reduction, when all their operands are terms of it.
@@ -281,7 +280,5 @@ def _part(thing: Any, dtype: DType, layout: Layout, device: Device) -> Array:
     extra = len(layout.shape) - array.ndim
     for axis in {p.dim - extra for p in layout.placements if isinstance(p, Shard)} - split:
         if axis >= 0 and array.shape[axis] == layout.shape[axis + extra]:
-            ranges = ranges_of(layout, current_job().rank)
-            pieces = [array[(slice(None),) * axis + (part,)] for part in ranges[axis + extra]]
-            array = pieces[0] if len(pieces) == 1 else device_of(array).xp.concatenate(pieces, axis)
+            array = own_part(array, axis, layout, axis + extra)
     return array if device_of(array) is device else copy_to(device, array, dtype)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..layout.layout import Ints, Layout, grid_of, layout_of, ranges_of
+from ..layout.cuts import Cycle
+from ..layout.layout import Ints, Layout, cycles_of, grid_of, layout_of, spans_of
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Replicate, Shard, format_placements, on_axis
 from ..layout.values import Shape
@@ -64,7 +65,7 @@ def _selection(
     placements, mirrored = layout.placements, []
     shape: list[int] = []
     local: list[Any] = []
-    axes = iter(enumerate(zip(grid_of(layout), ranges_of(layout, rank), strict=True)))
+    axes = iter(enumerate(zip(grid_of(layout), spans_of(layout, rank), strict=True)))
     for entry in entries:
         if entry is None:
             shape.append(1)
@@ -84,7 +85,8 @@ def _selection(
         if _descends(entry):
             mirrored += dims
         shape.append(len(entry))
-        local.append(_local_slice(entry, held))
+        cycle = cycles_of(layout).get(axis)
+        local.append(_local_blocks(entry, held[0], cycle) if cycle else _local_slice(entry, held))
     mesh = layout.mesh
     if mirrored:  # the last rank along these dimensions now holds the first part
         mesh = ProcessMesh(np.flip(mesh.mesh, tuple(mirrored)), mesh.dim_names)
@@ -97,6 +99,15 @@ def _shards(layout: Layout, axis: int, taken: range) -> list[Shard]:
     shards: list[Any] = [layout.placements[dim] for dim in dims]
     if not dims or taken == range(layout.shape[axis]):
         return shards
+    if cycle := cycles_of(layout).get(axis):
+        is_run = taken == range(taken.start, taken.start + len(taken))
+        if not taken or (is_run and taken.start % cycle.period == 0):
+            return shards
+        raise ValueError(
+            f"a slice of axis {axis} of {format_placements(layout.placements)} has to start at a "
+            f"multiple of {cycle.period} and have step 1, but it is {_shown(taken)}; "
+            f"{_joining(layout, dims)}"
+        )
     sizes = np.diff(_count_below(taken, edges))
     sizes = sizes[sizes.any(axis=1)]  # of the sections that are hit
     lengths = tuple(sizes.sum(axis=1).tolist()) if len(sizes) > 1 else None
@@ -145,6 +156,12 @@ def _local_slice(taken: range, held: Sequence[slice]) -> slice:
     if _descends(taken):
         return slice(high, low - 1 if low else None, -step)
     return slice(low, high + 1, step)
+
+
+def _local_blocks(taken: range, held: slice, cycle: Cycle) -> slice:
+    """Find consecutive indices in a local axis that has the places ``held`` of a cycle."""
+    part, ends = cycle.part_at(held.start), (taken.start, taken.start + len(taken))
+    return slice(*(int(cycle.count_below(part, end)) for end in ends))
 
 
 def _count_below(taken: range, edges: Ints) -> Ints:

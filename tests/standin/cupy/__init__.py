@@ -248,6 +248,13 @@ def matmul(a, b, /):
     return _launch(lambda a, b: np.matmul(a, b, dtype="float32").astype(a.dtype), a, b)
 
 
+def _as_strided(x, shape=None, strides=None):
+    data = np.lib.stride_tricks.as_strided(x._data, shape, strides)
+    assert np.lib.array_utils.byte_bounds(data) == np.lib.array_utils.byte_bounds(x._data)
+    return x._view(data)
+
+
+lib = types.SimpleNamespace(stride_tricks=types.SimpleNamespace(as_strided=_as_strided))
 fft = types.SimpleNamespace(
     **{name: _on_device(getattr(np.fft, name)) for name in ("fftn", "ifftn", "rfftn", "irfftn")}
 )
