@@ -1,6 +1,7 @@
 """What a DistTensor does without communication, against NumPy on the whole array."""
 
 import copy
+import itertools
 import random
 
 import numpy as np
@@ -16,9 +17,9 @@ def value(x):
 
 
 def random_tensor(rng, whole, op=None):
-    return hs.shard_tensor(
-        whole, grid(), oracle.random_layout(rng, whole.shape, grid(), op).placements
-    )
+    layout = oracle.random_layout(rng, whole.shape, grid(), op)
+    layout = oracle.in_blocks(rng, layout) if rng.random() < 0.3 else layout
+    return hs.shard_tensor(whole, grid(), layout.placements)
 
 
 def terms(whole, op="sum"):
@@ -32,7 +33,7 @@ def random_key(rng, x):
     for axis, length in enumerate(x.shape):
         shards = [p for p in x.placements if isinstance(p, hs.Shard) and p.dim == axis]
         ends = [rng.choice([None, rng.randint(-length - 1, length + 1)]) for _ in "ab"]
-        if any(p.sections for p in shards):
+        if any(p.sections or p.block for p in shards):
             key.append(slice(None))
         elif shards or rng.random() < 0.6:
             key.append(slice(*ends, rng.choice([None, None, 2, 3, -1, -2])))
@@ -80,6 +81,41 @@ def test_slices_of_sections():
         check_tensor(x[:, part], whole[:, part])
     with pytest.raises(ValueError, match=r"within one section.*0:\d+:2; first call reshard"):
         x[:, ::2]
+
+
+@pytest.mark.parametrize(
+    "shard",
+    [hs.Shard(0, block=2), hs.Shard(0, unit=3), hs.Shard(0, sections=[6, 0, 2, 3], unit=2)],
+    ids=str,
+)
+def test_any_slice_of_blocks_units_and_sections_is_right_or_refused(shard):
+    whole = oracle.numbered((11,))
+    x, refused = hs.shard_tensor(whole, line(), [shard]), set()
+    for key in itertools.product([0, 1, 4, 6, 8], [None, 0, 5, 8], [1, 2, -1]):
+        try:
+            view = x[slice(*key)]
+        except ValueError as error:
+            assert "first call reshard(x, x.mesh, [Replicate()])" in str(error)
+            refused.add(key)
+        else:
+            check_tensor(view, whole[slice(*key)])
+    assert not refused if shard == hs.Shard(0, unit=3) else (0, 8, 1) not in refused
+
+
+@pytest.mark.parametrize("options", [{"block": 2}, {"unit": 4}], ids=str)
+def test_computing_on_blocks_and_units(options):
+    a, b = oracle.values((9, 13), "float64"), oracle.values((13, 9), "float64", 1)
+    placements = [hs.Shard(0, **options), hs.Shard(1, **options)]
+    x, y = hs.shard_tensor(a, grid(), placements), hs.shard_tensor(b, grid(), placements)
+    check_tensor(np.where(x > 0, x * a[0], b.T), np.where(a > 0, a * a[0], b.T))
+    check_tensor(x - x.max(axis=0), a - a.max(axis=0))
+    check_tensor(x.T.sum(axis=0), a.T.sum(axis=0))
+    check_tensor(hs.shard_op(lambda part: 2 * part, grid())(x), 2 * a)
+    check(value(x @ y), a @ b)
+    check(value(x @ x.T), a @ a.T)
+    if SIZE > 1:
+        with pytest.raises(ValueError, match="never communicates"):
+            x + hs.shard_tensor(a, grid(), [hs.Shard(0, block=1), hs.Shard(1, block=1)])
 
 
 @pytest.mark.parametrize(
