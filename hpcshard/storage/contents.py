@@ -116,8 +116,8 @@ class Contents:
 
     def info(self, entry: ArrayEntry) -> Info:
         """Describe an array to the user."""
-        attrs = dataset_attributes(entry) if self.format == "hpcshard" else entry.attrs or {}
-        return Info(entry.shape, entry.dtype, entry.layout, self.attrs | attrs)
+        own = dataset_attributes(entry) if self.format == "hpcshard" else {}
+        return Info(entry.shape, entry.dtype, entry.layout, self.attrs | (entry.attrs or {}) | own)
 
     def to_record(self) -> Record:
         """Write all of it as plain JSON values."""
