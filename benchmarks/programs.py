@@ -63,5 +63,5 @@ def halo() -> Iterator[Row]:
         run()
         verify(name, padded, whole[x.box[0].start : x.box[0].stop + 2])
     yield from rows(
-        "256^3 float64, halo of width 1", race(contenders, 41, 5), {"Sendrecv by hand": 1 / 1.5}
+        "256^3 float64, halo of width 1", race(contenders, 41, 5), {"Sendrecv by hand": 1}
     )

@@ -23,7 +23,7 @@ def _fft(shape: tuple[int, ...], dtype: str, rounds: int) -> Iterator[Row]:
 
     x = hs.random(shape, MESH, [hs.Shard(0)], seed=0, dtype="float64", device="cpu").astype(dtype)
     ours = hs.plan_fft(x.layout, dtype, norm="forward")  # as mpi4py-fft scales
-    theirs = PFFT(WORLD, shape, dtype=dtype, grid=(-1,), collapse=True)
+    theirs = PFFT(WORLD, shape, axes=((0,), (1, 2)), dtype=dtype, grid=(-1,))  # its fastest way
     y, back = ours.forward(x), x.copy()
     u, spectrum, u_back = (
         newDistArray(theirs, is_spectrum) for is_spectrum in (False, True, False)
@@ -39,7 +39,8 @@ def _fft(shape: tuple[int, ...], dtype: str, rounds: int) -> Iterator[Row]:
         "mpi4py-fft": lambda: theirs.backward(spectrum, u_back),
     }
     seconds = {"forward": race(forward, rounds), "backward": race(backward, rounds)}
-    for name, found, expected in (("fft", y, spectrum), ("inverse fft", back, u_back)):
+    as_theirs = hs.reshard(y, MESH, [hs.Shard(2)])
+    for name, found, expected in (("fft", as_theirs, spectrum), ("inverse fft", back, u_back)):
         verify(name, np.allclose(found.local, expected, rtol=0, atol=1e-12), np.array(True))
     for way, times in seconds.items():
         yield from rows(f"{shape[0]}^3 {dtype} FFT, {way}", times, {"mpi4py-fft": 1.3})

@@ -16,7 +16,8 @@ from ..execute.symbols import Symbol, new_symbol
 from ..layout.dtypes import NAMES, DType, as_bits
 from ..layout.layout import Layout, pending_op
 from ..layout.placements import format_placements, resolved
-from ..plan.halo import Sides, halo_route
+from ..plan.halo.axes import Sides
+from ..plan.halo.route import halo_route
 from ..plan.rounds.schedule import Leg
 from ..runtime.channel import channel_among
 from ..runtime.job import current_job

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..layout.dtypes import DType, accumulator
 from ..layout.values import Shape, as_int
-from ..plan.halo import BOUNDARIES, REPEATING, Side, Sides
+from ..plan.halo.axes import BOUNDARIES, REPEATING, Side, Sides
 
 _SIMPLE = frozenset([int, str, float, bool])
 

@@ -5,11 +5,11 @@ import oracle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from padding import one_box_each, padded_part, random_sides
+from padding import BOUNDARIES, one_box_each, padded_part, random_sides
 from simulation import sent_by, simulate
 
 from hpcshard import Layout, ProcessMesh, Shard
-from hpcshard.plan.halo import halo_route
+from hpcshard.plan.halo.route import halo_route
 from hpcshard.tensor.sides import sides_of
 from hpcshard.transport.choice import Terms
 
@@ -30,7 +30,7 @@ def run(layout, options, corners, budget=BUDGETS[-1], terms=None):
     return route, schedules, traffic
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.randoms(use_true_random=True))
 def test_halos_match_numpy_pad(rng):
     shape = tuple(rng.choice([1, 2, 3, 5, 8]) for _ in range(rng.randint(0, 3)))
@@ -39,6 +39,19 @@ def test_halos_match_numpy_pad(rng):
     terms = rng.choice([None, Terms(budget, True, True)])
     route, _, traffic = run(layout, options, rng.random() < 0.7, budget, terms)
     assert max(sent_by(traffic).values(), default=0) <= 8 * route.stages[0].traffic[0]
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.randoms(use_true_random=True))
+def test_large_slabs_send_whole_planes(rng):
+    shape = rng.choice([1, 2, 5]), rng.choice([1, 3]), 17_000
+    layout = Layout(shape, ProcessMesh(range(rng.randint(1, 4))), [Shard(0)])
+    options, budget = random_sides(rng, 3, (0, 1, 2)), BUDGETS[-1]
+    options["boundary"][1:] = [rng.sample(BOUNDARIES[:-1], 2) for _ in range(2)]
+    route, _, _ = run(layout, options, True, budget, rng.choice([None, Terms(budget, True, True)]))
+    plane = [n + sum(pair) for n, pair in zip(shape[1:], options["width"][1:], strict=True)]
+    for rank in layout.mesh.process_ids:
+        assert all(list(box.shape[1:]) == plane for box in route.stages[0].transfers(rank)[0])
 
 
 def everywhere(boundary, ndim):

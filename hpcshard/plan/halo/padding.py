@@ -1,0 +1,142 @@
+"""A rank's own share of a halo: its interior, and what lies beyond the array's ends."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...layout.dtypes import DType
+from ...layout.layout import Layout
+from ..steps import Copy, Fill, Region
+from ..tables import INPUT, OUTPUT
+from .axes import Axis, Run, combinations
+
+_MOST_BOXES_IN_A_STEP = 128
+_Steps = list[list[Copy | Fill]]
+
+
+class _Layers(NamedTuple):
+    """Layers along one axis of a padded array, and those that they repeat."""
+
+    target: slice
+    source: slice
+
+
+class _Margins:
+    """What a rank has to fill along one axis, after the exchange."""
+
+    def __init__(self, axis: Axis, own: slice) -> None:
+        lo, hi = own.start - axis.low.width, own.stop + axis.high.width
+        self.interior = slice(own.start - lo, own.stop - lo)
+        self.arrived = _span(axis.fetched, lo, hi)
+        self.repeated = _span(axis.fetched + axis.local, lo, hi)
+        """The layers that hold values of the array in the end."""
+        beyond = slice(0, self.repeated.start), slice(self.repeated.stop, hi - lo)
+        self.constants = [
+            (layers, side.fill)
+            for layers, side in zip(beyond, (axis.low, axis.high), strict=True)
+            if side.boundary == "constant" and layers.start < layers.stop
+        ]
+        self.copies = []
+        for run in axis.local:
+            start, count, source = map(int, run.within(lo, hi))
+            if count:
+                target = slice(start - lo, start - lo + count)
+                self.copies.append(_Layers(target, _walk(source - lo, count, run.step)))
+
+
+def _span(runs: Sequence[Run], lo: int, hi: int) -> slice:
+    start, stop = min(run.start for run in runs), max(run.stop for run in runs)
+    return slice(max(start, lo) - lo, min(stop, hi) - lo)
+
+
+def _walk(first: int, count: int, step: int) -> slice:
+    """Index so many layers. A single one is broadcast."""
+    if step == 0 or count == 1:
+        return slice(first, first + 1)
+    if step == 1:
+        return slice(first, first + count)
+    return slice(first, first - count if first >= count else None, -1)
+
+
+@dataclass(frozen=True)
+class Padding:
+    """A rank's local work: it fills what lies beyond the array's ends, as if axis by axis."""
+
+    layout: Layout
+    dtype: DType
+    axes: Sequence[Axis]
+    corners: bool
+
+    def all_axes(self, rank: int, on_gpu: bool) -> _Steps:
+        """Do everything, after the exchange."""
+        margins = self._margins(rank)
+        done = [m.arrived if self.corners else m.interior for m in margins]
+        repeats = self._repeat(margins, range(len(margins)), done, on_gpu)
+        return [self._interior_and_constants(margins), *repeats]
+
+    def within_planes(self, rank: int, on_gpu: bool) -> _Steps:
+        """Complete a slab's own planes, before they are exchanged."""
+        margins = self._margins(rank)
+        first, interior = self._interior_and_constants(margins), [m.interior for m in margins]
+        repeats = self._repeat(margins, range(1, len(margins)), interior, on_gpu)
+        if on_gpu and len(repeats) == 1:
+            return [[*first, *(_from_the_input(copy, interior) for copy in repeats[0])]]
+        return [first, *repeats]
+
+    def whole_planes(self, rank: int, on_gpu: bool) -> _Steps:
+        """Repeat a slab's planes beyond its walls, after the exchange."""
+        margins = self._margins(rank)
+        done = [margins[0].arrived, *[slice(None)] * len(margins[1:])]
+        return self._repeat(margins, [0], done, on_gpu)
+
+    def _margins(self, rank: int) -> list[_Margins]:
+        return list(map(_Margins, self.axes, self.layout.box(rank) or ()))
+
+    def _interior_and_constants(self, margins: Sequence[_Margins]) -> list[Copy | Fill]:
+        interior = [m.interior for m in margins]
+        boxes: list[Copy | Fill] = [Copy(Region(OUTPUT, (*interior, ...)), Region(INPUT, (...,)))]
+        for axis, own in enumerate(margins):
+            # A constant overwrites the corners of earlier axes, and later ones repeat it.
+            before = [slice(None)] * axis if self.corners else interior[:axis]
+            after = [m.repeated if self.corners else m.interior for m in margins[axis + 1 :]]
+            for layers, value in own.constants:
+                target = Region(OUTPUT, (*before, layers, *after))
+                boxes.append(Fill(target, np.frombuffer(value, self.dtype)[0], self.dtype))
+        return boxes
+
+    def _repeat(
+        self, margins: Sequence[_Margins], axes: Sequence[int], done: Sequence[slice], on_gpu: bool
+    ) -> _Steps:
+        """Fill the layers of some axes that repeat others. ``done`` tells where there are values.
+
+        A step of several axes fills their edges and corners as boxes of their own, straight from
+        the values that they repeat. That makes more boxes, but none has to wait for another.
+        """
+        axes, done = [axis for axis in axes if margins[axis].copies], list(done)
+        few_boxes = math.prod(1 + len(margins[k].copies) for k in axes) <= _MOST_BOXES_IN_A_STEP
+        in_one_step = not self.corners or (on_gpu and few_boxes)
+        steps: _Steps = []
+        for together in [axes] if in_one_step else [[axis] for axis in axes]:
+            choices = [[_Layers(layers, layers)] for layers in done]
+            for axis in together:
+                choices[axis] += margins[axis].copies
+                done[axis] = margins[axis].repeated
+            steps.append([_copy(box) for box in combinations(choices, self.corners)])
+        return steps
+
+
+def _copy(box: Sequence[_Layers]) -> Copy:
+    targets, sources = zip(*box, strict=True)
+    return Copy(Region(OUTPUT, targets), Region(OUTPUT, sources))
+
+
+def _from_the_input(copy: Any, interior: Sequence[slice]) -> Copy:
+    """Take a copy's values from where the interior itself comes from, so as not to wait for it."""
+    index = []
+    for layers, own in zip(copy.source.index, interior, strict=True):
+        found = range(own.stop)[layers]
+        index.append(_walk(found.start - own.start, len(found), found.step))
+    return Copy(copy.target, Region(INPUT, tuple(index)))

@@ -1,0 +1,79 @@
+"""The route of a halo exchange.
+
+A rank obtains what others hold straight from their inputs, so that a small halo can travel with the
+check, and then fills the rest from what it has. Large slabs are padded first instead: their halos
+are then whole planes, which need no packing.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...layout.dtypes import DType
+from ...layout.layout import Layout, grid_of
+from ...layout.placements import Replicate
+from ..moves import Move
+from ..steps import Route
+from ..tables import INPUT, OUTPUT, Table, table_of
+from .axes import MOST_REGIONS, Axis, Side, Sides, combinations
+from .padding import Padding
+
+_LARGE_PLANE = 128 << 10  # bytes
+
+
+def halo_route(layout: Layout, dtype: DType, sides: Sides, corners: bool) -> Route:
+    """Plan the filling of padded local arrays."""
+    axes = [Axis(edges[0], *pair) for (_, edges), pair in zip(grid_of(layout), sides, strict=True)]
+    fetched = [len(axis.wanted(axis.edges[:1], axis.edges[1:2])) for axis in axes]
+    regions = (math.prod if corners else sum)(fetched) + sum(len(axis.local) for axis in axes)
+    if regions > MOST_REGIONS:
+        raise ValueError(
+            f"a halo has at most {MOST_REGIONS} regions, but around shape {layout.shape} a width "
+            f"of {[(low.width, high.width) for low, high in sides]} has more"
+        )
+    # Each replica of the array has messages of its own.
+    replicated = [dim for dim, p in enumerate(layout.placements) if p == Replicate()]
+    shards, padding = table_of(layout, INPUT, replicated), Padding(layout, dtype, axes, corners)
+    plane = [axis.low.width + axis.length + axis.high.width for axis in axes[1:]]
+    is_large = math.prod(plane) * dtype.itemsize > _LARGE_PLANE
+    if not (is_large and corners and all(map(_is_filled_locally, axes[1:]))):
+        return Route([_exchange(shards, dtype, axes, corners)], finish=padding.all_axes)
+
+    hi, shift = shards.hi.copy(), shards.shift.copy()
+    hi[:, 1:], shift[:, 0] = plane, shift[:, 0] + axes[0].low.width
+    slabs = replace(shards, array=OUTPUT, hi=hi, shift=shift)
+    whole = [Axis(np.array([0, length]), Side(0, "none"), Side(0, "none")) for length in plane]
+    move = _exchange(slabs, dtype, [axes[0], *whole], corners)
+    return Route([move], begin=padding.within_planes, finish=padding.whole_planes)
+
+
+def _is_filled_locally(axis: Axis) -> bool:
+    has_gap = any(side.width and side.boundary == "none" for side in (axis.low, axis.high))
+    return not (axis.is_split or has_gap)
+
+
+@dataclass(frozen=True)
+class _Exchange(Move):
+    """A move whose bound on what a rank sends does not grow with the number of ranks."""
+
+    most_sent: int = 0
+
+    @functools.cached_property
+    def traffic(self) -> tuple[int, int]:
+        return self.most_sent, self.wanted.heaviest
+
+
+def _exchange(shards: Table, dtype: DType, axes: Sequence[Axis], corners: bool) -> Move:
+    ranges = [axis.wanted(shards.lo[:, k], shards.hi[:, k]) for k, axis in enumerate(axes)]
+    boxes = combinations(ranges, corners)
+    ends = np.array(boxes, np.int64).reshape(len(boxes), len(axes), 3, len(shards))
+    lo, hi, shift = ends.transpose(2, 0, 3, 1).reshape(3, len(boxes) * len(shards), len(axes))
+    wanted = shards.take(np.tile(np.arange(len(shards)), len(boxes)), lo=lo, hi=hi, shift=shift)
+    largest = [int(np.diff(axis.edges).max()) for axis in axes]
+    given = [n + axis.most_given() for n, axis in zip(largest, axes, strict=True)]
+    most_sent = math.prod(given) - math.prod(largest)
+    halos = replace(wanted, array=OUTPUT).filled()
+    return _Exchange(shards.filled(), halos, dtype, copies=None, most_sent=most_sent)
