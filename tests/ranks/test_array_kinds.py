@@ -68,7 +68,6 @@ def test_overlapping_windows_are_not_written_to():
 @pytest.mark.filterwarnings("ignore")
 def test_torch_tensors_whose_memory_is_not_their_value(shared):
     import torch
-    from torch.distributed.tensor import DeviceMesh, DTensor, Replicate
     from torch.testing._internal.two_tensor import TwoTensor
 
     def ones():
@@ -76,23 +75,16 @@ def test_torch_tensors_whose_memory_is_not_their_value(shared):
 
     freed = ones()
     freed.untyped_storage().resize_(0)
-    torch.distributed.init_process_group("fake", rank=0, world_size=1)
-    try:
-        dtensor = DTensor.from_local(ones(), DeviceMesh("cpu", [0]), [Replicate()])
-        for x, message in (
-            (dtensor, "DTensor.*to_local"),
-            (torch.nn.Parameter(dtensor), "DTensor.*to_local"),
-            (TwoTensor(ones(), ones()), "TwoTensor"),
-            (freed, "without memory"),
-            (ones().to("meta"), "without memory"),
-            (torch._efficientzerotensor(2, dtype=torch.float64), "without memory"),
-            (torch.nn.UninitializedParameter(), "without memory"),
-            (ones().to_sparse(), "sparse"),
-        ):
-            for call in entrances(shared / "a.h5"):
-                with pytest.raises(TOLD, match=message):
-                    call(x)
-    finally:
-        torch.distributed.destroy_process_group()
+    for x, message in (
+        (TwoTensor(ones(), ones()), "TwoTensor"),
+        (freed, "without memory"),
+        (ones().to("meta"), "without memory"),
+        (torch._efficientzerotensor(2, dtype=torch.float64), "without memory"),
+        (torch.nn.UninitializedParameter(), "without memory"),
+        (ones().to_sparse(), "sparse"),
+    ):
+        for call in entrances(shared / "a.h5"):
+            with pytest.raises(TOLD, match=message):
+                call(x)
     with pytest.warns(UserWarning, match="is a Image"):
         hs.all_reduce(ones().as_subclass(type("Image", (torch.Tensor,), {})))

@@ -96,7 +96,7 @@ class Match:
             problem += (
                 f"; {hollow[0]!r} is an empty dict, and load_into adds no keys. Create its items "
                 "first (an optimizer does so in its first step), or get them from "
-                f"hpcshard.load(path, keys=[{hollow[0]!r}])"
+                f"hpcshard.load(path, keys=[{hollow[0]!r}]), for torch with like='torch'"
             )
         elif len(unclaimed) == len(leaves):
             problem = f"nothing is loaded: {problem}; use the file's keys, or hpcshard.load"

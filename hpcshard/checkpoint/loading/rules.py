@@ -140,11 +140,23 @@ class Placer:
             elif rule is not None or saved is None:
                 layout = layout_of(shape, mesh, [] if rule is None else rule)
             else:
-                mesh = _slice_for(saved, mesh)
+                mesh = self._slice_for(saved, mesh) if pytorch.is_device_mesh(mesh) else mesh
                 layout = self._carry(entry, saved, as_mesh(mesh), selection)
                 if pytorch.is_device_mesh(mesh) and all(map(_is_plain, layout.placements)):
                     layout = cut_by_torch(layout)
         return Place(layout, mesh if pytorch.is_device_mesh(mesh) else None)
+
+    def _slice_for(self, saved: Layout, device_mesh: Any) -> Any:
+        """Put what was saved from slices of a DeviceMesh on such slices again."""
+        names, dims = set(saved.mesh.dim_names), as_mesh(device_mesh).dim_names
+        lacking = (set(dims) if COPIES in names else self._saved_names) - names
+        kept = tuple(name for name in dims if name not in lacking)
+        return device_mesh[kept] if 0 < len(kept) < len(dims) else device_mesh
+
+    @functools.cached_property
+    def _saved_names(self) -> set[str]:
+        layouts = {entry.layout for entry in self._contents.arrays}
+        return {name for layout in layouts if layout for name in layout.mesh.dim_names}
 
     def _carry(
         self, entry: ArrayEntry, saved: Layout, mesh: ProcessMesh, selection: Selection
@@ -236,21 +248,11 @@ def _is_plain(placement: Placement) -> bool:
     return placement == Shard(placement.dim, sizes=placement.sizes, order=placement.order)
 
 
-def _slice_for(saved: Layout, mesh: Any) -> Any:
-    """Put what was saved from slices of a DeviceMesh on such slices again."""
-    first, *names = saved.mesh.dim_names
-    if first == COPIES and pytorch.is_device_mesh(mesh):
-        dims = as_mesh(mesh).dim_names
-        if set(names) < set(dims):
-            return mesh[tuple(name for name in dims if name in names)]
-    return mesh
-
-
 def _are_alike(one: ProcessMesh, other: ProcessMesh) -> bool:
-    """Tell whether two meshes are one, or one is made of the other's slices."""
-    if one == other or COPIES not in (*one.dim_names, *other.dim_names):
-        return one == other
-    return sorted(one.process_ids) == sorted(other.process_ids)
+    """Tell whether two meshes are the same, or one has the other's ranks in slices of it."""
+    names, others = ({*mesh.dim_names} - {COPIES} for mesh in (one, other))
+    is_sliced = names < others or others < names or COPIES in (*one.dim_names, *other.dim_names)
+    return one == other or (is_sliced and sorted(one.process_ids) == sorted(other.process_ids))
 
 
 def _hint(pattern: str, entries: Sequence[Entry], skipped: Sequence[str]) -> str:
