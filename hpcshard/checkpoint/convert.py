@@ -1,7 +1,6 @@
 """Rewriting a file: a load and a save, stretch by stretch. Layouts are only recorded."""
 
 import operator
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,11 +21,13 @@ from ..storage.contents import (
     ValueEntry,
     array_entry,
 )
-from ..storage.extras import Extras
 from ..storage.files import as_path
-from ..storage.formats import sink_for
+from ..storage.formats import EXPORTS, export_suffix
+from ..storage.hdf5.native import NativeSink
 from ..storage.names import paths_of
-from .loading.load import Loading
+from ..storage.sink import Sink
+from .exporting.carrying import carried, extras_in
+from .loading.loading import Loading
 from .loading.rules import Placer, replanned
 from .ranks import FileRanks
 from .state import value_entry, value_of
@@ -40,30 +41,42 @@ def convert_file(
     source: Any, target: Any, mesh: ProcessMesh | None, rules: Mapping[str, Placements]
 ) -> tuple[int, int]:
     """Write ``source`` as ``target``, with all ranks; return the number of arrays and of bytes."""
-    if os.fspath(target).lower().endswith((".npy", ".npz", ".json", ".nc")):
-        raise ValueError(f"convert writes HDF5 or safetensors, which {target!r} does not suggest")
+    path = as_path(target)
+    kind = _sink_for(path)
     with Loading("convert", None) as loading:
         loading.open(source, "direct")
-        old, path = loading.contents, as_path(target)
+        old = loading.contents
         new: Contents = loading.agreed(
-            lambda: _converted(loading, path, mesh, rules),
+            lambda: _converted(loading, kind, mesh, rules),
             lambda: {"target": path, "mesh": str(mesh), "placements": str(rules)},
         )
-        if skipped := old.skipped + new.skipped:
+        extras, lost = extras_in(loading.ranks, loading.reader)
+        extras = carried(extras, old, new, kind)
+        if skipped := old.skipped + lost + new.skipped:
             warnings.warn(f"left out {', '.join(skipped)}", stacklevel=2)
         new.skipped = []
         ranks = FileRanks(loading.group.channel, "write", path)
-        write_file(
-            ranks, sink_for(path)(path, new, Extras()), _portions(loading, new), WriteOptions()
-        )
+        write_file(ranks, kind(path, new, extras), _portions(loading, new), WriteOptions())
     return len(new.arrays), sum(entry.nbytes for entry in new.arrays)
 
 
-def _converted(loading: Loading, target: str, mesh: ProcessMesh | None, rules: Any) -> Contents:
+def _sink_for(path: str) -> type[Sink]:
+    """Choose as `export` does, but an HDF5 file is a checkpoint."""
+    suffix = export_suffix(path)
+    if not suffix and path.lower().endswith((".npz", ".json")):
+        raise ValueError(
+            f"convert writes checkpoints, .nc, .npy and safetensors, but {path!r} suggests none"
+        )
+    return NativeSink if suffix in ("", ".h5", ".hdf5") else EXPORTS[suffix]
+
+
+def _converted(
+    loading: Loading, sink: type[Sink], mesh: ProcessMesh | None, rules: Any
+) -> Contents:
     """Make the new table of contents."""
     loading.choose(None)
     old, place = loading.contents, Placer(loading.contents, loading.group.mesh, mesh, rules)
-    new, arrays_only = Contents("hpcshard", attrs=old.attrs), sink_for(target).arrays_only
+    new, arrays_only = Contents("hpcshard", attrs=old.attrs), sink.arrays_only
     per_rank = [entry.keys for entry in old.entries if entry.kind == "per_rank"]
     for entry, path in zip(old.entries, paths_of([e.keys for e in old.entries]), strict=True):
         if arrays_only and any(entry.keys[: len(keys)] == keys for keys in per_rank):
@@ -72,15 +85,15 @@ def _converted(loading: Loading, target: str, mesh: ProcessMesh | None, rules: A
         elif arrays_only and (isinstance(entry, ValueEntry) or entry.kind in STRINGS):
             new.skipped.append(f"{path!r} ({entry.kind})")
         elif isinstance(entry, ArrayEntry):
-            keys, _, kind, shape, dtype, _, layout, attrs = entry
-            if kind == "tensor" and (mesh or rules):
+            shape, layout = entry.shape, entry.layout
+            if entry.kind == "tensor" and (mesh or rules):
                 layout = place(entry, everything(shape))
             if layout and pending_op(layout):
                 text = format_placements(layout.placements)
                 raise ValueError(f"a file holds values, so it cannot record {text}")
-            new.entries.append(array_entry(keys, path, kind, shape, dtype, layout))
-            if attrs:
-                new.skipped.append(f"the attributes {list(attrs)} of {path!r}")
+            new.entries.append(
+                array_entry(entry.keys, path, entry.kind, shape, entry.dtype, layout)
+            )
         else:
             if isinstance(entry, ValueEntry) and entry.kind == "plan":
                 entry = value_entry(entry.keys, replanned(value_of(entry), place.mesh))

@@ -15,6 +15,7 @@ from ..device.arrays import as_data, on_host, snapshot
 from ..device.seam import Array
 from ..execute.operation import Ranks, agreed, together
 from ..execute.tracing import as_one_call
+from ..layout import pytorch
 from ..layout.layout import Layout, pending_op
 from ..layout.placements import resolved
 from ..plan.steps import slices
@@ -34,6 +35,7 @@ from .background import (
     finish_background_work,
     saves_under_way,
 )
+from .copies import joined
 from .merging import Merger
 from .opening import open_save
 from .ranks import FileRanks
@@ -84,10 +86,14 @@ def submit_order(
     return Task()
 
 
-def _taken(state: Any, group: Group, *, copy: bool) -> tuple[list[Entry], dict[Keys, Array]]:
-    """Check this rank's state and note what it holds now."""
-    entries, arrays = [], {}
+def _taken(
+    state: Any, group: Group, *, copy: bool
+) -> tuple[list[Entry], dict[Keys, Array], set[Keys]]:
+    """Check this rank's state and note what it holds now, and which of that are DTensors."""
+    entries, arrays, dtensors = [], {}, set()
     for keys, item in walk(state, group.position, group.size):
+        if pytorch.is_dtensor(item):
+            dtensors.add(keys)
         try:
             item = adopted(item)
             if not isinstance(item, DistTensor) or item.local is not None:
@@ -100,7 +106,7 @@ def _taken(state: Any, group: Group, *, copy: bool) -> tuple[list[Entry], dict[K
     if copy:
         copies = snapshot([(arrays[e.keys], e.dtype) for e in entries if isinstance(e, ArrayEntry)])
         arrays = dict(zip(arrays, copies, strict=True))
-    return entries, arrays
+    return entries, arrays, dtensors
 
 
 def _described(keys: Keys, item: Any) -> tuple[Entry, Array | None]:
@@ -120,6 +126,7 @@ def _write(
     order: Order,
     mine: list[Entry],
     arrays: dict[Keys, Array],
+    dtensors: set[Keys],
     channel: Channel,
     writing: threading.Event,
 ) -> None:
@@ -127,9 +134,13 @@ def _write(
     facts = {"path": order.path, **order.facts}
     agreed(name, Ranks(channel, always_checked=True), lambda: (None, facts))
     ranks, merger = FileRanks(channel, name, order.path), Merger()
+    mine = joined(ranks, mine, dtensors, lambda entry: _hash(arrays[entry.keys], entry))
     with ranks.attempt():
         for entry in mine:
-            merger.add(entry, digest=_hash(entry, arrays))
+            if isinstance(entry, ArrayEntry) and entry.layout is None:
+                merger.add(entry, digest=_hash(arrays[entry.keys], entry))
+            else:
+                merger.add(entry)
     items, contents, parts = merger.merge(ranks), Contents("hpcshard"), []
     for (keys, item), path in zip(items.items(), paths_of(list(items)), strict=True):
         if isinstance(item, Part):
@@ -159,12 +170,10 @@ def _refuse(name: str, error: Exception, channel: Channel, writing: threading.Ev
     Ranks(channel, always_checked=True).refuse(name, error)
 
 
-def _hash(entry: Entry, arrays: dict[Keys, Array]) -> str:
-    """Hash a plain array's values, whatever its strides, byte order and device."""
-    if not isinstance(entry, ArrayEntry) or entry.layout is not None:
-        return ""
+def _hash(array: Array, entry: ArrayEntry) -> str:
+    """Hash this rank's values of an entry, whatever their strides, byte order and device."""
     state = xxhash.xxh3_128()
-    for at, shape in blocks_of(entry.shape, entry.block):
-        part = on_host(arrays[entry.keys][slices(at, shape)], entry.dtype)
+    for at, shape in blocks_of(array.shape, entry.block):
+        part = on_host(array[slices(at, shape)], entry.dtype)
         state.update(np.ascontiguousarray(part, entry.dtype).view(np.uint8).data)
     return state.hexdigest()

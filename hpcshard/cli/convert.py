@@ -1,4 +1,4 @@
-"""``convert``: any file that `load` reads, as a checkpoint or as safetensors."""
+"""``convert``: any file that `load` reads, as a checkpoint or in a format of `export`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ from .output import counted, say, say_json
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
     parser.add_argument("source", metavar="IN")
-    parser.add_argument("target", metavar="OUT", help="safetensors if the name ends so, else HDF5")
+    parser.add_argument(
+        "target",
+        metavar="OUT",
+        help="a checkpoint, unless it ends in .nc, .npy, .safetensors or .safetensors.index.json",
+    )
     parser.add_argument("--mesh", help="to record, as dp=2,mp=-1; it may be larger than this job")
     parser.add_argument(
         "--place",

@@ -15,9 +15,12 @@ import hpcshard as hs
 
 from ..device.arrays import on_host
 from ..device.selection import can_tell_awareness
+from ..plan.description import format_bytes
 from ..runtime.job import Job, current_job
 from ..runtime.process import environment
 from ..runtime.process.library import library_name
+from ..storage.disk import lustre
+from ..storage.files import as_path
 from ..storage.hdf5.foreign import has_parallel_hdf5, hdf5_version
 from .output import counted, say, say_json
 
@@ -33,23 +36,24 @@ class Finding(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
     parser.add_argument(
-        "--directory", default=".", metavar="DIR", help="where to try a write; default: here"
+        "--directory", default=".", metavar="DIR", help="where the files will go; default: here"
     )
 
 
 def doctor(args: argparse.Namespace) -> int:
-    """Check MPI, the launcher, GPUs and HDF5; in a job, try an exchange and a write."""
+    """Check MPI, the launcher, GPUs, HDF5 and the disk; in a job, try an exchange and a write."""
     findings = {"MPI": _guarded(_mpi, "")}
     if (job := Job.current) is not None:
         findings |= {"launcher": _launcher(), "GPU": _gpu(), "CUDA-aware MPI": _awareness()}
         findings["HDF5"] = _guarded(_hdf5, "reinstall h5py against the MPI that mpi4py uses")
+        remedy = "pass a --directory that all nodes share and may write to"
+        findings["file system"] = _guarded(lambda: _file_system(args.directory), remedy)
         if environment.launcher() or job.size > 1:
             findings["exchange"] = _guarded(
                 _exchange, "try HPCSHARD_CUDA_AWARE=0 or HPCSHARD_DEVICE=cpu"
             )
             if job.devices.any_gpu:
                 findings["CUDA IPC"] = _guarded(_ipc, "try HPCSHARD_SHARED_MEMORY=0")
-            remedy = "pass a --directory that all nodes share and may write to"
             findings["write"] = _guarded(lambda: _write(args.directory), remedy)
     if job is None or job.rank == 0:
         if args.json:
@@ -126,6 +130,30 @@ def _hdf5() -> Finding:
         "only driver='mpio' needs more: build h5py with HDF5_MPI=ON, as 'make parallel-h5py' does"
     )
     return Finding("note", f"{text}, not parallel", remedy)
+
+
+def _file_system(directory: str) -> Finding:
+    folder = os.path.abspath(as_path(directory))
+    free = format_bytes(shutil.disk_usage(folder).free)
+    text = f"{lustre.file_system(folder) or 'of unknown type'} at {folder}, {free} free"
+    return Finding("ok", f"{text}; {striping_in_words(lustre.default_striping(folder))}")
+
+
+def striping_in_words(striping: lustre.Striping | None) -> str:
+    """Say how a directory's new files are striped, and what a save makes of that."""
+    if striping is None:
+        return "no Lustre striping"
+    if not striping.is_plain:
+        return "a progressive or other special layout, which saves keep"
+    count = {0: "the default number of", lustre.ALL_TARGETS: "all"}.get(striping.targets)
+    text = f"{count} targets" if count else counted(striping.targets, "target")
+    size = format_bytes(striping.size) if striping.size else "the default size"
+    text = f"stripes of {size} on {text}"
+    if striping.pool:
+        text += f" of the pool {os.fsdecode(striping.pool)!r}"
+    if not striping.is_single:
+        return f"{text}, which saves keep"
+    return f"{text}; a large save takes a target for each {format_bytes(lustre.BYTES_PER_TARGET)}"
 
 
 def _numbered() -> tuple[hs.ProcessMesh, hs.DistTensor]:

@@ -9,6 +9,7 @@ from .blocks import Location
 from .contents import Contents
 from .extras import Extras
 from .files import CheckpointError, check_regular, reason
+from .folders import file_in
 from .hdf5.foreign import Datasets, Hdf5Reader
 from .hdf5.gzip_sink import GzipSink
 from .hdf5.native import NativeReader, NativeSink
@@ -64,7 +65,7 @@ def exporting_sink(path: str, contents: Contents, extras: Extras) -> Sink:
 def open_reader(path: str, *, thorough: bool = False) -> Reader:
     """Open a file and scan it. Any fault is a CheckpointError with only the reason."""
     try:
-        check_regular(path)
+        check_regular(path := file_in(path))
         with contextlib.ExitStack() as on_failure:
             file = on_failure.enter_context(open(path, "rb"))
             reader = on_failure.enter_context(READERS[_recognise(file, path)](path))

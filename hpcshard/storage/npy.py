@@ -53,7 +53,7 @@ class NpyReader(Reader):
 class NpySink(Sink):
     """Writes a .npy file, in C order."""
 
-    format, widens = ".npy", EXTENDED
+    widens = EXTENDED
 
     def __init__(self, path: str, contents: Contents, extras: Extras) -> None:
         super().__init__(path, contents, extras)
@@ -64,7 +64,7 @@ class NpySink(Sink):
                 "write a file for each, or end the name in .nc or .safetensors"
             )
 
-    def _lay_out(self) -> tuple[int, Pieces, list[int]]:
+    def _lay_out(self, alignment: int) -> tuple[int, Pieces, list[int]]:
         entry, header = self.stored(self.contents.arrays[0]), io.BytesIO()
         fields = {"descr": raw_dtype(entry.dtype).str, "fortran_order": False, "shape": entry.shape}
         np.lib.format.write_array_header_1_0(header, fields)

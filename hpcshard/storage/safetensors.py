@@ -11,7 +11,7 @@ from ..layout.values import as_shape
 from .blocks import Location
 from .contents import STRINGS, ArrayEntry, ContainerEntry, Contents, Entry, array_entry
 from .disk.draft import Pieces
-from .extras import Extras
+from .extras import Attribute, Extras
 from .files import CheckpointError, reason
 from .names import plain, shown
 from .reader import Reader
@@ -107,7 +107,6 @@ class IndexReader(SafetensorsReader):
 class SafetensorsSink(Sink):
     """Writes one file."""
 
-    format = "safetensors"
     takes: ClassVar[tuple[str, ...]] = ("attrs",)
 
     def __init__(self, path: str, contents: Contents, extras: Extras) -> None:
@@ -135,7 +134,11 @@ class SafetensorsSink(Sink):
                 )
             names.add(name)
 
-    def _lay_out(self) -> tuple[int, Pieces, list[int]]:
+    @staticmethod
+    def holds(entry: Entry, name: str, attribute: Attribute) -> bool:
+        return not entry.keys
+
+    def _lay_out(self, alignment: int) -> tuple[int, Pieces, list[int]]:
         return self._lay_out_file(self.contents.arrays)
 
     def _lay_out_file(self, arrays: list[ArrayEntry]) -> tuple[int, Pieces, list[int]]:

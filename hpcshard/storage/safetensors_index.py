@@ -13,6 +13,7 @@ import secrets
 from .blocks import Block, Bytes, Location
 from .contents import ArrayEntry, Contents
 from .disk.draft import Draft, quietly, sync_folder
+from .disk.lustre import default_striping
 from .extras import Extras
 from .safetensors import SafetensorsSink, dotted_name
 
@@ -25,7 +26,7 @@ _NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
 class IndexSink(SafetensorsSink):
     """Writes the files. A link among them is replaced, as its target may be in a cache."""
 
-    format, takes = "a safetensors index", ("attrs", "max_file_bytes")
+    takes = ("attrs", "max_file_bytes")
 
     def __init__(self, path: str, contents: Contents, extras: Extras) -> None:
         super().__init__(path, contents, extras)
@@ -34,19 +35,20 @@ class IndexSink(SafetensorsSink):
 
     def create(self) -> str:
         self._draft = self._index(self._names())
-        self._drafts, places = [], []
+        self._drafts, places, striping = [], [], default_striping(self._folder)
         for name, arrays in zip(self._names(), self._parts, strict=True):
             size, pieces, offsets = self._lay_out_file(arrays)
             draft = self.enter_context(Draft(os.path.join(self._folder, name), self.path))
-            draft.create()
+            draft.create(striping, size)
             draft.reserve(size)
             draft.write(pieces)
             self._drafts.append(draft)
             places.append((draft.path, offsets))
-        return json.dumps(places)
+        return json.dumps([places, bool(striping)])
 
     def open(self, created: str) -> None:
-        for arrays, (temporary, offsets) in zip(self._parts, json.loads(created), strict=True):
+        places, self._on_lustre = json.loads(created)
+        for arrays, (temporary, offsets) in zip(self._parts, places, strict=True):
             for entry, offset in zip(arrays, offsets, strict=True):
                 self.locations[entry.path] = Location(offset, file=temporary)
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from ..layout.dtypes import FLOAT32, DType
 from .blocks import Block, Bytes, Location
-from .contents import ArrayEntry, Contents
-from .disk.block_file import BlockFile
+from .contents import ArrayEntry, Contents, Entry
+from .disk.block_file import PAGE, BlockFile, StripedFile
 from .disk.draft import Draft, Pieces, quietly
-from .extras import Extras
+from .disk.lustre import STRIPE, default_striping
+from .extras import Attribute, Extras
 
 Blocks = list[tuple[ArrayEntry, Block, Bytes]]
 
@@ -26,8 +27,6 @@ class Sink(contextlib.ExitStack):
     first then calls `seal`, which gets what all have noted of their blocks, and `commit`.
     """
 
-    format: ClassVar[str]
-    """Its name in messages."""
     takes: ClassVar[tuple[str, ...]] = ()
     """The fields of `Extras` that it uses."""
     arrays_only = True
@@ -40,19 +39,25 @@ class Sink(contextlib.ExitStack):
         self.locations: dict[str, Location] = {}
         self._file: BlockFile | None = None
 
+    @staticmethod
+    def holds(entry: Entry, name: str, attribute: Attribute) -> bool:
+        """Tell whether the format has room for one of an item's attributes."""
+        return False
+
     def create(self) -> str:
         """Make the file under a temporary name, which closing removes. Return what `open` needs."""
-        size, pieces, offsets = self._lay_out()
-        # A rename would replace a link, not its target.
-        self._draft = self.enter_context(Draft(os.path.realpath(self.path)))
-        self._draft.create()
+        target = os.path.realpath(self.path)  # a rename would replace a link, not its target
+        striping = default_striping(os.path.dirname(target))
+        size, pieces, offsets = self._lay_out(STRIPE if striping else PAGE)
+        self._draft = self.enter_context(Draft(target))
+        self._draft.create(striping, sum(entry.nbytes for entry in self.contents.arrays))
         self._draft.reserve(size)
         self._draft.write(pieces)
-        return json.dumps([self._draft.path, offsets])
+        return json.dumps([self._draft.path, offsets, bool(striping)])
 
     def open(self, created: str) -> None:
         """Open the file that some process has created."""
-        temporary, offsets = json.loads(created)
+        temporary, offsets, self._on_lustre = json.loads(created)
         for entry, offset in zip(self.contents.arrays, offsets, strict=True):
             self.locations[entry.path] = Location(offset)
         self._open_file(temporary)
@@ -87,7 +92,8 @@ class Sink(contextlib.ExitStack):
         self._draft.commit()
 
     def _open_file(self, temporary: str) -> None:
-        self.temporary, self._file = temporary, BlockFile(temporary)
+        self.temporary = temporary
+        self._file = StripedFile(temporary) if self._on_lustre else BlockFile(temporary)
         self.callback(quietly, self._file.close)
 
     def _close_file(self) -> None:
@@ -96,8 +102,11 @@ class Sink(contextlib.ExitStack):
             self._file.close()
 
     @abc.abstractmethod
-    def _lay_out(self) -> tuple[int, Pieces, Sequence[int | None]]:
-        """Return the file's size, the metadata that are known by now, and each array's offset."""
+    def _lay_out(self, alignment: int) -> tuple[int, Pieces, Sequence[int | None]]:
+        """Return the file's size, the metadata that are known by now, and each array's offset.
+
+        Large arrays are best begun at multiples of ``alignment``.
+        """
 
 
 class CompressingSink(Sink):

@@ -10,17 +10,21 @@ import re
 import secrets
 import time
 
+from .disk.lustre import Striping, create_striped
+
 TEMPORARY = ".tmp"
 
 _ABANDONED_AFTER = 24 * 3600  # seconds without a write, where the file system has no locks
 
 
-def create_temporary(target: str) -> tuple[str, int]:
+def create_temporary(target: str, striping: Striping | None) -> tuple[str, int]:
     """Make and lock a new hidden file beside ``target``. Return its path and its descriptor."""
     folder, prefix = os.path.dirname(target), _prefix(target)
     while True:
         path = os.path.join(folder, f"{prefix}{secrets.token_hex(6)}{TEMPORARY}")
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        if striping:
+            create_striped(path, striping)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | (0 if striping else os.O_EXCL), 0o666)
         with contextlib.suppress(OSError):  # the file system may have no locks
             # A shared one, as HDF5's readers take: the file is still locked when it gets its name.
             fcntl.flock(descriptor, fcntl.LOCK_SH)

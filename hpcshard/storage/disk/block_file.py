@@ -12,8 +12,11 @@ import errno
 import mmap
 import os
 
+import numpy as np
+
 from ..blocks import Bytes
 from ..files import open_shared, write_all
+from .lustre import STRIPE
 
 PAGE = mmap.PAGESIZE
 LARGE = 1 << 20
@@ -71,3 +74,33 @@ class BlockFile(contextlib.ExitStack):
     def _write_ends(self) -> None:
         while self._ends:
             write_all(self._cached, *self._ends.pop())
+
+
+class StripedFile(BlockFile):
+    """A file on Lustre. Adjacent blocks are joined and cut anew, so that writes fill stripes."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._begun, self._begun_at = bytearray(), 0
+
+    def write(self, data: Bytes, offset: int) -> None:
+        if offset != self._begun_at + len(self._begun):
+            self._write_begun()
+        while len(data):
+            piece = data[: STRIPE - offset % STRIPE]
+            if len(piece) == STRIPE:
+                super().write(piece, offset)
+            else:
+                self._begun_at = offset - len(self._begun)
+                self._begun += piece.data
+            data, offset = data[len(piece) :], offset + len(piece)
+            if not offset % STRIPE:
+                self._write_begun()
+
+    def sync(self) -> None:
+        self._write_begun()
+        super().sync()
+
+    def _write_begun(self) -> None:
+        begun, self._begun = self._begun, bytearray()
+        super().write(np.frombuffer(begun, np.uint8), self._begun_at)

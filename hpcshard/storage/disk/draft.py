@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from ..files import CheckpointError, check_regular, write_all
 from ..temporary import create_temporary, discard_temporary, remove_leftovers
+from .lustre import Striping
 
 Pieces = list[tuple[int, bytes]]
 """Metadata, and where they go."""
@@ -25,8 +26,8 @@ class Draft(contextlib.ExitStack):
         super().__init__()
         self.target, self._head = target, head or target
 
-    def create(self) -> None:
-        """Make the file, empty."""
+    def create(self, striping: Striping | None = None, nbytes: int = 0) -> None:
+        """Make the file, empty. On Lustre, with the default ``striping``, suit it to ``nbytes``."""
         folder, mode = os.path.dirname(self.target), None
         with contextlib.suppress(FileNotFoundError):
             mode = check_regular(self.target)
@@ -34,7 +35,9 @@ class Draft(contextlib.ExitStack):
             raise CheckpointError(f"the directory {folder!r} does not exist")
         if self._head == self.target:
             remove_leftovers(self.target)  # first, as their room may be needed
-        self.path, self._descriptor = create_temporary(self._head)
+        self.path, self._descriptor = create_temporary(
+            self._head, striping and striping.widened(nbytes)
+        )
         self.callback(discard_temporary, self.path, self._descriptor, os.getpid())
         if mode is not None:  # as private as the old file, before any data arrive
             os.fchmod(self._descriptor, mode | stat.S_IRUSR | stat.S_IWUSR)

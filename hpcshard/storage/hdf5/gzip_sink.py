@@ -82,7 +82,7 @@ class GzipSink(NetcdfSink, CompressingSink):
     def _chunk(self, entry: ArrayEntry, block: Block) -> tuple[int, int]:
         return self._numbers[entry.path], block.number_in(entry)
 
-    def _lay_out(self) -> tuple[int, Pieces, list[int | None]]:
+    def _lay_out(self, alignment: int) -> tuple[int, Pieces, list[int | None]]:
         self._image = SparseImage()
         self._hdf5 = self.enter_context(new_file(self._image, 1, track_order=True))
         self._datasets = self._declare(self._hdf5)

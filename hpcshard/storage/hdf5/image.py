@@ -1,7 +1,9 @@
 """An HDF5 file's metadata, built in memory around the places where its data will go."""
 
+import bisect
 import functools
 import io
+import itertools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -37,15 +39,21 @@ class SparseImage(io.RawIOBase):
         return self._blank[:length]
 
     def around(self, holes: list[tuple[int, int]]) -> Pieces:
-        """Return the bytes between some ranges, each given as offset and length.
+        """Return the written pages, but for some ranges, each given as offset and length.
 
         On NFS, zeros that one node has cached would later replace what another has written there.
         """
-        pieces, self._at = [], 0
+        pieces, written, at = [], sorted(self._pages), 0
         for start, length in [*sorted(hole for hole in holes if hole[1]), (self.size, 0)]:
-            if start > self._at:
-                pieces.append((self._at, self.read(start - self._at)))
-            self._at = start + length
+            first, stop = (
+                bisect.bisect_left(written, n) for n in (at // _PAGE, -(-start // _PAGE))
+            )
+            # The numbers of adjacent pages are all as far ahead of their places in the list.
+            for _, run in itertools.groupby(range(first, stop), lambda k: written[k] - k):
+                pages = [written[k] for k in run]
+                self.seek(begin := max(pages[0] * _PAGE, at))
+                pieces.append((begin, self.read(min((pages[-1] + 1) * _PAGE, start) - begin)))
+            at = start + length
         return pieces
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -87,7 +95,7 @@ class SparseImage(io.RawIOBase):
         return done
 
 
-def new_file(image: SparseImage, alignment: int = _PAGE, *, track_order: bool = False) -> Any:
+def new_file(image: SparseImage, alignment: int, *, track_order: bool = False) -> Any:
     """Start an HDF5 file in which large arrays begin at multiples of ``alignment``."""
     return h5py.File(
         image,

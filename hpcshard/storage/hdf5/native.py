@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
-from ...layout.layout import Ints
+from ...layout.layout import Ints, cycles_of
 from ...plan.reshard_plan import ReshardPlan, plan_from, route_of
 from ...plan.tables import ranks_of
 from ..blocks import Block, Bytes, Location, raw_dtype
-from ..contents import ArrayEntry, Contents, ValueEntry, dataset_attributes
+from ..contents import ArrayEntry, Contents, Entry, ValueEntry, dataset_attributes
 from ..disk.draft import Pieces
 from ..extras import TEXT, Attribute, Extras
 from ..files import CheckpointError
@@ -84,13 +84,17 @@ class NativeReader(Hdf5Reader):
 class NativeSink(Sink):
     """Writes a checkpoint. Its notes are pairs of a block's number in the file and its checksum."""
 
-    format, takes, arrays_only = "a checkpoint", ("dims", "attrs"), False
+    takes, arrays_only = ("dims", "attrs"), False
 
     def __init__(self, path: str, contents: Contents, extras: Extras) -> None:
         super().__init__(path, contents, extras)
         self._firsts, self._count = contents.block_numbers
         self._notes: list[tuple[int, int]] = []
         self._datasets: Datasets | None = None
+
+    @staticmethod
+    def holds(entry: Entry, name: str, attribute: Attribute) -> bool:
+        return not isinstance(entry, ArrayEntry) or name not in dataset_attributes(entry)
 
     def open_parallel(self, comm: Any) -> Datasets:
         """Write through parallel HDF5, until that is closed."""
@@ -120,9 +124,9 @@ class NativeSink(Sink):
         self._draft.write([(self._checksums_at, checksums.tobytes())])
         super().seal(notes)
 
-    def _lay_out(self) -> tuple[int, Pieces, list[int]]:
+    def _lay_out(self, alignment: int) -> tuple[int, Pieces, list[int]]:
         image, record, holes, plans = SparseImage(), self.contents.to_record(), [], []
-        with new_file(image) as file:
+        with new_file(image, alignment) as file:
             maker = Maker(file)
             for entry, fields in zip(self.contents.entries, record["entries"], strict=True):
                 if isinstance(entry, ArrayEntry):
@@ -176,6 +180,8 @@ def _locate(file: Any, entry: ArrayEntry) -> Location:
 def _transfers(plan: ReshardPlan) -> Ints | None:
     """Tabulate who sends which box to whom, for people and tools. Loading does not read it."""
     if len(ranks := ranks_of(plan.src, plan.dst)) > _MOST_RANKS_IN_TABLE:
+        return None
+    if cycles_of(plan.src) or cycles_of(plan.dst):  # their transfers are no boxes of the array
         return None
     rows = [
         [number, rank, box.peer, *box.name[-1], *box.shape]

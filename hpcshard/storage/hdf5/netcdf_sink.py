@@ -6,13 +6,13 @@ import numpy as np
 
 from ...layout.dtypes import DTYPES, EXTENDED
 from ..blocks import raw_dtype
-from ..contents import Contents
+from ..contents import ArrayEntry, Contents, Entry
 from ..disk.draft import Pieces
 from ..extras import TEXT, Attribute, Extras
 from ..sink import Sink
 from .image import Maker, SparseImage, hdf5_type, new_file
 from .library import h5py
-from .schema import FILL, Names, Schema, Variable, number_type
+from .schema import FILL, Names, Schema, Variable, netcdf_attributes, number_type
 
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable.{:10d}"
 _COMPLEX_TYPES = {  # as netCDF4-python names them
@@ -24,16 +24,25 @@ _COMPLEX_TYPES = {  # as netCDF4-python names them
 class NetcdfSink(Sink):
     """Writes contiguous variables, so that all of the file is laid out before the data come."""
 
-    format, takes = "netCDF-4", ("dims", "attrs", "compression")
+    takes = ("dims", "attrs", "compression")
     widens = EXTENDED | {DTYPES["float16"]}
 
     def __init__(self, path: str, contents: Contents, extras: Extras) -> None:
         super().__init__(path, contents, extras)
         self._schema = Schema(contents, extras)
 
-    def _lay_out(self) -> tuple[int, Pieces, list[int | None]]:
+    @staticmethod
+    def holds(entry: Entry, name: str, attribute: Attribute) -> bool:
+        dtype = entry.dtype if isinstance(entry, ArrayEntry) else None
+        try:
+            netcdf_attributes({name: attribute}, entry.path, dtype)
+        except ValueError:
+            return False
+        return True
+
+    def _lay_out(self, alignment: int) -> tuple[int, Pieces, list[int | None]]:
         image = SparseImage()
-        with new_file(image, track_order=True) as file:
+        with new_file(image, alignment, track_order=True) as file:
             offsets: list[int | None] = [d.get_offset() or 0 for d in self._declare(file)]
         return image.size, image.around(self._holes(offsets)), offsets
 

@@ -57,7 +57,7 @@ class Schema:
                 arrays[names] = entry
             else:
                 attrs = extras.attrs.get(entry.path, {})
-                self.groups[names] = _attributes(attrs, shown(names) if names else "the file")
+                self.groups[names] = netcdf_attributes(attrs, shown(names) if names else "the file")
         axes = _axis_names(arrays, extras)
         self._define(arrays, axes, extras)
 
@@ -98,11 +98,11 @@ class Schema:
                     raise ValueError(
                         f"{shown(dim)} names both a dimension and a group; rename one of them"
                     )
-            attrs = _attributes(extras.attrs.get(entry.path, {}), shown(names), entry.dtype)
+            attrs = netcdf_attributes(extras.attrs.get(entry.path, {}), shown(names), entry.dtype)
             self.variables.append(Variable(entry, names, dims, attrs))
 
 
-def is_name(text: str) -> bool:
+def _is_name(text: str) -> bool:
     """Tell whether netCDF allows a name."""
     encoded = text.encode(errors="replace")
     return (
@@ -115,7 +115,7 @@ def number_type(dtype: DType) -> DType:
     return np.dtype(np.int8) if dtype.kind == "b" else accumulator(dtype)
 
 
-def like_the_data(attribute: Attribute, dtype: DType) -> Attribute | None:
+def _like_the_data(attribute: Attribute, dtype: DType) -> Attribute | None:
     """Convert numbers to the type that netCDF has for ``dtype``; return None if they do not fit."""
     if attribute.dtype == TEXT or dtype.kind == "c":
         return None
@@ -132,7 +132,7 @@ def like_the_data(attribute: Attribute, dtype: DType) -> Attribute | None:
 def _checked(text: str, what: str) -> str:
     """Return a name in the form in which netCDF looks it up."""
     name = unicodedata.normalize("NFC", text)
-    if not is_name(name) or name.startswith(NOT_A_COORDINATE):
+    if not _is_name(name) or name.startswith(NOT_A_COORDINATE):
         raise ValueError(
             f"{what} is not a netCDF name, which starts with a letter, a digit or _, has at most "
             f"{_LONGEST_NAME} bytes, no / or control character, and no space at its end; rename it"
@@ -165,7 +165,7 @@ def _axis_names(arrays: dict[Names, ArrayEntry], extras: Extras) -> dict[Names, 
     }
 
 
-def _attributes(attrs: Attributes, owner: str, dtype: DType | None = None) -> Attributes:
+def netcdf_attributes(attrs: Attributes, owner: str, dtype: DType | None = None) -> Attributes:
     """Check attributes, and give numbers netCDF's one axis."""
     checked = {}
     for name, attribute in attrs.items():
@@ -175,7 +175,7 @@ def _attributes(attrs: Attributes, owner: str, dtype: DType | None = None) -> At
         if attribute.dtype != TEXT:
             attribute = attribute._replace(value=attribute.numbers().ravel().tolist())
         if dtype is not None and name in _LIKE_THE_DATA:
-            cast = like_the_data(attribute, dtype)
+            cast = _like_the_data(attribute, dtype)
             if name == FILL and (cast is None or len(cast.value) != 1):
                 raise ValueError(
                     f"{what} must be one real number that {dtype} holds, not {attrs[name].value!r}"

@@ -1,0 +1,163 @@
+"""Exports as xarray, ncdump and VTK see them, and exports that are killed."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import time
+
+import netCDF4
+import numpy as np
+import oracle
+import pytest
+import safetensors.numpy
+from launching import code, finish, launch, start, succeed
+
+WHOLE = oracle.numbered((4, 5, 6), "float32")
+WRITING = """
+    whole = np.arange(120, dtype="f4").reshape(4, 5, 6)
+    u = hs.shard_tensor(whole, hs.create_mesh({"x": -1}), [hs.Shard(1)])
+    described = {
+        "dims": {"*": ("z", "y", "x")},
+        "coords": {"z": np.arange(4.0), "y": np.arange(5.0) / 2, "x": np.arange(6.0) / 4},
+        "compression": sys.argv[1] or None,
+    }
+    attrs = {"u": {"units": "m s-1", "_FillValue": 0}, "/": {"title": "a test"}}
+    hs.export("a.nc", {"u": u, "wet": u > 9, "step": 3}, attrs=attrs, **described)
+    hs.export("bare.nc", {"u": u}, compression=described["compression"])
+    hs.export("complex.nc", {"c": u * 1j, "none": np.empty((0, 2))}, **described)
+    attrs["time"] = {"units": "hours since 2000-01-01"}
+    series = hs.Series("out", attrs=attrs, **described)
+    for hour in (0, 1, 2, 3, 2, 10):
+        series.append(hour, {"u": u + hour}, async_op=True)
+"""
+
+
+@pytest.fixture(scope="module", params=["", "gzip"])
+def folder(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exports")
+    succeed(3, *code(WRITING), request.param, cwd=folder)
+    return folder
+
+
+@pytest.mark.peer
+def test_xarray(folder):
+    import xarray
+
+    with xarray.open_dataset(folder / "a.nc") as found:
+        assert (found.u.dims, found.u.units, found.title) == (("z", "y", "x"), "m s-1", "a test")
+        oracle.assert_same(found.u.values, np.where(WHOLE, WHOLE, np.float32("nan")))
+        oracle.assert_same(found.wet.values, WHOLE > 9)
+        assert found.u.sel(z=1, y=0.5, x=0.25) == WHOLE[1, 1, 1]
+    with xarray.open_dataset(folder / "complex.nc", auto_complex=True) as found:
+        oracle.assert_same(found.c.values, WHOLE * 1j)
+        assert found["none"].shape == (0, 2)
+    with xarray.open_mfdataset(str(folder / "out" / "*.nc"), mask_and_scale=False) as found:
+        hours = np.array([0, 1, 2, 10])
+        assert np.array_equal(found.time, np.datetime64("2000-01-01T00") + hours)
+        assert (found.u.dims, found.x.dims) == (("time", "z", "y", "x"), ("x",))
+        assert np.array_equal(found.u, WHOLE + hours[:, None, None, None])
+
+
+@pytest.mark.peer
+def test_ncdump(folder):
+    def dumped(*arguments):
+        return subprocess.check_output(["ncdump", *arguments], cwd=folder, text=True)
+
+    assert dumped("-k", "a.nc") == "netCDF-4\n"
+    text = dumped("a.nc")
+    for line in ("y = 5 ;", "float u(z, y, x) ;", 'u:units = "m s-1" ;', "_FillValue = 0.f ;"):
+        assert line in text
+    assert "114, 115, 116, 117, 118, 119 ;" in text and "group" not in text
+    assert "float u(dim_0, dim_1, dim_2) ;" in dumped("bare.nc")
+    assert "{0, 119} ;" in dumped("complex.nc")
+    assert 'time = "2000-01-01 10" ;' in dumped("-t", "out/time-000000003.nc")
+
+
+@pytest.mark.peer
+def test_vtk(folder):
+    """In a process of its own, since the reader aborts on what it dislikes."""
+    text = """
+        from vtkmodules.util.numpy_support import vtk_to_numpy
+        from vtkmodules.vtkIONetCDF import vtkNetCDFCFReader
+        for name, shift in (("a.nc", 0), ("bare.nc", 0), ("out/time-000000003.nc", 10)):
+            reader = vtkNetCDFCFReader()
+            reader.SetFileName(name)
+            reader.UpdateMetaData()
+            reader.SetVariableArrayStatus("step", 0)
+            reader.Update()
+            grid = reader.GetOutput()
+            values = vtk_to_numpy(grid.GetPointData().GetArray("u"))
+            assert np.array_equal(values, np.arange(120) + shift), name
+            assert grid.GetDimensions() == (6, 5, 4), name
+            assert name == "bare.nc" or grid.GetSpacing() == (0.25, 0.5, 1), name
+    """
+    assert succeed(None, *code(text), cwd=folder) == ""
+
+
+APPENDING = """
+    mesh, series = hs.create_mesh({"x": -1}), hs.Series(".", compression=sys.argv[1] or None)
+    first = len(series.times[:-2])
+    for step in range(first, first + int(sys.argv[2])):
+        u = hs.fromfunction(lambda i, j: i * 1500 + j + step, mesh, [hs.Shard(1)], (500, 1500))
+        series.append(step, {"u": u}, async_op=step % 2)
+        if step == first + 2:
+            os.write(1, f"{os.getpid()} {first}\\n".encode())
+"""
+
+
+def test_a_kill_leaves_every_earlier_time_whole(tmp_path):
+    rng, torn = random.Random(0), 0
+    for compression in ("", "gzip") * 2:
+        job = start(2, *code(APPENDING), compression, 10**6, cwd=tmp_path)
+        reports = [list(map(int, job.stdout.readline().split())) for _ in range(2)]
+        time.sleep(rng.uniform(0.02, 0.1))
+        pid, first = rng.choice(reports)
+        os.kill(pid, signal.SIGKILL)
+        assert finish(job, 20)[0] != 0
+        torn += bool(list(tmp_path.glob(".*.tmp")))
+        paths = sorted(tmp_path.glob("time-*.nc"))
+        assert len(paths) >= first + 2
+        for step, path in enumerate(paths):
+            with netCDF4.Dataset(path) as file:
+                assert file["time"][...].tolist() == [step]
+                assert np.array_equal(file["u"][...], oracle.numbered((1, 500, 1500)) + step)
+    assert torn, "no kill hit an append"
+    succeed(2, *code(APPENDING), "", 4, cwd=tmp_path)
+    assert not list(tmp_path.glob(".*"))
+
+
+EXPORTING = """
+    def export(value, most):
+        state = {name: np.full(100, value) for name in "abcd"}
+        hs.export("model.safetensors.index.json", state, max_file_bytes=most)
+
+    def die_at_the_step(event, arguments):
+        if event in ("os.rename", "os.link") and next(steps) == last:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    steps, (most, last) = iter(range(100)), map(int, sys.argv[1:])
+    export(1, 1600)
+    print(*sorted(os.listdir()), flush=True)
+    sys.addaudithook(die_at_the_step)
+    export(2, most)
+"""
+
+
+@pytest.mark.parametrize("most", [1600, 3200], ids=["same names", "other names"])
+def test_no_kill_leaves_an_index_of_two_exports(tmp_path, most):
+    """The process dies before each link and each rename in turn."""
+    values, status = [], 1
+    while status:
+        status, output = launch(None, *code(EXPORTING), most, len(values), cwd=tmp_path)
+        assert status in (0, -signal.SIGKILL), output
+        assert output.split()[:3] == [
+            *(f"model-0000{number}-of-00002.safetensors" for number in (1, 2)),
+            "model.safetensors.index.json",
+        ], "an export clears away what the killed one has left"
+        index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+        arrays = [safetensors.numpy.load_file(tmp_path / index[name])[name] for name in "abcd"]
+        (value,) = np.unique(arrays)
+        values.append(value)
+    assert values == sorted(values) and (values[:2], values[-1]) == ([1, 1], 2)
