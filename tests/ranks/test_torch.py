@@ -1,5 +1,7 @@
 """The same inputs through torch.distributed on gloo, and through hpcshard."""
 
+import copy
+import inspect
 import itertools
 import os
 import tempfile
@@ -129,3 +131,57 @@ def test_reshard_gives_dtensors_parts_for_even_layouts(torch):
         theirs = theirs.redistribute(placements=[names[p] for p in after]).to_local()
         ours = hs.reshard(hs.dtensor_from_local(local, mesh, before), mesh, after)
         np.testing.assert_array_equal(ours.local, theirs.numpy())
+
+
+PROMISED = """all_reduce reduce broadcast barrier send recv gather scatter get_rank get_world_size
+all_gather all_gather_single all_gather_into_tensor all_to_all all_to_all_single
+reduce_scatter reduce_scatter_single reduce_scatter_tensor"""
+
+
+@pytest.mark.parametrize("name", PROMISED.split())
+def test_torchs_keywords_are_taken_and_its_order_is_kept(torch, name):
+    ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (hs, torch.distributed))
+    assert set(theirs) <= set(ours)
+    positional = [key for key, p in ours.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
+    for own, other in zip(positional, theirs, strict=False):
+        assert own == other or (own not in theirs and ours[other].kind == ours[other].KEYWORD_ONLY)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64"])
+def test_the_same_keywords_give_the_same_results(torch, dtype):
+    members = list(range(SIZE))[-3:]
+    group = torch.distributed.new_group(members)
+    if RANK not in members:
+        return
+    count, me = len(members), members.index(RANK)
+    rows = [values(torch, (2, 3), dtype, j) for j in range(count)]
+    one, whole, at_root = (
+        values(torch, (2, 3), dtype, 9),
+        torch.cat(rows),
+        rows if me == 1 else None,
+    )
+    sent, wanted = ([(a * me + b * k) % 3 for k in range(count)] for a, b in ((1, 2), (2, 1)))
+    uneven = {
+        "output": values(torch, (sum(wanted), 3), dtype),
+        "input": values(torch, (sum(sent), 3), dtype, 1),
+        "output_split_sizes": wanted,
+        "input_split_sizes": sent,
+    }
+    for name, options in (
+        ("all_to_all_single", uneven),
+        ("all_to_all_single", {"output": torch.zeros_like(whole), "input": whole}),
+        ("gather", {"tensor": one, "gather_list": at_root, "group_dst": 1}),
+        ("gather", {"tensor": one, "gather_list": at_root, "dst": members[1]}),
+        ("scatter", {"tensor": one, "scatter_list": at_root, "group_src": 1}),
+        ("broadcast", {"tensor": one, "group_src": 1}),
+        ("all_reduce", {"tensor": one, "op": torch.distributed.ReduceOp.MAX}),
+        ("all_gather", {"tensor_list": rows, "tensor": one}),
+        ("all_gather_single", {"output_tensor": whole, "input_tensor": one}),
+        ("reduce_scatter_single", {"output": one, "input": whole}),
+    ):
+        ours, theirs = copy.deepcopy(options), copy.deepcopy(options)
+        getattr(hs, name)(**ours, group=group, async_op=True).wait()
+        getattr(torch.distributed, name)(**theirs, group=group, async_op=True).wait()
+        for result in (ours, theirs):
+            result.pop("op", None)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
