@@ -76,9 +76,11 @@ def block_shape(shape: Shape, most: int) -> Shape:
 
 def blocks(shape: Shape, block: Shape) -> Iterator[tuple[Point, Shape]]:
     """Yield the corner and the shape of each block of an array, in C order."""
-    if not shape:
-        yield (), ()
-    elif 0 not in shape:
+    if 0 in shape:
+        return
+    if shape == block:
+        yield (0,) * len(shape), shape
+    else:
         for at in range(0, shape[0], block[0]):
             for corner, extents in blocks(shape[1:], block[1:]):
                 yield (at, *corner), (min(block[0], shape[0] - at), *extents)

@@ -30,7 +30,7 @@ from ..layout.layout import (
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Partial, Replicate, format_placements
 from ..layout.values import Shape, ShapeLike, as_shape
-from ..plan.cyclic.runs import Run
+from ..plan.cyclic.runs import Run, RunPair
 from ..plan.cyclic.strided import multiplied, own_runs
 from ..runtime.channel import channel_among, check_in_job
 from ..runtime.job import current_job
@@ -252,7 +252,7 @@ def fill_if_idle(x: DistTensor) -> bool:
     return idle
 
 
-def _copy_runs(local: Array, whole: Array, by_axis: list[list[tuple[Run, Run]]]) -> None:
+def _copy_runs(local: Array, whole: Array, by_axis: list[list[RunPair]]) -> None:
     for box, place in multiplied(by_axis):
         copy_into(box_in(local, place), box_in(whole, box))
 

@@ -1,15 +1,26 @@
 """One rank's transfers between two tables whose axes are dealt in different ways."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ...layout.cuts import Cycle, Ints
+from ...layout.values import Shape
 from ..senders import Senders
 from ..steps import Incoming, Name, Outgoing, Patch
 from ..tables import OUTPUT, Table
-from .runs import Run, common_runs, may_meet, strand_of, undealt
-from .strided import Repeats, Strided, multiplied
+from .runs import Run, RunPair, common_runs, may_meet, strand_of, undealt
+from .strided import Repeats, strided
+
+
+class _Range(NamedTuple):
+    """One axis of a row of a table."""
+
+    lo: int
+    hi: int
+    shift: int
 
 
 class Crossing:
@@ -30,6 +41,7 @@ class Crossing:
         self._held, self._wanted, self._senders = held, wanted, senders
         self._name, self._rank = name, rank
         self._cycles = _differing_cycles(held, wanted)
+        self._found: dict[tuple[int, _Range, _Range], list[RunPair]] = {}
         self.views: dict[tuple[int, Repeats], int] = {}
         """The number that each view of the input or the output has among the route's arrays."""
         self.outgoing, self.incoming = list(self._outgoing()), list(self._incoming())
@@ -40,8 +52,9 @@ class Crossing:
             rows = self._meeting(self._wanted, held, row)
             for wanted_row in self._senders.served_by(self._rank, row, term, rows).tolist():
                 peer = int(receivers[wanted_row])
-                for name, source, _ in self._boxes(row, wanted_row):
-                    yield Outgoing(name, source.shape, self._patch(held.array, source), peer)
+                for name, runs in self._boxes(row, wanted_row):
+                    shape, source = self._placed(held.array, [own for own, _ in runs])
+                    yield Outgoing(name, shape, source, peer)
 
     def _incoming(self) -> Iterator[Incoming]:
         held, wanted, rank = self._held, self._wanted, self._rank
@@ -49,10 +62,13 @@ class Crossing:
             rows = self._meeting(held, wanted, wanted_row)
             chosen = self._senders.scattered(rows, wanted_row)
             for row, senders in zip(rows.tolist(), chosen.tolist(), strict=True):
-                for name, source, target in self._boxes(row, wanted_row):
-                    terms = [self._patch(held.array, source) if s == rank else s for s in senders]
-                    patch = self._patch(wanted.array, target)
-                    yield Incoming(name, target.shape, patch, tuple(terms))
+                for name, runs in self._boxes(row, wanted_row):
+                    shape, target = self._placed(wanted.array, [own for _, own in runs])
+                    terms = list(senders)
+                    if rank in senders:
+                        _, source = self._placed(held.array, [own for own, _ in runs])
+                        terms[senders.index(rank)] = source
+                    yield Incoming(name, shape, target, tuple(terms))
 
     def _meeting(self, table: Table, other: Table, row: int) -> Ints:
         """Find the rows of a table that may intersect a row of the other."""
@@ -68,26 +84,32 @@ class Crossing:
                 rows = rows[(starts < hi[axis]) & (stops > lo[axis])]
         return rows
 
-    def _boxes(self, row: int, wanted_row: int) -> Iterator[tuple[Name, Strided, Strided]]:
-        """Yield what two rows have in common, as it lies in the sender's and receiver's array."""
-        by_axis = []
+    def _boxes(self, row: int, wanted_row: int) -> Iterator[tuple[Name, Sequence[RunPair]]]:
+        """Yield the boxes that two rows have in common, each as a run along every axis."""
         pairs = zip(_ranges(self._held, row), _ranges(self._wanted, wanted_row), strict=True)
-        for axis, ((lo, hi, shift), (wanted_lo, wanted_hi, wanted_shift)) in enumerate(pairs):
-            if axis in self._cycles:
-                old, new = self._cycles[axis]
-                runs = common_runs(old, lo, hi, new, wanted_lo, wanted_hi)
-            else:
-                start = max(lo, wanted_lo)
-                run = Run(start, min(hi, wanted_hi) - start)
-                runs = [(run, run)]
-            by_axis.append([(a.shifted(shift), b.shifted(wanted_shift)) for a, b in runs])
-        for number, (source, target) in enumerate(multiplied(by_axis)):
-            yield self._name(wanted_row, row, number), source, target
+        by_axis = [self._runs(axis, old, new) for axis, (old, new) in enumerate(pairs)]
+        for number, runs in enumerate(itertools.product(*by_axis)):
+            yield self._name(wanted_row, row, number), runs
 
-    def _patch(self, array: int, box: Strided) -> Patch:
-        if any(box.repeats):
-            array = self.views.setdefault((array, box.repeats), OUTPUT + 1 + len(self.views))
-        return Patch(array, box.start)
+    def _runs(self, axis: int, old: _Range, new: _Range) -> list[RunPair]:
+        """List what two ranges have in common, as it lies in the sender's and receiver's array."""
+        key = axis, old, new
+        if key not in self._found:  # all peers in a row of a grid ask the same
+            if axis in self._cycles:
+                before, after = self._cycles[axis]
+                runs = common_runs(before, old.lo, old.hi, after, new.lo, new.hi)
+            else:
+                start = max(old.lo, new.lo)
+                run = Run(start, min(old.hi, new.hi) - start)
+                runs = [(run, run)]
+            self._found[key] = [(a.shifted(old.shift), b.shifted(new.shift)) for a, b in runs]
+        return self._found[key]
+
+    def _placed(self, array: int, runs: Sequence[Run]) -> tuple[Shape, Patch]:
+        repeats, start, shape = strided(runs)
+        if any(repeats):
+            array = self.views.setdefault((array, repeats), OUTPUT + 1 + len(self.views))
+        return shape, Patch(array, start)
 
 
 def _differing_cycles(held: Table, wanted: Table) -> dict[int, tuple[Cycle, Cycle]]:
@@ -100,6 +122,5 @@ def _differing_cycles(held: Table, wanted: Table) -> dict[int, tuple[Cycle, Cycl
     return pairs
 
 
-def _ranges(table: Table, row: int) -> Iterator[tuple[int, int, int]]:
-    fields = table.lo[row].tolist(), table.hi[row].tolist(), table.shift[row].tolist()
-    return zip(*fields, strict=True)
+def _ranges(table: Table, row: int) -> Iterator[_Range]:
+    return map(_Range, table.lo[row].tolist(), table.hi[row].tolist(), table.shift[row].tolist())

@@ -27,6 +27,10 @@ class Run(NamedTuple):
         return Run(self.start + by, self.length, self.repeats)
 
 
+RunPair = tuple[Run, Run]
+"""The same elements, as they lie in two arrays."""
+
+
 class Strand(NamedTuple):
     """The elements of one part of a cycle between two indices. The fields may be arrays."""
 
@@ -69,7 +73,7 @@ def may_meet(one: Strand, other: Strand) -> Any:
 @functools.lru_cache(maxsize=4096)
 def common_runs(
     one: Cycle, lo: int, hi: int, other: Cycle, other_lo: int, other_hi: int
-) -> list[tuple[Run, Run]]:
+) -> list[RunPair]:
     """List the elements that two ranges of places have in common, as runs in the places of each.
 
     The pattern repeats with the least common multiple of the periods, so that much is searched.

@@ -8,7 +8,7 @@ from ...layout.cuts import Cycle
 from ...layout.layout import Layout, cycles_of, spans_of
 from ...layout.values import Shape
 from ..boxes import Point
-from .runs import Run, common_runs, undealt
+from .runs import Run, RunPair, common_runs, undealt
 
 Repeats = tuple[tuple[tuple[int, int], ...], ...]
 """For each axis of an array, the count and the step of some new axes that a view has before it."""
@@ -51,19 +51,19 @@ def shape_with(shape: Shape, repeats: Repeats) -> Shape:
     return tuple(extents)
 
 
-def multiplied(by_axis: Sequence[Sequence[tuple[Run, Run]]]) -> Iterator[tuple[Strided, Strided]]:
+def multiplied(by_axis: Sequence[Sequence[RunPair]]) -> Iterator[tuple[Strided, Strided]]:
     """Given for each axis the same runs in two arrays, yield the same boxes in the two."""
     for pairs in itertools.product(*by_axis):
         yield strided([one for one, _ in pairs]), strided([other for _, other in pairs])
 
 
-def own_runs(layout: Layout, rank: int) -> list[list[tuple[Run, Run]]]:
+def own_runs(layout: Layout, rank: int) -> list[list[RunPair]]:
     """List for each axis what a rank holds, as runs of the whole array and of its local one."""
     cycles, spans = cycles_of(layout), spans_of(layout, rank)
     return [_own_runs(cycles.get(axis), parts) for axis, parts in enumerate(spans)]
 
 
-def _own_runs(cycle: Cycle | None, spans: Sequence[slice]) -> list[tuple[Run, Run]]:
+def _own_runs(cycle: Cycle | None, spans: Sequence[slice]) -> list[RunPair]:
     pairs, used = [], 0
     for span in spans:
         length = span.stop - span.start
