@@ -1,0 +1,50 @@
+"""jobs/fsdp.py, and the examples of the manual's page on models."""
+
+import re
+import runpy
+import textwrap
+
+import pytest
+from launching import ROOT, code, succeed
+
+pytestmark = pytest.mark.peer
+
+JOB = ROOT / "jobs" / "fsdp.py"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def losses(output):
+    found = re.findall(r"^(step \d+|serving).* loss (\S+)$", output, re.M)
+    return {label: float(number) for label, number in found}
+
+
+def test_the_job_resumes_on_another_size_with_the_losses_of_one_process(tmp_path):
+    import safetensors.torch
+    import torch
+
+    folder = tmp_path / "a run"
+    found = losses(succeed(2, JOB, folder, "--steps", 12, "--tp", 1, env=LOOPBACK))
+    found |= losses(output := succeed(4, JOB, folder, "--steps", 20, env=LOOPBACK, seconds=120))
+    assert "step 10" not in output
+
+    job, expected = runpy.run_path(str(JOB)), {}
+    model = job["new_model"]()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    for step in range(1, 21):
+        (loss := job["loss_of"](model, step)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step in (10, 12, 20):
+            expected[f"step {step}"] = loss.item()
+    expected["serving"] = job["loss_of"](model, 0).item()
+    assert found == pytest.approx(expected, rel=1e-9)
+    exported = safetensors.torch.load_file(folder / "model.safetensors")
+    torch.testing.assert_close(exported, dict(model.state_dict()), rtol=1e-9, atol=1e-12)
+
+
+def test_the_examples_run(tmp_path):
+    page = (ROOT / "docs" / "models.rst").read_text()
+    blocks = re.findall(r"^\.\. code-block:: python3\n((?:\n| .*\n)+)", page, re.M)
+    assert len(blocks) == 4
+    program = "\n".join([*map(textwrap.dedent, blocks), "dist.destroy_process_group()"])
+    succeed(2, *code(program), env=LOOPBACK, cwd=tmp_path)

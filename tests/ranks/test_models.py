@@ -1,0 +1,187 @@
+"""Real torch models: FSDP2, tensor parallelism and both, with their optimizers."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import tracemalloc
+
+import numpy as np
+import pytest
+from job import RANK, S0, SIZE, WORLD, check_tensor, line, ranks
+from torch_job import device_mesh, gloo, grid_ranks, same
+
+import hpcshard as hs
+
+pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore")]
+
+WORDS, WIDTH, HIDDEN = 13, 5, 12
+KINDS = "plain", "fsdp", "tp", "both"
+ALONE = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+"""For a process that is not to take itself for one of this job's ranks."""
+
+
+@pytest.fixture(scope="module")
+def torch():
+    with gloo() as torch:
+        yield torch
+
+
+@pytest.fixture(scope="module")
+def meshes(torch):
+    everyone = list(range(SIZE))
+    return {
+        "fsdp": device_mesh(everyone, "dp"),
+        "tp": device_mesh(everyone, "tp"),
+        "both": device_mesh(grid_ranks(), "dp", "tp"),
+        "narrow": device_mesh([[rank] for rank in everyone], "dp", "tp"),
+    }
+
+
+class Run:
+    """A language model with tied weights, whose shapes divide by few rank counts, and its Adam."""
+
+    def __init__(self, torch, meshes, kind, seed, dtype="float64"):
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import parallel
+
+        torch.manual_seed(seed)
+        nn, self.torch, mesh = torch.nn, torch, meshes.get(kind)
+        self.model = nn.Sequential(
+            nn.Embedding(WORDS, WIDTH),
+            nn.Linear(WIDTH, HIDDEN),
+            nn.Tanh(),
+            nn.Linear(HIDDEN, WIDTH),
+            nn.LayerNorm(WIDTH),
+            nn.Linear(WIDTH, WORDS, bias=False),
+        ).to(getattr(torch, dtype))
+        self.model[5].weight = self.model[0].weight
+        if kind in ("tp", "both", "narrow"):
+            plan = {"1": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
+            parallel.parallelize_module(self.model, mesh["tp"], plan)
+        if kind in ("fsdp", "both", "narrow"):
+            fully_shard(self.model, mesh=mesh["dp"])
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.05, foreach=False)
+
+    def step(self):
+        words = self.torch.arange(WORDS)
+        loss = self.torch.nn.functional.cross_entropy(self.model(words), words.roll(1))
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+    def state(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def wholes(self):
+        """Gather all tensors with torch."""
+        state = self.state()
+        return self.torch.utils._pytree.tree_map_only(
+            self.torch.distributed.tensor.DTensor,
+            lambda x: x.full_tensor(),
+            [state["model"], state["optimizer"]["state"]],
+        )
+
+
+@pytest.mark.parametrize("saved", KINDS)
+def test_a_run_resumes_under_any_other_parallelism(torch, meshes, shared, saved):
+    first = Run(torch, meshes, saved, seed=0)
+    first.step(), first.step()
+    task = hs.save(shared / "a.h5", first.state(), async_op=True)
+    wholes, losses = torch.utils._pytree.tree_map(torch.clone, first.wholes()), []
+    losses += [first.step(), first.step()]
+    task.wait()
+    for kind in KINDS:
+        second = Run(torch, meshes, kind, seed=1)
+        second.step()
+        hs.load_into(shared / "a.h5", second.state())
+        same(second.wholes(), wholes)
+        assert [second.step(), second.step()] == pytest.approx(losses, rel=1e-9)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "narrow"])
+def test_like_torch_is_what_a_model_and_a_fresh_optimizer_take(torch, meshes, shared, kind):
+    first, second = (Run(torch, meshes, kind, seed, "bfloat16") for seed in (0, 1))
+    first.step()
+    hs.save(shared / "a.h5", first.state())
+    state = hs.load(shared / "a.h5", meshes.get(kind), like="torch")
+    second.model.load_state_dict(state["model"])
+    second.optimizer.load_state_dict(state["optimizer"])
+    assert second.optimizer.param_groups[0]["betas"] == (0.9, 0.999)
+    assert [second.step(), second.step()] == [first.step(), first.step()]
+    same(second.wholes(), first.wholes())
+
+
+def test_like_torch_carries_over_to_another_device_mesh(torch, meshes, shared):
+    first, second = Run(torch, meshes, "both", seed=0), Run(torch, meshes, "fsdp", seed=1)
+    first.step()
+    hs.save(shared / "a.h5", first.state())
+    rule = {"*.weight": [S0], "*.bias": [S0], "*/exp_avg*": [S0]}
+    state = hs.load(shared / "a.h5", meshes["fsdp"], rule, like="torch")
+    second.model.load_state_dict(state["model"])
+    second.optimizer.load_state_dict(state["optimizer"])
+    same(second.wholes(), first.wholes())
+    for name, x in hs.load(shared / "a.h5", meshes["fsdp"], keys="model")["model"].items():
+        same(x.to_torch(meshes["fsdp"]).full_tensor(), first.wholes()[0][name])
+
+
+def test_like_torch_leaves_tensors_that_have_a_place(torch, shared):
+    whole = np.arange(6, dtype="int16")
+    hs.save(shared / "a.h5", {"x": hs.shard_tensor(whole, line(), [S0]), "n": np.int8(3)})
+    state = hs.load(shared / "a.h5", like="torch")
+    check_tensor(state["x"], whole)
+    assert type(state["n"]) is np.int8
+    hs.save(shared / "a.safetensors", {"a": whole, "b": whole, "c": np.array(True)})
+    state = hs.load(shared / "a.safetensors", line(), {"a": [S0]}, like="torch")
+    check_tensor(state.pop("a"), whole)
+    same(state, {"b": torch.from_numpy(whole), "c": torch.tensor(True)})
+
+
+def test_saving_and_loading_copy_no_state(torch, meshes, shared):
+    dt = torch.distributed.tensor
+    state = {"w": dt.ones(SIZE * 8000, 1024, device_mesh=meshes["fsdp"], placements=[dt.Shard(0)])}
+    local = state["w"].to_local()
+    address = local.data_ptr()
+    tracemalloc.start()
+    hs.save(shared / "a.h5", state)
+    local.zero_()
+    hs.load_into(shared / "a.h5", state)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < local.nbytes / 2
+    assert state["w"].to_local().data_ptr() == address and local.eq(1).all()
+
+
+@ranks(2)
+def test_copies_on_slices_of_a_mesh_must_be_equal(torch, meshes, shared):
+    dt, column = torch.distributed.tensor, meshes["both"]["dp"]
+    place = meshes["both"].get_coordinate()[1]
+
+    def full(value):
+        return dt.full((5,), value, device_mesh=column, placements=[dt.Shard(0)])
+
+    with pytest.raises(hs.RankError, match="'b' is a DTensor on each of several meshes.*differ"):
+        hs.save(shared / "a.h5", {"a": full(1.0), "b": full(float(place))})
+    assert not (shared / "a.h5").exists()
+    hs.save(shared / "a.h5", {f"stage{place}": full(float(place))})
+    state = hs.load_into(shared / "a.h5", {f"stage{place}": full(-1.0)})
+    same(state[f"stage{place}"].full_tensor(), torch.full((5,), float(place)))
+
+
+def test_the_lines_that_convert_a_distributed_checkpoint_work(torch, meshes, shared):
+    import torch.distributed.checkpoint as dcp
+
+    first, second = (Run(torch, meshes, "fsdp", seed) for seed in (0, 1))
+    folder = shared / 'it\'s a "run"'
+    dcp.save({"model": first.model.state_dict(), "step": 7}, checkpoint_id=folder)
+    with pytest.raises(hs.CheckpointError, match="reads no pickles") as refusal:
+        hs.load(folder)
+    if RANK == 0:
+        lines = [text for text in str(refusal.value).splitlines() if text.startswith("    ")]
+        program = textwrap.dedent("\n".join(lines))
+        subprocess.run([sys.executable, "-c", program], cwd=shared, check=True, env=ALONE)
+    WORLD.Barrier()
+    state = hs.load_into(shared / "converted.h5", {"model": second.model.state_dict(), "step": 0})
+    assert state["step"] == 7
+    same(second.wholes(), first.wholes())
