@@ -2,8 +2,8 @@
 
 Most routes are one move. More come in where one would waste bytes or messages:
 
-- Many terms of a small array are reduced up a tree first.
-- Many small shards that a few ranks want are gathered up a tree first.
+- Many terms on several nodes are reduced up a tree first, within each node and then between them.
+- Many shards that a few ranks want are gathered up a tree first.
 - The replicas of a result each obtain a part, and pass the parts on: when it is a reduction, when
   few ranks hold it, when it has to cross between nodes, and when it comes in many small shards.
 """
@@ -15,16 +15,29 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..layout.dtypes import IDENTITIES, DType, accumulator
+from ..layout.dtypes import IDENTITIES, DType
 from ..layout.layout import Ints, Layout, pending_op
 from ..layout.placements import Partial
 from ..layout.values import Shape
 from . import trees
 from .moves import Move
 from .rounds.schedule import DEFAULT_BUDGET
-from .steps import SMALL, Copy, Fill, LocalSteps, Reduction, Region, Route, bundle_limit, weight_of
+from .slabs import packed_closely, tree_for
+from .steps import (
+    SMALL,
+    Copy,
+    Fill,
+    LocalSteps,
+    Reduction,
+    Region,
+    Route,
+    aligned,
+    bundle_limit,
+    bytes_of,
+    weight_of,
+)
 from .tables import INPUT, OUTPUT, Table, table_of
-from .trees import RADIX, Level
+from .trees import NODE, RADIX, Level
 
 _TINY_REDUCTION = 1 << 17  # bytes of all terms together, up to which each replica adds them itself
 
@@ -42,9 +55,9 @@ def route_between(
         moves = _across(held, reduction_of(src, held, dtype), cells, dtype, nodes)
         return Route(moves, finish=finish)
     chain = _Chain(held, reduction_of(src, held, dtype), cells, dtype, budget, nodes)
-    chain.reduce_up_a_tree()
-    chain.gather_up_a_tree(src.shape)
-    chain.deliver()
+    if not chain.reduce_up_a_tree():
+        chain.gather_up_a_tree(src.shape)
+        chain.deliver()
     return Route(chain.moves, chain.scratch, finish=finish)
 
 
@@ -87,11 +100,11 @@ class Spread:
     def start(self, senders: int) -> int:
         """Return the last level that so many senders can serve directly."""
         shards = len(np.unique(self._cells.ranks[:, 0, 0]))
-        start = 0
+        start, most_peers = 0, RADIX if self.small else NODE
         for depth, level in enumerate(self.levels):
             if level.count * shards > senders * (RADIX if self.small else 2):
                 break
-            if self.small and self._sources * level.count > RADIX * self._cells.replicas:
+            if self._sources * level.count > most_peers * self._cells.replicas:
                 break
             start = depth
             if level.by_node and self._nodes is not None:
@@ -121,8 +134,16 @@ class Spread:
 
 def first_parts(held: Table, cells: Table, dtype: DType, nodes: Ints | None) -> Table:
     """Share out the reduction of each box among the replicas that want it."""
-    spread = Spread(cells, dtype, nodes, *_overlap(held, cells))
+    spread = _spread_for(held, cells, dtype, nodes)
     return spread.table(spread.levels[0])
+
+
+def _spread_for(held: Table, cells: Table, dtype: DType, nodes: Ints | None) -> Spread:
+    """On one node, where a peer costs nothing, all replicas share in a reduction of many terms."""
+    sources, first_axes = _overlap(held, cells)
+    if nodes is None and RADIX < held.terms <= NODE:
+        sources = max(sources, cells.replicas)
+    return Spread(cells, dtype, nodes, sources, first_axes)
 
 
 @dataclass
@@ -138,52 +159,55 @@ class _Chain:
     moves: list[Move] = field(default_factory=list)
     scratch: list[tuple[Shape, DType]] = field(default_factory=list)
 
-    def reduce_up_a_tree(self) -> None:
+    def reduce_up_a_tree(self) -> bool:
+        """Return whether that has delivered the result too, as it does slab by slab."""
         terms, reduction = self.held, self.reduction
         if reduction is None or terms.terms <= RADIX:
-            return
-        cell_bytes = int(terms.volumes.max()) * self.dtype.itemsize
-        shape = tuple((terms.hi + terms.shift).max(axis=0).tolist())
-        wide = accumulator(self.dtype)
-        if cell_bytes >= SMALL * terms.terms or not self._fits(shape, wide, self.dtype):
-            return
-        totals, result = self._new_scratch(shape, wide), self._new_scratch(shape, self.dtype)
+            return False
         readers, first_axes = _overlap(self.cells, terms)
-        width = max(readers, cell_bytes // SMALL)
-        steps = list(
-            trees.merging_levels(terms, width, _axes_to_cut(terms, terms.terms, first_axes))
-        )
-        for depth, (held, wanted) in enumerate(steps, start=1):
-            last = depth == len(steps)
-            self.held = replace(wanted, array=result if last else totals)
-            step = reduction._replace(terms=RADIX, divisor=reduction.divisor if last else 1)
-            source = (held, self.dtype) if depth == 1 else (replace(held, array=totals), wide)
-            self.moves.append(Move(source[0], self.held, source[1], step))
-        self.reduction = None
+        axes = _axes_to_cut(terms, terms.terms, first_axes)
+        tree = tree_for(terms, reduction, self.nodes, readers, axes, self.budget // 8)
+        if tree is None:
+            return False
+        self.scratch, self.reduction = tree.scratch, None
+        if len(tree.slabs) == 1:
+            self.moves, self.held = tree.slabs[0]
+            return False
+        spread = Spread(self.cells, self.dtype, self.nodes, 1, first_axes)
+        parts = spread.table(spread.levels[0])
+        for moves, totals in tree.slabs:
+            self.moves += [*moves, Move(totals, parts, self.dtype)]
+        self.moves += spread.moves(0, [])
+        return True
 
     def gather_up_a_tree(self, shape: Shape) -> None:
-        shards = self.held
-        width = len(shards) // RADIX
-        if (
-            self.reduction is not None
-            or len(shards) <= RADIX**2 * self.cells.ranks.size
-            or shards.kept.any()
-            or math.prod(shape) * self.dtype.itemsize >= SMALL * len(shards)
-            or not self._fits(shape, self.dtype)
-        ):
+        count, receivers = len(self.held), self.cells.ranks.size
+        if self.reduction is not None or count <= RADIX**2 * receivers or self.held.kept.any():
             return
-        array = self._new_scratch(shape, self.dtype)
-        axes = _axes_to_cut(self.cells, len(shards), _overlap(shards, self.cells)[1])
-        while width > 1:
-            part = np.arange(width)
-            zeros = np.zeros((width, len(shape)), np.int64)
-            owners = shards.take(
-                part * len(shards) // width, lo=zeros, hi=zeros + shape, shift=zeros
-            )
-            wanted = replace(owners, array=array, ranks=owners.ranks[:, :, :1])
-            wanted = wanted.divided(part, width, axes)
-            self.moves.append(Move(self.held, wanted, self.dtype, nodes=self.nodes))
-            self.held, width = wanted, width // RADIX
+        axes = _axes_to_cut(self.cells, count, _overlap(self.held, self.cells)[1])
+        nbytes = math.prod(shape) * self.dtype.itemsize
+        if nbytes < SMALL * count and self._fits(shape):
+            array, width = self._new_scratch(shape), count // RADIX
+            while width > 1:
+                self._collect(replace(self._collectors(shape, width, axes), array=array))
+                width //= RADIX
+        elif count > NODE * receivers:
+            width = max(math.isqrt(count), nbytes // max(self.budget // 10, 1) + 1)
+            parts = self._collectors(shape, min(width, count), axes)
+            largest = tuple((parts.hi - parts.lo).max(axis=0).tolist())
+            if 2 * width <= count and parts.one_row_each and self._fits(largest):
+                self._collect(packed_closely(parts, self._new_scratch(largest), largest))
+
+    def _collectors(self, shape: Shape, width: int, axes: list[int]) -> Table:
+        """Cut the array into parts, and give each to the holder of its first shard."""
+        shards, part = self.held, np.arange(width)
+        zeros = np.zeros((width, len(shape)), np.int64)
+        owners = shards.take(part * len(shards) // width, lo=zeros, hi=zeros + shape, shift=zeros)
+        return replace(owners, ranks=owners.ranks[:, :, :1]).divided(part, width, axes)
+
+    def _collect(self, parts: Table) -> None:
+        self.moves.append(Move(self.held, parts, self.dtype, nodes=self.nodes))
+        self.held = parts
 
     def deliver(self) -> None:
         replicas = self.cells.replicas
@@ -193,8 +217,7 @@ class _Chain:
         if replicas == 1 or self._each_replica_reduces(in_one):
             self.moves.append(in_one)
             return
-        sources, first_axes = _overlap(self.held, self.cells)
-        spread = Spread(self.cells, self.dtype, self.nodes, sources, first_axes)
+        spread = _spread_for(self.held, self.cells, self.dtype, self.nodes)
         first = 0 if self.reduction else spread.start(len(np.unique(self.held.ranks)))
         level = spread.levels[first]
         self.moves.append(replace(in_one, wanted=spread.table(level), copies=level.count))
@@ -202,7 +225,8 @@ class _Chain:
 
     def _each_replica_reduces(self, in_one: Move) -> bool:
         """Tell whether one exchange of whole terms beats two of parts, and is safe."""
-        if self.reduction is None or self.cells.replicas > RADIX:
+        most = NODE if self.nodes is None else RADIX
+        if self.reduction is None or self.cells.replicas > most:
             return False
         op, kind = self.reduction.op, self.dtype.kind
         # Others' bits depend on the code path: fused complex products, the sign of max(0, -0).
@@ -215,11 +239,12 @@ class _Chain:
             and weight_of(in_one) <= bundle_limit(self.budget)
         )
 
-    def _fits(self, shape: Shape, *dtypes: DType) -> bool:
-        return math.prod(shape) * sum(dtype.itemsize for dtype in dtypes) + 32 <= self.budget // 8
+    def _fits(self, shape: Shape) -> bool:
+        arrays = [*self.scratch, (shape, self.dtype)]
+        return sum(aligned(bytes_of(*array)) for array in arrays) <= self.budget // 8
 
-    def _new_scratch(self, shape: Shape, dtype: DType) -> int:
-        self.scratch.append((shape, dtype))
+    def _new_scratch(self, shape: Shape) -> int:
+        self.scratch.append((shape, self.dtype))
         return -len(self.scratch)
 
 

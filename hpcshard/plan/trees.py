@@ -2,16 +2,18 @@
 
 A subgroup holds a box between its members, each a part. Spreading splits subgroups until every rank
 is one of its own; reducing merges them until one is left. A step changes their number by at most
-`RADIX` where parts are small, so that a rank handles O(log p) messages, whatever p is.
+`RADIX` where parts are small, and by `LONG` between nodes where they are large, so that a rank has
+O(log p) peers outside its node, whatever p is.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..layout.layout import Ints
 from .boxes import rank_among_equals
+from .steps import LONG
 from .tables import Table
 
 RADIX = 8
@@ -54,9 +56,10 @@ def spreading_levels(node: Ints, *, gradual: bool) -> list[Level]:
     local_count = int(local.max()) + 1
 
     # Subgroups are interleaved, so that a member's next part contains its last.
-    levels = [Level(node % n, n) for n in _powers(node_count, gradual)]
+    levels = [Level(node % n, n) for n in _powers(node_count, RADIX if gradual else LONG)]
     levels.append(Level(node, node_count, by_node=True))
-    for n in [*_powers(local_count, gradual), local_count][1:]:
+    radix = RADIX if gradual else LONG if local_count > NODE else NODE
+    for n in [*_powers(local_count, radix), local_count][1:]:
         levels.append(Level(node * n + local % n, min(node_count * n, replicas)))
     return levels
 
@@ -77,26 +80,47 @@ def parts_of(members: Table, subgroups: Ints, width: int, axes: Sequence[int]) -
     return members.take(active).divided(part[active], parts[active], axes)
 
 
-def merging_levels(terms: Table, width: int, axes: Sequence[int]) -> Iterator[tuple[Table, Table]]:
-    """Yield the held and the wanted table of each step of a tree that reduces the terms."""
-    sizes = [np.array([terms.terms])]
-    while sizes[-1].max() > 1:
-        sizes.append(((sizes[-1][:, None] + np.arange(RADIX - 1, -1, -1)) // RADIX).ravel())
-    for above, below in zip(sizes[-2::-1], sizes[:0:-1], strict=True):
-        yield _subgroups(terms, below, RADIX, width, axes), _subgroups(terms, above, 1, width, axes)
+def terms_by_node(terms: Table, nodes: Ints | None) -> tuple[Table, Ints]:
+    """Order each box's terms by node, and number the nodes of the first box's terms from 0."""
+    as_replicas, node = by_node(replace(terms, ranks=terms.ranks[:, None, :, 0]), nodes)
+    return replace(terms, ranks=as_replicas.ranks[:, 0, :, None]), node[0]
 
 
-def _subgroups(terms: Table, sizes: Ints, together: int, width: int, axes: Sequence[int]) -> Table:
-    """Make the table of subgroups of consecutive terms; ``together`` of them make a row."""
-    parts = max(min(int(sizes.min()), width), 1)
+def merging_steps(node: Ints, within: int, between: int) -> list[Ints]:
+    """Merge terms, so many at a time within each node, and then so many between the nodes.
+
+    A step has the sizes of subgroups of consecutive terms, in rows that merge. Zeros fill up rows.
+
+    >>> [step.tolist() for step in merging_steps(np.array([0, 0, 0, 1, 1]), 8, 8)]
+    [[[1, 1, 1], [1, 1, 0]], [[3, 2]]]
+    """
+    sizes, radix, steps = np.ones_like(node), within, []
+    while len(sizes) > 1:
+        position, count = rank_among_equals(node)
+        if count.max() == 1:
+            node, radix = np.zeros_like(node), between
+            continue
+        chunk = position * -(-count // radix) // count
+        begins_a_row = (position == 0) | (np.diff(chunk, prepend=0) != 0)
+        row = begins_a_row.cumsum() - 1
+        column = rank_among_equals(row)[0]
+        steps.append(step := np.zeros((row[-1] + 1, column.max() + 1), np.int64))
+        step[row, column] = sizes
+        sizes, node = step.sum(axis=1), node[begins_a_row]
+    return steps
+
+
+def subgroups(terms: Table, step: Ints, width: int, axes: Sequence[int]) -> Table:
+    """Make the table in which each subgroup of a step has one term, in up to ``width`` parts."""
+    sizes, together = step.ravel(), step.shape[1]
+    parts = min(int(sizes[sizes > 0].min()), width)
     starts = sizes.cumsum() - sizes
     member = starts + np.arange(parts)[:, None] * sizes // parts
     ranks = np.where(sizes > 0, terms.ranks[:, np.minimum(member, terms.terms - 1), 0], -1)
-    row, part, subgroup = np.indices((len(terms), parts, len(sizes) // together)).reshape(3, -1)
+    row, part, subgroup = np.indices((len(terms), parts, len(step))).reshape(3, -1)
     table = terms.take(row, ranks=ranks.reshape(-1, together, 1), subgroup=subgroup)
     return table.divided(part, parts, axes)
 
 
-def _powers(limit: int, gradual: bool) -> list[int]:
-    """List the powers of the radix below a limit; if not ``gradual``, only the first."""
-    return [n for k in range(9 if gradual else 1) if (n := RADIX**k) < limit]
+def _powers(limit: int, radix: int) -> list[int]:
+    return [n for k in range(9) if (n := radix**k) < limit]

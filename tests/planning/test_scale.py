@@ -44,7 +44,7 @@ def test_small_arrays_take_logarithmic_steps(name, ranks):
 
 
 @pytest.mark.parametrize("name", small_moves(2))
-@pytest.mark.parametrize(("ranks", "ranks_per_node"), [(67, None), (131, 4)])
+@pytest.mark.parametrize(("ranks", "ranks_per_node"), [(67, 1), (131, 4)])
 def test_the_trees_give_the_right_values(name, ranks, ranks_per_node):
     run([oracle.Scenario(*small_moves(ranks)[name], "int16")], 64 << 20, ranks_per_node)
 
