@@ -1,5 +1,6 @@
 """FFTs beside mpi4py-fft, and the migration of particles beside hand-written mpi4py."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,8 +10,14 @@ import hpcshard as hs
 from .harness import MESH, OURS, RANK, SIZE, WORLD, Row, race, rows, verify
 from .peers import installed
 
+# Its options, and the target. The second plans the two local axes as one transform.
+_FFT_PEERS = {
+    "mpi4py-fft": ({}, 1.3),
+    "mpi4py-fft, tuned": ({"axes": ((0,), (1, 2)), "grid": (-1,)}, None),
+}
 
-def fft(side: int = 256, rounds: int = 9) -> Iterator[Row]:
+
+def fft(side: int = 256, rounds: int = 7) -> Iterator[Row]:
     """Transform slabs of a cube there and back, into given arrays; FFTW's plans are measured."""
     if not installed("mpi4py_fft"):
         return
@@ -23,27 +30,25 @@ def _fft(shape: tuple[int, ...], dtype: str, rounds: int) -> Iterator[Row]:
 
     x = hs.random(shape, MESH, [hs.Shard(0)], seed=0, dtype="float64", device="cpu").astype(dtype)
     ours = hs.plan_fft(x.layout, dtype, norm="forward")  # as mpi4py-fft scales
-    theirs = PFFT(WORLD, shape, axes=((0,), (1, 2)), dtype=dtype, grid=(-1,))  # its fastest way
     y, back = ours.forward(x), x.copy()
-    u, spectrum, u_back = (
-        newDistArray(theirs, is_spectrum) for is_spectrum in (False, True, False)
-    )
-    u[...] = x.local
+    forward = {OURS: lambda: ours.forward(x, out=y)}
+    backward = {OURS: lambda: ours.backward(y, out=back)}
+    for name, (options, _) in _FFT_PEERS.items():
+        theirs = PFFT(WORLD, shape, dtype=dtype, **options)
+        u, spectrum = newDistArray(theirs, False), newDistArray(theirs, True)
+        u[...] = x.local
+        forward[name] = functools.partial(theirs.forward, u, spectrum)
+        backward[name] = functools.partial(theirs.backward, spectrum, u)
+        split = next(axis for axis, comm in enumerate(spectrum.subcomm) if comm.size == SIZE)
+        _verify_close(name, hs.reshard(y, MESH, [hs.Shard(split)]).local, forward[name]())
+    _verify_close("the inverse", backward[OURS]().local, x.local)
+    targets = {name: target for name, (_, target) in _FFT_PEERS.items()}
+    for way, contenders in (("forward", forward), ("backward", backward)):
+        yield from rows(f"{shape[0]}^3 {dtype} FFT, {way}", race(contenders, rounds), targets)
 
-    forward = {
-        OURS: lambda: ours.forward(x, out=y),
-        "mpi4py-fft": lambda: theirs.forward(u, spectrum),
-    }
-    backward = {
-        OURS: lambda: ours.backward(y, out=back),
-        "mpi4py-fft": lambda: theirs.backward(spectrum, u_back),
-    }
-    seconds = {"forward": race(forward, rounds), "backward": race(backward, rounds)}
-    as_theirs = hs.reshard(y, MESH, [hs.Shard(2)])
-    for name, found, expected in (("fft", as_theirs, spectrum), ("inverse fft", back, u_back)):
-        verify(name, np.allclose(found.local, expected, rtol=0, atol=1e-12), np.array(True))
-    for way, times in seconds.items():
-        yield from rows(f"{shape[0]}^3 {dtype} FFT, {way}", times, {"mpi4py-fft": 1.3})
+
+def _verify_close(name: str, found: np.ndarray, expected: np.ndarray) -> None:
+    verify(name, np.allclose(found, expected, rtol=0, atol=1e-12), np.array(True))
 
 
 def migration() -> Iterator[Row]:

@@ -222,18 +222,29 @@ class _Transform:
             result[...] = getattr(home_of(source).xp.fft, name)(given, **options)
             return
         library = _host_library()
-        if library is not np.fft:
-            options["overwrite_x"] = source is target
-        # SciPy cannot write to a given array. Block by block, its own results stay in the cache.
+        transform = functools.partial(getattr(library, name), **options)
         with np.errstate(all="ignore"):  # else an overflow could raise on one rank alone
             for index in self._blocks(result.shape, result.itemsize):
-                result[index] = getattr(library, name)(given[index], **options)
+                block = result[index]
+                if not self.works_in_place:
+                    block[...] = transform(given[index])
+                    continue
+                block[...] = given[index]  # NumPy does nothing if they are the same memory
+                if library is np.fft:
+                    transform(block, out=block)
+                else:
+                    block[...] = transform(block, overwrite_x=True)
 
     def _blocks(self, shape: Shape, itemsize: int) -> list[tuple[slice, ...]]:
-        batch = tuple(1 if axis in self.axes else n for axis, n in enumerate(shape))
-        most = _BLOCK_BYTES // (itemsize * math.prod(shape[axis] for axis in self.axes))
+        """Cut the work so that each part, and what SciPy allocates for it, stays in the cache.
+
+        A transform in place allocates nothing, and gains only from parts that are contiguous.
+        """
+        whole = range(min(self.axes), len(shape)) if self.works_in_place else self.axes
+        batch = tuple(1 if axis in whole else n for axis, n in enumerate(shape))
+        most = _BLOCK_BYTES // (itemsize * math.prod(shape[axis] for axis in whole))
         return [
-            tuple(slice(None) if k in self.axes else part for k, part in enumerate(slices(*box)))
+            tuple(slice(None) if k in whole else part for k, part in enumerate(slices(*box)))
             for box in blocks(batch, block_shape(batch, most))
         ]
 

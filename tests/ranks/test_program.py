@@ -73,6 +73,10 @@ def test_small_calls_share_one_check_and_work_on_views(monkeypatch):
     monkeypatch.setattr(
         agreement.Mailbox, "exchange", lambda *args: checks.append(args[1]) or exchange(*args)
     )
+    arrive = agreement.Board.arrive
+    monkeypatch.setattr(
+        agreement.Board, "arrive", lambda *args: checks.extend(args[1:]) or arrive(*args)
+    )
     program.run(feeds)
     checks = [stamp for stamp in checks if not stamp.startswith(agreement._IN_STEP)]
     assert len(checks) == (SIZE <= agreement.FEW)
