@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpcshard.runtime.process.library import library_name
 
-from . import checkpoints, programs, resharding, simulations
+from . import checkpoints, cyclic, programs, resharding, simulations
 from .harness import RANK, SIZE
 from .report import format_row
 
@@ -25,6 +25,7 @@ SUITES = {
     "memory": checkpoints.memory,
     "sweep": resharding.sweep,
     "across": resharding.across_meshes,
+    "cyclic": cyclic.block_cyclic,
 }
 
 

@@ -17,7 +17,7 @@ from ..plan.steps import EndToEnd, Fill, Reduce, Reduction, Region, Span, Work
 from .seam import Array, Buffers, Place, PlainArrays
 
 _FEW_ELEMENTS = 2048
-_SHORT_ROW = 128  # bytes
+_SHORT_ROW = 1024  # bytes
 # glibc copies runs that fit the L2 cache with a string instruction, which does not read the target
 # first. Above that, and below a threshold that may be hundreds of MiB, it is up to a fifth slower.
 _LONGEST_RUN = 256 << 10

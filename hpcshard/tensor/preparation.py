@@ -20,6 +20,7 @@ from ..plan.tables import ranks_of
 from ..runtime.channel import Channel, channel_among, check_in_job
 from ..runtime.job import current_job
 from .dist_tensor import DistTensor, adopted, as_tensor, from_torch, home_of, is_known, lies_as
+from .fortran import InEitherOrder, may_gain_by_transposing
 from .handles import as_lane, offer_of, ranks_of_all
 
 NamedPlans = Sequence[tuple[str, ReshardPlan]]
@@ -173,12 +174,20 @@ def _call(operation: str, channel: Channel, plans: NamedPlans) -> Call | None:
         }
     routes = {plan: route_of(plan, job.nodes) for plan in distinct}
     any_given = any(given_budget(plan) for _, plan in plans)
+    legs = [Leg(routes[plan], (2 * k, 2 * k + 1)) for k, (_, plan) in enumerate(plans)]
+    budget = min(plan.max_buffer_bytes for plan in distinct) if any_given else None
+
+    def offer() -> str:
+        return offer_of({name: (plan.src, plan.dtype) for name, plan in plans})
+
+    if plans and all(map(may_gain_by_transposing, distinct)):
+        return InEitherOrder(facts, channel, legs, budget, [plan for _, plan in plans], offer)
     return Call(
         facts,
         channel,
-        [Leg(routes[plan], (2 * k, 2 * k + 1)) for k, (_, plan) in enumerate(plans)],
-        min(plan.max_buffer_bytes for plan in distinct) if any_given else None,
-        offer=lambda: offer_of({name: (plan.src, plan.dtype) for name, plan in plans}),
+        legs,
+        budget,
+        offer=offer,
         # Ranks outside a source may have to learn its shape, which they do in the check.
         checked=job.checks or any(plan.src.mesh.size < channel.size for plan in distinct),
     )
