@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpcshard.runtime.process.library import library_name
 
-from . import checkpoints, cyclic, programs, resharding, simulations
+from . import checkpoints, cyclic, exports, programs, resharding, simulations
 from .harness import RANK, SIZE
 from .report import format_row
 
@@ -22,6 +22,7 @@ SUITES = {
     "migrate": simulations.migration,
     "checkpoint": checkpoints.large,
     "many": checkpoints.many,
+    "export": exports.exports,
     "memory": checkpoints.memory,
     "sweep": resharding.sweep,
     "across": resharding.across_meshes,
