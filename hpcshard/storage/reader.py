@@ -73,6 +73,10 @@ class Reader(contextlib.ExitStack):
             self.check_unchanged()
             raise CheckpointError(f"{_named(entry, block)} is damaged: its checksum is wrong")
 
+    def fingerprint(self, entry: ArrayEntry) -> object | None:
+        """Return what is equal for arrays that are stored alike, if the format keeps checksums."""
+        return None
+
     def find_damage(self) -> Iterator[tuple[str, str]]:
         """Read every block; yield the path and the problem of each that is not sound."""
         for path, problem in (self.contents.refused | self.dead_links).items():

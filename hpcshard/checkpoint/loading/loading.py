@@ -217,8 +217,11 @@ class Loading(contextlib.ExitStack):
                 portion = some, self._arrays
                 read_portion(ranks, source, portion, advance, verify=verify, careful=in_place)
 
+            def fingerprint(part: Part) -> object | None:
+                return reader.fingerprint(self._stored[part.entry.path]) if verify else None
+
             self.has_begun = True
-            read(read_tied(ranks, parts, self._arrays, read) if in_place else parts)
+            read(read_tied(ranks, parts, self._arrays, read, fingerprint) if in_place else parts)
         self.check_unchanged()
         packed = [part.entry.path for part in parts if is_packed(part.entry)]
         if packed and not self._decode:

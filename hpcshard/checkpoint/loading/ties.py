@@ -23,16 +23,19 @@ def read_tied(
     parts: list[Part],
     arrays: Mapping[Keys, Array],
     read: Callable[[list[Part]], None],
+    fingerprint: Callable[[Part], object | None],
 ) -> list[Part]:
     """Read the parts whose targets overlap on any rank, and return the others. Collective.
 
     Those that overlap are read in turns. If a later one changes an earlier one, all ranks put the
-    old values back and raise.
+    old values back and raise. Of parts that are known to be equal, only the first is read.
     """
     targets = [arrays.get(part.entry.keys) for part in parts]
     pairs = _pooled(ranks, overlapping_pairs(targets))
     if not pairs:
         return parts
+    repeats = _repeats(ranks, pairs, parts, targets, fingerprint)
+    pairs = [pair for pair in pairs if repeats.isdisjoint(pair)]
     turns = _turns(pairs)
     mine = {k: array for k in turns if (array := targets[k]) is not None}
     again = {b for a, b in pairs if a in mine and b in mine and same_view(mine[a], mine[b])}
@@ -41,7 +44,7 @@ def read_tied(
         old = {k: copy_to(HOST, mine[k], parts[k].entry.dtype) for k in mine.keys() - again}
     ranks.check()
     digests: dict[int, bytes] = {}
-    for turn in range(max(turns.values()) + 1):
+    for turn in range(max(turns.values(), default=-1) + 1):
         now = {k for k in turns if turns[k] == turn}
         read([parts[k] for k in sorted(now)])
         changed = {k for k in digests if _digest(mine[k], parts[k]) != digests[k]}
@@ -55,7 +58,30 @@ def read_tied(
                 "give each an array of its own, or load only one of them with keys"
             )
         digests |= {k: _digest(mine[k], parts[k]) for k in now if k in mine}
-    return [part for k, part in enumerate(parts) if k not in turns]
+    return [part for k, part in enumerate(parts) if k not in turns and k not in repeats]
+
+
+def _repeats(
+    ranks: FileRanks,
+    pairs: list[tuple[int, int]],
+    parts: list[Part],
+    targets: list[Array | None],
+    fingerprint: Callable[[Part], object | None],
+) -> set[int]:
+    """Find the parts that would put an earlier one's values in the same places, on all ranks."""
+
+    def are_twins(a: int, b: int) -> bool:
+        first, second, one, other = parts[a], parts[b], targets[a], targets[b]
+        if first[1:] != second[1:] or first.entry.dtype != second.entry.dtype:
+            return False
+        if one is not None and other is not None and one.size and not same_view(one, other):
+            return False
+        return (mark := fingerprint(first)) is not None and mark == fingerprint(second)
+
+    doubted = pairs
+    with ranks.attempt():
+        doubted = [pair for pair in pairs if not are_twins(*pair)]
+    return {second for _, second in set(pairs).difference(_pooled(ranks, doubted))}
 
 
 def _pooled(ranks: FileRanks, pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
