@@ -58,53 +58,39 @@ class Exchange(Procedure):
         receives: Pieces,
         root: tuple[str, int] | None = None,
     ) -> None:
-        facts = {"operation": name, "group": group.label} | (
-            {root[0]: str(root[1])} if root else {}
-        )
-        super().__init__(group.channel, facts | {"dtype": NAMES[dtype]})
+        facts = {"operation": name, "group": group.label, "dtype": NAMES[dtype]}
+        if root is not None:
+            facts[root[0]] = str(root[1])
+        super().__init__(group.channel, facts)
         self._group, self._dtype, self._pieces = group, dtype, (sends, receives)
         self._is_gather = root is not None and root[0] == "dst"
         told, self._heard = (receives, sends) if self._is_gather else (sends, receives)
         totals = [sum(math.prod(piece.shape) for piece in side) for side in (sends, receives)]
         self._told, self._expected = _headers(told, totals), _headers(self._heard, totals)
-        rows = WholeArrays(
-            DTYPES["int64"],
-            (group.size * _HEADER, group.size * _HEADER),
-            *self._transfers(_rows(told, 0), _rows(self._heard, 1)),
-        )
-        self._telling = Call(self.facts, self.channel, [Leg(rows.route(), [0, 1])], traced=False)
-        self._moving = functools.lru_cache(maxsize=4)(self._call)
+        members = (tuple(piece.member for piece in side) for side in (told, self._heard))
+        self._telling = _telling(group, tuple(facts.items()), *members)
+        self._last: tuple[bytes, Call] | None = None
+        """What was heard last time, and the call that came of it."""
 
     def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
         heard = np.empty_like(self._expected)
         yield from self._telling.steps([self._told, heard], None, HOST, async_op)
-        wrong = heard[:, _TOTALS:] != self._expected[:, _TOTALS:]
-        if self._group.are_checked and wrong.any():
-            row = int(np.flatnonzero(wrong.any(axis=1))[0])
-            yield from object_to(
-                self.channel, self.name, self._misfit(self._heard[row], heard[row])
-            )
+        if self._last is None or self._last[0] != heard.tobytes():
+            wrong = (heard != self._expected)[:, _TOTALS:].any(axis=1)
+            if self._group.are_checked and wrong.any():
+                error = self._misfit(self._heard[wrong.argmax()], heard[wrong.argmax()])
+                yield from object_to(self.channel, self.name, error)
+            self._last = heard.tobytes(), self._moving(heard, len(arrays))
+        return (yield from self._last[1].steps(arrays, result, worker, async_op))
+
+    def _moving(self, heard: Ints, arrays: int) -> Call:
         sent, received = heard[:, :_TOTALS].max(axis=0).tolist()
-        if len(heard) == 1:  # the root's totals; any other rank moves no more than the root does
+        if len(heard) == 1:  # the root's totals; no other rank moves more than the root does
             sent = received = max(sent, received)
-        call = self._moving((sent, received), len(arrays))
-        return (yield from call.steps(arrays, result, worker, async_op))
-
-    def _call(self, traffic: tuple[int, int], arrays: int) -> Call:
         pattern = over_all(ALL_TO_ALL, self._group.mesh)
-        stage = WholeArrays(self._dtype, traffic, *self._transfers(*self._pieces), None, pattern)
+        transfers = _transfers(self._group, *self._pieces)
+        stage = WholeArrays(self._dtype, (sent, received), *transfers, None, pattern)
         return Call(self.facts, self.channel, [Leg(stage.route(), range(arrays))])
-
-    def _transfers(
-        self, sends: Pieces, receives: Pieces
-    ) -> tuple[list[tuple[Patch, Shape, int]], list[tuple[Patch, Shape, list[int | Patch]]]]:
-        """Name each piece's peer; this rank's own piece is copied."""
-        ranks, me = self._group.mesh.process_ids, self._group.position
-        own: list[int | Patch] = [piece.patch for piece in sends if piece.member == me]
-        return (
-            [(patch, shape, ranks[k]) for k, patch, shape in sends if k != me],
-            [(patch, shape, own if k == me else [ranks[k]]) for k, patch, shape in receives],
-        )
 
     def _misfit(self, piece: Piece, header: Ints) -> ValueError:
         theirs = tuple(extent for extent in header[_TOTALS:].tolist() if extent >= 0)
@@ -117,7 +103,7 @@ class Exchange(Procedure):
         )
 
     def _target(self, sender: int) -> str:
-        place = self._group.mesh.process_ids.index(sender)
+        place = self._group.place_of(sender)
         return {
             "all_to_all": f"output_list[{place}]",
             "all_to_all_single": f"split {place} of the output",
@@ -136,9 +122,27 @@ def _headers(pieces: Pieces, totals: list[int]) -> Ints:
     return headers
 
 
-def _rows(pieces: Pieces, array: int) -> Pieces:
-    """Refer to the header of each piece, in an array of them."""
-    return tuple(
-        Piece(piece.member, Patch(array, (row, 0)), (1, _HEADER))
-        for row, piece in enumerate(pieces)
+@functools.lru_cache(maxsize=256)
+def _telling(
+    group: Group, facts: tuple[tuple[str, str], ...], told: Sequence[int], heard: Sequence[int]
+) -> Call:
+    """Prepare the swap of headers with some members, which serves pieces of any shape."""
+    sends, receives = (
+        tuple(Piece(k, Patch(array, (row, 0)), (1, _HEADER)) for row, k in enumerate(members))
+        for array, members in enumerate((told, heard))
+    )
+    most = group.size * _HEADER
+    stage = WholeArrays(DTYPES["int64"], (most, most), *_transfers(group, sends, receives))
+    return Call(dict(facts), group.channel, [Leg(stage.route(), [0, 1])], traced=False)
+
+
+def _transfers(
+    group: Group, sends: Pieces, receives: Pieces
+) -> tuple[list[tuple[Patch, Shape, int]], list[tuple[Patch, Shape, list[int | Patch]]]]:
+    """Name each piece's peer; this rank's own piece is copied."""
+    ranks, me = group.mesh.process_ids, group.position
+    own: list[int | Patch] = [piece.patch for piece in sends if piece.member == me]
+    return (
+        [(patch, shape, ranks[k]) for k, patch, shape in sends if k != me],
+        [(patch, shape, own if k == me else [ranks[k]]) for k, patch, shape in receives],
     )

@@ -30,7 +30,11 @@ class Group(Ranks):
         super().__init__(channel)
         self.mesh = ProcessMesh(mesh.mesh.ravel())
         self.size = mesh.size
-        self.position = self.mesh.get_rank_by_dim_and_process_id(0, self.channel.rank)
+        self.place_of = functools.lru_cache(maxsize=256)(
+            functools.partial(self.mesh.get_rank_by_dim_and_process_id, 0)
+        )
+        """Gives the place of a rank of the job, or -1."""
+        self.position = self.place_of(self.channel.rank)
         """This rank's place, or -1 if it is not a member."""
         self.label = label_ids(self.mesh).partition(" of ")[2]
 
@@ -46,7 +50,7 @@ class Group(Ranks):
                 )
             return int(self.mesh.mesh[place])
         rank = as_int(rank, what)
-        if rank not in self.mesh:
+        if self.place_of(rank) < 0:
             raise ValueError(
                 f"{what} is rank {rank} of the job, which is not in the group of {self.label}"
             )

@@ -153,9 +153,9 @@ def _gather(group: Group, array: Any, gather_list: Any, dst: Any, place: Any) ->
     dst, own = _root(group, dst, "dst", place)
     array, dtype = operand(array, "array")
     outputs = _entries_of_root(gather_list, "gather_list", group, dtype, dst)
-    sends = (Piece(own, whole(0, array.shape), array.shape),)
+    sends = _pieces([array], 0, own)
     call = exchange("gather", group, dtype, sends, _pieces(outputs, 1), ("dst", dst))
-    guard = functools.partial(_keep_apart, 1, own, dtype)
+    guard = functools.partial(_keep_apart, 1, own, dtype) if outputs else None
     return Operation(call, [array, *outputs], None, range(1, 1 + len(outputs)), guard)
 
 
@@ -163,9 +163,9 @@ def _scatter(group: Group, array: Any, scatter_list: Any, src: Any, place: Any) 
     src, own = _root(group, src, "src", place)
     array, dtype = operand(array, "array", writable=True)
     inputs = _entries_of_root(scatter_list, "scatter_list", group, dtype, src)
-    receives = (Piece(own, whole(len(inputs), array.shape), array.shape),)
+    receives = _pieces([array], len(inputs), own)
     call = exchange("scatter", group, dtype, _pieces(inputs, 0), receives, ("src", src))
-    guard = functools.partial(_keep_apart, len(inputs), own, dtype)
+    guard = functools.partial(_keep_apart, len(inputs), own, dtype) if inputs else None
     return Operation(call, [*inputs, array], None, [len(inputs)], guard)
 
 
@@ -174,12 +174,17 @@ def _root(group: Group, rank: Any, what: str, place: Any) -> tuple[int, int]:
     if rank is None or as_int(rank, what) == 0:  # the default, which gives way to a place
         rank = 0 if place is None else None
     root = group.member(rank, what, place)
-    return root, group.mesh.get_rank_by_dim_and_process_id(0, root)
+    return root, group.place_of(root)
 
 
-def _pieces(arrays: Sequence[Array], first: int) -> Pieces:
-    """Give the i-th member the whole of the call's array ``first + i``."""
-    return tuple(Piece(k, whole(first + k, a.shape), a.shape) for k, a in enumerate(arrays))
+def _pieces(arrays: Sequence[Array], first: int, member: int = 0) -> Pieces:
+    """Pair the members from ``member`` on with the call's arrays from ``first`` on."""
+    return _pieces_of(tuple([array.shape for array in arrays]), first, member)
+
+
+@functools.lru_cache(maxsize=256)
+def _pieces_of(shapes: Shapes, first: int, member: int) -> Pieces:
+    return tuple(Piece(member + k, whole(first + k, s), s) for k, s in enumerate(shapes))
 
 
 def _peers(group: Group) -> list[tuple[int, int]]:
