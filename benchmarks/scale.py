@@ -1,56 +1,86 @@
 """The planner alone, for up to 100,000 ranks: ``python -m benchmarks.scale``. It needs no MPI."""
 
+import itertools
 import math
-import statistics
 import time
+from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
 import hpcshard as hs
-from hpcshard.plan.description import cost_of, format_table, schedule_for
+from hpcshard.plan.description import format_bytes, format_table, schedule_for
+from hpcshard.plan.rounds.batches import batches_of
 
-GRIDS = (8, 8), (32, 32), (64, 64), (128, 128), (250, 400)
-
-
-def schedule_seconds(grid: tuple[int, int]) -> float:
-    """Time the making of layouts, plan and one rank's rounds for a pencil transpose."""
-    mesh, times = hs.ProcessMesh(np.arange(math.prod(grid)).reshape(grid)), []
-    for rank in np.linspace(0, mesh.size - 1, 7, dtype=int).tolist():
-        started = time.perf_counter()
-        # 64 MiB for each rank, whatever their number; on 4,096 ranks that is 4096^3.
-        shape = 64 * grid[0], 64 * grid[1], 4096
-        src, dst = (hs.Layout(shape, mesh, [hs.Shard(0), hs.Shard(axis)]) for axis in (1, 2))
-        schedule_for(hs.plan_reshard(src, dst, "float32"), rank)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+GRIDS = (32, 32), (100, 100), (250, 400)
+NODES = 8, 128
 
 
-def most_messages(ranks: int, placement: hs.Shard | hs.Partial) -> str:
-    """Count the rounds and the messages of the busiest of a few ranks, for a small array."""
-    mesh, shape = hs.ProcessMesh(range(ranks)), (ranks if isinstance(placement, hs.Shard) else 256,)
-    plan = hs.plan_reshard(
-        hs.Layout(shape, mesh, [placement]), hs.Layout(shape, mesh, []), "float32"
+class Demands(NamedTuple):
+    """What a plan asks of one rank."""
+
+    rounds: int
+    peers: int
+    open_requests: int
+    sent: Counter[int]
+    """Bytes, by receiver."""
+
+
+def demands_of(plan: hs.ReshardPlan, rank: int) -> Demands:
+    """Go through a rank's rounds. One may overlap the last, unless that has several batches."""
+    rounds, peers = schedule_for(plan, rank).rounds, set()
+    sent: Counter[int] = Counter()
+    most = overlapping = 0
+    for now in rounds:
+        peers |= {message.peer for message in now.sends + now.receives}
+        for message in now.sends:
+            sent[message.peer] += message.nbytes
+        batches = [len(receives) + len(sends) for receives, sends in batches_of(now, rank)]
+        most = max(most, max(batches) + (0 if now.barrier else overlapping))
+        overlapping = batches[0] if len(batches) == 1 else 0
+    return Demands(len(rounds), len(peers), most, sent)
+
+
+def moves(grid: tuple[int, int]) -> dict[str, tuple[hs.Layout, hs.Layout]]:
+    """Give pencils of 64 MiB for each rank, and arrays of about 256 MiB and of 1 KiB in all."""
+    ranks = math.prod(grid)
+    mesh, line = hs.ProcessMesh(np.arange(ranks).reshape(grid)), hs.ProcessMesh(range(ranks))
+    cube, large = (64 * grid[0], 64 * grid[1], 4096), (ranks, (64 << 20) // ranks)
+    terms, shards, whole = (hs.Layout(large, line, p) for p in ([hs.Partial()], [hs.Shard(0)], []))
+    pencils = [hs.Layout(cube, mesh, [hs.Shard(0), hs.Shard(axis)]) for axis in (1, 2)]
+    return {
+        "pencil transpose": (pencils[0], pencils[1]),
+        "all-gather": (shards, whole),
+        "reduce-scatter": (terms, shards),
+        "all-reduce": (terms, whole),
+        "all-reduce, 1 KiB": (hs.Layout(256, line, [hs.Partial()]), hs.Layout(256, line, [])),
+    }
+
+
+def row_for(src: hs.Layout, dst: hs.Layout, ranks_per_node: int) -> list[str]:
+    """Plan for every rank of one node in the middle of the job, and report the worst."""
+    node = src.mesh.size // 2 // ranks_per_node
+    first, *others = range(node * ranks_per_node, (node + 1) * ranks_per_node)
+    started = time.perf_counter()
+    plan = hs.plan_reshard(src, dst, "float32", ranks_per_node=ranks_per_node)
+    schedule_for(plan, first)
+    seconds = time.perf_counter() - started
+    demands = [demands_of(plan, rank) for rank in (first, *others)]
+    leaving = sum(
+        nbytes
+        for own in demands
+        for peer, nbytes in own.sent.items()
+        if peer // ranks_per_node != node
     )
-    sample = 0, 1, ranks // 2, ranks - 1
-    rounds = max(len(schedule_for(plan, rank).rounds) for rank in sample)
-    return f"{rounds} / {max(cost_of(plan, rank).messages_received for rank in sample)}"
+    worst = [str(max(own[k] for own in demands)) for k in range(3)]
+    return [*worst, format_bytes(leaving), f"{1e3 * seconds:.0f} ms"]
 
 
 def main() -> None:
-    table = [
-        ["ranks", "transpose schedule", "all-gather rounds / messages", "all-reduce", "check steps"]
-    ]
-    for grid in GRIDS:
-        ranks = math.prod(grid)
-        counts = most_messages(ranks, hs.Shard(0)), most_messages(ranks, hs.Partial())
-        table.append(
-            [
-                f"{ranks:,}",
-                f"{1e3 * schedule_seconds(grid):.1f} ms",
-                *counts,
-                str((ranks - 1).bit_length()),
-            ]
-        )
+    table = [["move", "ranks", "per node", "rounds", "peers", "open", "leave a node", "planning"]]
+    for name, grid, ranks_per_node in itertools.product(moves(GRIDS[0]), GRIDS, NODES):
+        row = row_for(*moves(grid)[name], ranks_per_node)
+        table.append([name, f"{math.prod(grid):,}", str(ranks_per_node), *row])
     print(format_table(table))
 
 

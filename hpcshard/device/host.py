@@ -11,7 +11,7 @@ import numpy as np
 
 from ..layout.dtypes import UFUNCS, DType, accumulator
 from ..layout.values import Shape
-from ..plan.rounds.round import BoardWork, Combine, Slots
+from ..plan.rounds.round import Combine, Slots
 from ..plan.rounds.schedule import Schedule
 from ..plan.steps import EndToEnd, Fill, Reduce, Reduction, Region, Span, Work
 from .seam import Array, Buffers, Place, PlainArrays
@@ -79,9 +79,6 @@ class Host:
         return array if array.flags.c_contiguous and array.dtype.isnative else None
 
     def do(self, work: Work, arrays: Sequence[Array], places: Sequence[Place] = ()) -> None:
-        if type(work) is BoardWork:
-            self.do_on_board(work, arrays, places[0][0])  # type: ignore[index]
-            return
         if type(work) is EndToEnd and type(arrays) is PlainArrays:
             _copy_as_bytes(work, arrays)
             return

@@ -8,6 +8,7 @@ from ..runtime.channel import Channel
 from ..runtime.tasks import Steps
 from ..runtime.watch import NOTHING
 from ..transport.negotiation import Arrangement
+from ..transport.on_board import carry_on_board
 from ..transport.seam import Delivery, Transport
 from .tracing import Tally
 
@@ -40,12 +41,17 @@ class Executor:
         halves = wire[:size], wire[size : 2 * size]
         under_way: tuple[Transport, Delivery] | None = None
         transport: Transport | None = None
-        name = ""
+        name, board = "", self._channel.board
         for number, now in enumerate(itertools.islice(schedule.rounds, first, None)):
             is_local = not (now.sends or now.receives or now.way.pattern)
             if under_way and (now.barrier or is_local or not under_way[0].overlaps):
                 yield from self._land(*under_way)
                 under_way = None
+            if now.way.board and board:
+                yield from carry_on_board(now, board, arrays)
+                if self._tally:
+                    self._tally.count(now)
+                continue
             if is_local:
                 for work in filter(None, (now.before, now.meanwhile, now.afterwards)):
                     worker.do(work, arrays, [(self._buffers.scratch, 0)])

@@ -19,7 +19,7 @@ from .watch import NOTHING, Line, Waiting, Watch
 T = TypeVar("T")
 Steps = Generator[Waiting, None, T]
 
-_POLLS_BEFORE_YIELD = 40  # after that, ranks that share a core let each other run
+_POLLS_BEFORE_YIELD = 20  # after that, ranks that share a core let each other run
 _SPIN_FOR = 0.02  # seconds; a rank that has been stuck so long naps between polls
 _SPIN_IN_BACKGROUND = 3e-4
 _NAP, _LONGEST_NAP = 2e-5, 1e-3

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..layout.layout import Ints
 from ..plan.rounds.lockstep import LARGEST_WHOLE
-from ..plan.rounds.round import BOARD, Way
+from ..plan.rounds.round import Way
 from ..plan.rounds.schedule import Leg, Policy
 from ..plan.rounds.streaming import LARGEST_ROUND, PIECE_BYTES
 from ..plan.rounds.tiling import size_of, tile_of
@@ -21,12 +21,15 @@ from ..plan.steps import (
     Pattern,
     Route,
     Stage,
+    bytes_of,
 )
 from ..plan.trees import NODE, RADIX
 
 AUTO = "auto"
 PREFERENCES = AUTO, COLLECTIVES, SHARED, MESSAGES
 GPU_BUDGET = 256 << 20
+
+_LARGEST_TILE_OF_FEW = 256 << 10
 
 
 class Terms(NamedTuple):
@@ -89,7 +92,7 @@ class Choice:
         """Say how a stage travels."""
         terms, pattern, buffer_bytes = self.terms, stage.pattern, self._buffer_bytes
         if self._suits_the_board(stage):
-            return Way(BOARD, in_step=True, board=self._board)
+            return Way(SHARED, in_step=True, board=self._board)
         if pattern and self._suits_a_collective(stage):
             if not terms.any_on_gpu:  # what is packed should stay in the cache
                 peers = size_of(pattern) - 1
@@ -122,7 +125,11 @@ class Choice:
         return other if self.terms.outbox_bytes and not crossing else route
 
     def _suits_the_board(self, stage: Stage) -> bool:
-        return self.terms.board and tile_of(stage) is not None
+        tile = tile_of(stage) if self.terms.board else None
+        if tile is None or stage.pattern is None:
+            return False
+        # Between two or three ranks a stream has few messages, and its ranks wait less.
+        return size_of(stage.pattern) > 3 or bytes_of(tile, stage.dtype) <= _LARGEST_TILE_OF_FEW
 
     def _suits_a_collective(self, stage: Stage) -> bool:
         pattern = stage.pattern

@@ -15,7 +15,6 @@ import numpy as np
 from ..device.host import HOST
 from ..device.seam import Array, Worker
 from ..plan.rounds.coalescing import coalesced
-from ..plan.rounds.round import BOARD
 from ..plan.rounds.schedule import Leg, Schedule, schedule_of
 from ..plan.steps import COLLECTIVES, SHARED
 from ..runtime.agreement import poll
@@ -27,7 +26,6 @@ from .choice import AUTO, GPU_BUDGET, Choice, Terms, neighbours
 from .collectives import Collectives, SubMesh, name_of
 from .gpu_outboxes import LARGEST_DEFAULT
 from .messages import Messages
-from .on_board import OnBoard
 from .seam import Transport
 from .shared_gpu import SharedGpu
 from .shared_host import SharedHost
@@ -63,8 +61,6 @@ class Arrangement:
     ) -> Transport:
         """Make the transport of a name, for one run."""
         job = current_job()
-        if name == BOARD:
-            return OnBoard(channel, worker, arrays)
         if name == COLLECTIVES:
             return Collectives(channel, worker, arrays, self.sub_meshes, self.blocking)
         if name == SHARED and self.halves and job.transports.gpu_outboxes:

@@ -7,12 +7,13 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from ..steps import SMALL, Leg, bytes_of
+from ..steps import LONG, SMALL, Leg, bytes_of
 from ..trees import RADIX
 
 _FEWEST = 8
 _LARGEST_MEMBER = 32 << 10
 _LARGEST_JOINED = 1 << 20
+_LARGEST_IN_ORDER = 256 << 10  # many terms that are much larger are added as they come
 
 
 def coalesced(legs: Sequence[Leg]) -> list[Leg]:
@@ -40,6 +41,7 @@ def _runs(legs: list[Leg]) -> Iterator[list[Leg]]:
         # On a large group, small arrays are reduced up a tree; what joins them has to be as well.
         most = _LARGEST_JOINED if how.mesh.size <= RADIX else SMALL * how.mesh.size - 1
         nbytes += (own := bytes_of(how.shape, how.dtype))
+        most = most if how.mesh.size <= LONG else min(most, _LARGEST_IN_ORDER)
         if run and nbytes > min(most, _LARGEST_JOINED):
             yield run
             run, nbytes = [], own

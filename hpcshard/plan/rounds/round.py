@@ -8,9 +8,6 @@ from ...layout.dtypes import DType
 from ...layout.values import Shape
 from ..steps import ALIGN, SHARED, Copy, Pattern, Reduction, Region, Span, Work, aligned, bytes_of
 
-BOARD = "board"
-"""The kind of shared transport that regular stages take on the host."""
-
 
 class Way(NamedTuple):
     """How a stage is to travel, and so how it is cut into rounds."""
@@ -29,7 +26,7 @@ class Way(NamedTuple):
     near: frozenset[int] = frozenset()
     """The peers that read this rank's outbox on the GPU."""
     board: tuple[int, ...] = ()
-    """The ranks that have a room on the board."""
+    """If the rounds are meetings at a board, the ranks that have a room on it."""
 
 
 class Message(NamedTuple):
@@ -87,7 +84,7 @@ class Combine(NamedTuple):
 
 
 class BoardWork(Work):
-    """Handovers and combinations, on the host. The place of message 0 is the board's side."""
+    """Handovers and combinations, which only the host does."""
 
     def add(self, op: Handover | Combine) -> None:
         """Append one, which no other kind of work has."""

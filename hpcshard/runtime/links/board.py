@@ -27,6 +27,7 @@ PITCH = ROOM + 320
 """From one rank's room to the next. An odd number of cache lines spreads them over the cache."""
 
 _MARKS = 255
+_LOOKS = range(24)  # together they take about as long as a turn of the engine's loop
 
 
 class Board:
@@ -67,12 +68,14 @@ class Board:
         return self._arrivals, self._members
 
     def all_have_arrived(self) -> bool:
-        """Tell whether the meeting is complete, so that its side may be read."""
-        if self._memory[self._watched] != self._complete:
-            return False
-        self._barrier.release()
-        self._barrier.acquire()
-        return True
+        """Tell whether the meeting is complete, or is within microseconds. Then read its side."""
+        memory, watched, complete = self._memory, self._watched, self._complete
+        for _ in _LOOKS:
+            if memory[watched] == complete:
+                self._barrier.release()
+                self._barrier.acquire()
+                return True
+        return False
 
     def has_arrived(self, position: int) -> bool:
         """Tell whether one rank has come to the meeting."""
