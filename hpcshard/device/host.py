@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import io
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -154,11 +155,10 @@ class Host:
                 for at in range(0, target.size, step):
                     target[at : at + step] = source[at : at + step]
                 return
-            rows = _short_rows(target.shape, target.strides, source.strides, target.itemsize)
+            rows = _as_rows(target.shape, target.strides, source.strides, target.itemsize)
             if rows is not None and target.dtype == source.dtype:
-                target, source = (
-                    array.reshape(rows[0]).view(rows[1]) for array in (target, source)
-                )
+                target = target.reshape(rows[0]).view(rows[1])[..., 0]
+                source = source.reshape(rows[0]).view(rows[1])[..., 0]
         target[...] = source  # NumPy does nothing if they are the same memory
 
     def reduce(self, target: Array, terms: Sequence[Array], reduction: Reduction) -> None:
@@ -209,20 +209,26 @@ def _copy_as_bytes(work: EndToEnd, arrays: PlainArrays) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _short_rows(
-    shape: Shape, one: Shape, other: Shape, itemsize: int
-) -> tuple[Shape, DType] | None:
-    """If both strides have short contiguous rows, give a shape and a dtype with one item per row.
+def _as_rows(shape: Shape, one: Shape, other: Shape, itemsize: int) -> tuple[Shape, DType] | None:
+    """Where it is faster for two strides, give a shape and a dtype with one item per row.
 
-    NumPy starts a loop for each row, which takes far longer than copying a few bytes.
+    NumPy starts a loop for each row, which takes far longer than copying a few bytes. And between
+    parts of one array, as in a halo, it goes through a temporary unless they have just one axis.
     """
     axes, nbytes = len(shape), itemsize
     while axes and (shape[axes - 1] == 1 or one[axes - 1] == other[axes - 1] == nbytes):
         axes -= 1
         nbytes *= shape[axes]
-    if not itemsize < nbytes <= _SHORT_ROW:
+    outer = [(n, step) for n, step in zip(shape[:axes], one, strict=False) if n > 1]
+    in_line = all(step == n * inner for (_, step), (n, inner) in itertools.pairwise(outer))
+    if in_line and one == other and nbytes <= _LONGEST_RUN:
+        rows: Shape = (-1,)
+    elif itemsize < nbytes <= _SHORT_ROW:
+        rows = shape[:axes]
+    else:
         return None
-    return (*shape[:axes], nbytes // itemsize), np.dtype((np.void, nbytes))
+    kind = "u" if nbytes in (1, 2, 4, 8) else "V"  # NumPy copies integers twice as fast
+    return (*rows, nbytes // itemsize), np.dtype(f"{kind}{nbytes}")
 
 
 def _accumulate(target: Array, terms: Sequence[Array], ufunc: Any, wide: DType, by: int) -> None:
