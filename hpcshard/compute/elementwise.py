@@ -108,6 +108,8 @@ def assign(target: DistTensor, value: Any) -> None:
     value, dtype = _as_operand(value)
     if dtype is None:
         value, dtype = np.asarray(value, target.dtype), target.dtype
+    while value.ndim > target.ndim and value.shape[0] == 1:
+        value = value[0, ...]
     pairs = zip(reversed(value.shape), reversed(target.shape), strict=False)
     if value.ndim > target.ndim or any(extent not in (1, full) for extent, full in pairs):
         raise ValueError(f"a value of shape {value.shape} does not broadcast to {target.shape}")

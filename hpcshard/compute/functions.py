@@ -16,6 +16,8 @@ def call(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
     """Answer a call of a NumPy function that has a tensor among its arguments."""
     if function in _FUNCTIONS:
         return _FUNCTIONS[function](*args, **options)
+    if function in (np.array_equal, np.array_equiv):  # NumPy's would always answer False
+        raise TypeError(f"{function.__name__} does not take a DistTensor; use (x == y).all()")
     if not hasattr(function, "__wrapped__"):  # as for like=
         return NotImplemented
     # NumPy's own version uses the tensor's methods, as np.sum does, or fails to make it an array.

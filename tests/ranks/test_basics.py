@@ -145,6 +145,7 @@ def test_assignment():
         array[:, 1:] = array[:, :-1]
         array[:, 0] = array[:, 3].astype("int8")
         array[:1] = 0.5
+        array[:, 2] = [[5, 4, 3, 2, 1]]
     check_tensor(x, whole)
     pending = terms(whole)
     pending[1:] = whole[0]
@@ -244,6 +245,7 @@ def test_other_functions_of_numpy_work_by_the_methods_or_say_what_to_do():
     assert np.result_type(x, 1.0) == "float64" and not np.iscomplexobj(x)
     for call, message in (
         (lambda: np.concatenate([x, x]), "unshard_dtensor"),
+        (lambda: np.array_equal(x, x), r"use \(x == y\).all"),
         (lambda: np.where(x), "a condition and two values"),
         (lambda: np.zeros_like(x, shape=3), "hpcshard.zeros"),
         (lambda: np.ones(3, like=x), "no implementation"),
