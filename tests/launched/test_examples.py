@@ -3,6 +3,7 @@
 import re
 
 import h5py
+import netCDF4
 import numpy as np
 import oracle
 import pytest
@@ -74,6 +75,14 @@ def test_the_simulation_is_right_and_resumes_on_another_mesh(tmp_path, env):
         h5py.File(tmp_path / "straight/step-000000020.h5") as b,
     ):
         np.testing.assert_allclose(a["u"], b["u"], rtol=0, atol=1e-13)
+        last = a["u"][()]
+    times = []
+    for path in sorted((tmp_path / "resumed/output").iterdir()):
+        with netCDF4.Dataset(path) as file:
+            times.append(float(file["time"][0]))
+            dims, field = file["u"].dimensions, file["u"][0]
+    assert times == pytest.approx(np.array([4, 8, 9, 12, 16, 20]) * 2 / 21**2)
+    assert dims == ("time", "x", "y", "z") and (field == last).all()
 
 
 REFERENCE = """
@@ -130,3 +139,17 @@ def test_gpt2_is_laid_out_for_2_and_restored_for_3_and_4(tmp_path, env):
         output = succeed(ranks, JOBS / "gpt2.py", tmp_path / "gpt2.h5", *more, env=env)
         assert f"sections=(768, 768, 768))] on (tp={ranks})" in output
         assert number("unsharded block", output) < 1e-5
+
+
+def test_ffts_do_without_scipy():
+    text = """
+    sys.modules["scipy"] = None
+    real, imaginary = np.random.default_rng(0).normal(size=(2, 6, 5, 512)).astype("float32")
+    for whole, transform in (real, np.fft.rfftn), (real + 1j * imaginary, np.fft.fftn):
+        x = hs.shard_tensor(whole, hs.ProcessMesh([0, 1]), [hs.Shard(0)])
+        plan = hs.plan_fft(x.layout, x.dtype, norm="ortho")
+        y = plan.forward(x)
+        for found, expected in (y, transform(whole, norm="ortho")), (plan.backward(y), whole):
+            np.testing.assert_allclose(hs.unshard_dtensor(found), expected, 0, 1e-5, strict=True)
+    """
+    succeed(2, *code(text))

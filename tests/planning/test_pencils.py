@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hpcshard import Layout, ProcessMesh, Shard
-from hpcshard.compute.pencils import pencils
+from hpcshard.compute.fft.pencils import pencils
 
 
 @pytest.mark.parametrize(

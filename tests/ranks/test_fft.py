@@ -56,8 +56,18 @@ def test_pencils_of_several_blocks(placements):
     check_both_ways(hs.Layout((70, 65, 67), grid(), placements), "float64")
 
 
+def test_strides_that_compete_for_the_cache():
+    check_both_ways(hs.Layout((40, 9, 256), line(), [S0]), "complex128")
+
+
+def test_block_cyclic_matrices():
+    placements = [hs.Shard(0, block=2), hs.Shard(1, block=3)]
+    for axes in (None, [0], [1]):
+        check_both_ways(hs.Layout((11, 13), grid(), placements), "float64", axes=axes)
+
+
 def test_a_derivative_by_the_frequencies():
-    shape, layout = (8, 7, 6), hs.Layout((8, 7, 6), grid(), [S0, S1])
+    shape, layout = (8, 7, 6), hs.Layout((8, 7, 6), grid(), [hs.Shard(0, block=3), S1])
     for dtype, last in (("float64", np.fft.rfftfreq), ("complex128", np.fft.fftfreq)):
         plan = hs.plan_fft(layout, dtype)
         numbers = np.ix_(np.fft.fftfreq(8, 1 / 8), np.fft.fftfreq(7, 1 / 7), last(6, 1 / 6))

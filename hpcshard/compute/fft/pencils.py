@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..layout.layout import Layout
-from ..layout.placements import Placement, Replicate, Shard
+from ...layout.layout import Layout
+from ...layout.placements import Placement, Replicate, Shard
 
 _IMBALANCE = 1.5  # how much larger a shard may get, for the sake of a reshard less
 

@@ -1,6 +1,5 @@
 """Distributed FFTs: local transforms, with reshards between them."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,27 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..device.arrays import as_array, copy_to, overlap, same_view
-from ..device.host import HOST
-from ..device.seam import Array, Device
-from ..device.selection import device_named, device_of
-from ..execute.operation import Ranks, agreed
-from ..layout.dtypes import DTYPES, NAMES, DType, as_dtype
-from ..layout.layout import Layout, pending_op, ranges_of
-from ..layout.placements import format_placements, resolved
-from ..layout.values import Shape, as_axis
-from ..plan.boxes import block_shape, blocks
-from ..plan.reshard_plan import ReshardPlan
-from ..plan.steps import slices
-from ..runtime.agreement import Facts
-from ..runtime.job import current_job
-from ..tensor.dist_tensor import DistTensor, adopted, as_tensor, home_of, lies_as
-from ..tensor.reshard import reshard
+from ...device.arrays import as_array, copy_to, overlap, same_view
+from ...device.host import HOST
+from ...device.seam import Array, Device
+from ...device.selection import device_named, device_of
+from ...execute.operation import Ranks, agreed
+from ...layout.dtypes import DTYPES, NAMES, DType, as_dtype
+from ...layout.layout import Layout, pending_op, ranges_of
+from ...layout.placements import format_placements, resolved
+from ...layout.values import Shape, as_axis
+from ...plan.reshard_plan import ReshardPlan
+from ...runtime.agreement import Facts
+from ...runtime.job import current_job
+from ...tensor.dist_tensor import DistTensor, adopted, as_tensor, home_of, lies_as
+from ...tensor.reshard import reshard
+from .host import transform_on_host
 from .pencils import pencils
 
 _COMPLEX = {"float32": "complex64", "float64": "complex128"}
 _NORMS = "backward", "ortho", "forward"
-_BLOCK_BYTES = 1 << 20
 
 
 def plan_fft(
@@ -218,47 +215,13 @@ class _Transform:
         name = "i" * self.inverse + ("fftn" if self.works_in_place else "rfftn")
         lengths = [(target if self.inverse else source).shape[axis] for axis in self.axes]
         options: dict[str, Any] = {"s": lengths, "axes": self.axes, "norm": self.norm}
-        if home_of(source) is not HOST:
+        if home_of(source) is HOST:
+            transform_on_host(name, given, result, options)
+        else:
             result[...] = getattr(home_of(source).xp.fft, name)(given, **options)
-            return
-        library = _host_library()
-        transform = functools.partial(getattr(library, name), **options)
-        with np.errstate(all="ignore"):  # else an overflow could raise on one rank alone
-            for index in self._blocks(result.shape, result.itemsize):
-                block = result[index]
-                if not self.works_in_place:
-                    block[...] = transform(given[index])
-                    continue
-                block[...] = given[index]  # NumPy does nothing if they are the same memory
-                if library is np.fft:
-                    transform(block, out=block)
-                else:
-                    block[...] = transform(block, overwrite_x=True)
-
-    def _blocks(self, shape: Shape, itemsize: int) -> list[tuple[slice, ...]]:
-        """Cut the work so that each part, and what SciPy allocates for it, stays in the cache.
-
-        A transform in place allocates nothing, and gains only from parts that are contiguous.
-        """
-        whole = range(min(self.axes), len(shape)) if self.works_in_place else self.axes
-        batch = tuple(1 if axis in whole else n for axis, n in enumerate(shape))
-        most = _BLOCK_BYTES // (itemsize * math.prod(shape[axis] for axis in whole))
-        return [
-            tuple(slice(None) if k in whole else part for k, part in enumerate(slices(*box)))
-            for box in blocks(batch, block_shape(batch, most))
-        ]
 
 
 _Step = _Reshard | _Transform
-
-
-@functools.cache
-def _host_library() -> Any:
-    try:
-        import scipy.fft
-    except ImportError:
-        return np.fft
-    return scipy.fft
 
 
 def _as_axes(axes: Any, shape: Shape) -> tuple[int, ...]:
