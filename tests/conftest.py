@@ -17,6 +17,7 @@ DEVICES = "cpu", *STANDINS, "gpu", "gpu-staged"
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=DEVICES, default="cpu")
+    parser.addoption("--tags", type=int, help="run ranks/ as if MPI had only so many tags")
     parser.addoption(
         "--repeat",
         action="store_true",
@@ -28,7 +29,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if RANK:  # one rank's account is enough; the others show only their failures
         config.pluginmanager.get_plugin("terminalreporter")._tw._file = io.StringIO()
-    device = config.getoption("device")
+    start_on(config.getoption("device"))
+    if tags := config.getoption("tags"):
+        from hpcshard.runtime.job import current_job
+
+        current_job().links.tags = tags
+
+
+def start_on(device):
     if device == "cpu":
         os.environ["HPCSHARD_DEVICE"] = "cpu"
         return
