@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpcshard.runtime.process.library import library_name
 
-from . import checkpoints, cyclic, exports, programs, resharding, simulations
+from . import checkpoints, cyclic, exports, overlap, programs, resharding, simulations
 from .harness import RANK, SIZE
 from .report import format_row
 
@@ -18,6 +18,7 @@ SUITES = {
     "small": resharding.small,
     "program": programs.program,
     "halo": programs.halo,
+    "overlap": overlap.overlap,
     "fft": simulations.fft,
     "migrate": simulations.migration,
     "checkpoint": checkpoints.large,
