@@ -26,6 +26,7 @@ OWNERS = {"mpi4py": "runtime", "cupy": "device", "cupyx": "device", "h5py": "sto
 
 
 DIST_TENSOR = ROOT / "hpcshard" / "tensor" / "dist_tensor.py"
+ARRAY_METHODS = DIST_TENSOR.with_name("array_methods.py")
 
 
 def layer_of(path):
@@ -36,7 +37,7 @@ def imported_by(path):
     """Walk a module, but for its imports of types, and those of DistTensor's operators."""
     tree = ast.parse(path.read_text())
     tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
-    return tree.body if path == DIST_TENSOR else ast.walk(tree)
+    return tree.body if path in (DIST_TENSOR, ARRAY_METHODS) else ast.walk(tree)
 
 
 def imports():
