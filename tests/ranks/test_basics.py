@@ -43,7 +43,7 @@ def random_key(rng, x):
     return (..., *key) if rng.random() < 0.5 else tuple(key)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.once) for k in (1, 2, 3))])
 def test_indexing_gives_views_and_assignment_writes_through_them(seed):
     rng = random.Random(seed)
     for _ in range(25):
@@ -145,7 +145,7 @@ def test_assignment():
         array[:, 1:] = array[:, :-1]
         array[:, 0] = array[:, 3].astype("int8")
         array[:1] = 0.5
-        array[:, 2] = [[5, 4, 3, 2, 1]]
+        array[:, 2] = np.arange(5)[None]
     check_tensor(x, whole)
     pending = terms(whole)
     pending[1:] = whole[0]
