@@ -32,7 +32,8 @@ def overlap() -> Iterator[Row]:
 
         seconds = race({ALONE: call, BESIDE: other, BOTH: both}, 21)
         saved = seconds[ALONE] + seconds[BESIDE] - seconds[BOTH]
-        return Row(f"64 MiB all_reduce {case}", "the time hidden", seconds[ALONE], saved, target)
+        most = min(seconds[ALONE], seconds[BESIDE])  # the machine's speed drifts
+        return Row(f"64 MiB all_reduce {case}", "the time hidden", most, saved, target)
 
     length = race({ALONE: call}, 5)[ALONE]
     yield hidden("beside a sleep of twice its length", lambda: time.sleep(2 * length), 0.95)
@@ -42,13 +43,13 @@ def overlap() -> Iterator[Row]:
 
 
 def _work_of(seconds: float) -> Callable[[], None]:
-    """Give arithmetic that takes about so long, in passes of about a millisecond."""
+    """Give arithmetic that takes so much CPU time, in passes of about a millisecond."""
     values = np.linspace(0, 1, 100_000)
     result = np.empty_like(values)
-    one_pass = race({"": lambda: np.sin(values, result) if RANK == 0 else None}, 5, 5)[""]
 
     def work() -> None:
-        for _ in range(round(seconds / one_pass)):
+        end = time.thread_time() + seconds
+        while time.thread_time() < end:
             np.sin(values, result)
 
     return work
