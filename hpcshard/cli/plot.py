@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
-from ..layout.layout import Layout, splitters_of
+from ..layout.layout import Layout, cycles_of, splitters_of
 from ..layout.placements import format_placements
-from ..plan.description import format_bytes
+from ..plan.description import format_bytes, outlines_of
 from ..plan.reshard_plan import ReshardPlan, bytes_by_receiver
 from ..plan.tables import ranks_of
 from ..runtime.ranks import name_ranks, to_runs
 
 MOST_RANKS = 1024
 _MOST_LABELS = 64
+_PERIODS_SHOWN = 3
 
 
 def draw(plan: ReshardPlan, path: str) -> None:
@@ -52,12 +54,16 @@ def _draw_layout(panel: Any, title: str, layout: Layout) -> None:
 
     splitters = splitters_of(layout.placements, len(layout.shape))
     axes = sorted(sorted(range(len(splitters)), key=lambda axis: not splitters[axis])[:2])
+    shown = list(layout.shape)
+    for axis, cycle in cycles_of(layout).items():  # all its blocks would blur into one colour
+        shown[axis] = min(cycle.length, _PERIODS_SHOWN * cycle.period)
     holders = defaultdict(list)
     for rank in layout.mesh.process_ids:
-        for box in layout.boxes(rank):
-            ranges = [(box[axis].start, box[axis].stop) for axis in axes] + [(0, 1)] * 2
-            if all(part.start < part.stop for part in box):
-                holders[ranges[0], ranges[1]].append(rank)
+        for outline in outlines_of(layout, rank):
+            ranges = [_ranges(shown[axis], *outline[axis]) for axis in axes] + [[(0, 1)]] * 2
+            if all(start < stop for start, stop, *_ in outline):
+                for rectangle in itertools.product(*ranges[:2]):
+                    holders[rectangle].append(rank)
     for ((top, bottom), (left, right)), ranks in holders.items():
         colour = colormaps["Set3"](min(ranks) % 12)
         panel.add_patch(
@@ -74,7 +80,20 @@ def _draw_layout(panel: Any, title: str, layout: Layout) -> None:
                 va="center",
                 rotation=upright,
             )
-    height, width = [*(max(layout.shape[axis], 1) for axis in axes), 1, 1][:2]
-    names = [*(f"axis {axis}" for axis in axes), "", ""]
+    height, width = [*(max(shown[axis], 1) for axis in axes), 1, 1][:2]
+    names = [*(_axis_label(axis, shown[axis], layout.shape[axis]) for axis in axes), "", ""]
     panel.set(xlim=(0, width), ylim=(height, 0), ylabel=names[0], xlabel=names[1])
     panel.set_title(f"{title}: {format_placements(layout.placements)}")
+
+
+def _ranges(
+    shown: int, start: int, stop: int, block: int = 0, period: int = 0
+) -> list[tuple[int, int]]:
+    """List the ranges of one axis of an outline, as far as the axis is shown."""
+    if not block:
+        return [(start, stop)]
+    return [(at, min(at + block, shown)) for at in range(start, shown, period)]
+
+
+def _axis_label(axis: int, shown: int, length: int) -> str:
+    return f"axis {axis}" + (f", the first {shown} of {length}" if shown < length else "")

@@ -28,10 +28,10 @@ _IN_C_ORDER = 1
 
 
 def may_gain_by_transposing(plan: ReshardPlan) -> bool:
-    """Recognise a large change of blocks. Sums stay, since their order follows the cuts."""
+    """Recognise a large block-cyclic plan without sums, whose order would follow the cuts."""
     src = plan.src
     return (
-        cycles_of(src) != cycles_of(plan.dst)
+        bool(cycles_of(src) or cycles_of(plan.dst))
         and len(src.shape) > 1
         and pending_op(src) is None
         and math.prod(src.shape) * plan.dtype.itemsize > _SMALLEST * src.mesh.size
