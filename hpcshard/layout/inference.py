@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .cuts import cut_axis
 from .layout import Ints, Layout, Placements, check_axes, splitters_of
 from .mesh import ProcessMesh
 from .placements import Shard
@@ -26,9 +27,11 @@ def layout_from_pieces(
     for axis, dims in enumerate(splitters_of(fitted, ndim)):
         extents = _extents(pieces[..., axis], mesh, dims, axis)
         shape.append(int(extents.sum()))
-        if any(_says_how(fitted[dim]) for dim in dims):
+        shards = [fitted[dim] for dim in dims]
+        if any(map(_says_how, shards)) or _in_their_units(shards, extents):
             continue
         for depth, dim in enumerate(dims):
+            fitted[dim] = Shard(axis, order=fitted[dim].order)
             sizes = extents.sum(axis=tuple(range(depth + 1, len(dims)))).reshape(
                 -1, mesh.shape[dim]
             )
@@ -46,7 +49,15 @@ def layout_from_pieces(
 
 def _says_how(shard: Shard) -> bool:
     """Tell whether a shard prescribes its parts, so that the pieces have to fit them."""
-    return shard != Shard(shard.dim, order=shard.order)
+    return bool(shard.sizes or shard.sections or shard.block)
+
+
+def _in_their_units(shards: Sequence[Shard], extents: Ints) -> bool:
+    """Tell whether the shards of an axis have units, which give its parts these lengths."""
+    if not any(shard.unit for shard in shards):
+        return False
+    edges, _ = cut_axis(int(extents.sum()), shards, extents.shape)
+    return np.array_equal(np.diff(edges[0]), extents.ravel())
 
 
 def _extents(lengths: Ints, mesh: ProcessMesh, dims: list[int], axis: int) -> Ints:

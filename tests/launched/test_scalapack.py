@@ -21,7 +21,8 @@ SOLVE = """
         for array, out in (a, lu), (b, x):
             hs.reshard(hs.shard_tensor(array, mesh, [hs.Shard(0)]), out.layout, out=out)
         axes = zip(b.shape, mesh.coordinate(), mesh.shape)
-        assert x.local.shape == tuple(scalapack.call("numroc", n, block, at, 0, p) for n, at, p in axes)
+        expected = [scalapack.call("numroc", n, block, at, 0, count) for n, at, count in axes]
+        assert list(x.local.shape) == expected
 
         pivots, info = np.empty(len(lu.local) + block, np.intc), np.array(-1, np.intc)
         matrices = *scalapack.matrix(lu, context), pivots, *scalapack.matrix(x, context)

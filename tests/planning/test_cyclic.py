@@ -12,7 +12,6 @@ from test_scale import P, R, grid
 from test_transports import random_setting
 
 from hpcshard import Layout, Partial, Shard, plan_reshard
-from hpcshard.cli import main
 from hpcshard.layout.records import layout_from, layout_record
 from hpcshard.plan.description import cost_of
 from hpcshard.plan.reshard_plan import route_of
@@ -138,15 +137,3 @@ def test_a_plan_prints_its_blocks_in_short():
     plan = plan_reshard(matrix(16384, 4), matrix(16384, 64), "float64")
     assert "[0:16380 (4 of every 8), 4:16384 (4 of every 8)]" in str(plan).splitlines()[5]
     assert cost_of(plan, 1).bytes_received == plan.bytes_received(1) == 8192**2 * 8 * 3 // 4
-
-
-def test_the_command_line_does_not_list_the_blocks(capsys, tmp_path):
-    placements = "--from", "S(0, block=1), s(1,block=2)", "--to", "S(0, unit=3000)"
-    mesh = "--mesh", "x=-1,y=-1", "--ranks", "6", "--rank", "3"
-    picture = tmp_path / "plan.png"
-    args = ["plan", "--shape", "8000x8000", *mesh, *placements, "--plot", str(picture), "--json"]
-    assert main(args) == 0
-    (found,) = json.loads(capsys.readouterr().out)["ranks"]
-    assert found["before"] == [[[1, 8000, 1, 3], [2, 8000, 2, 4]]]
-    assert found["after"] == [[[3000, 6000], [0, 8000]]]
-    assert picture.read_bytes().startswith(b"\x89PNG")

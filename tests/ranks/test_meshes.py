@@ -45,10 +45,11 @@ def test_units_survive_reshards_and_checkpoints(shared):
     check_tensor(loaded, whole)
 
 
-def test_pieces_have_to_fit_their_units():
+def test_pieces_keep_their_units_only_if_they_fit_them():
     heads = [hs.Shard(0, unit=4)]
     x = hs.dtensor_from_local(put(np.zeros(8 if RANK == 0 else 4)), line(), heads)
     assert (x.shape, x.placements) == ((4 * SIZE + 4,), heads)
     if SIZE > 1:
-        with pytest.raises(ValueError, match=r"but passed \(3,\)"):
-            hs.dtensor_from_local(put(np.zeros(3)), line(), heads)
+        per_head = hs.shard_op(lambda a: a.reshape(-1, 4).sum(axis=1) + 1, line())(x)
+        assert per_head.placements == [hs.Shard(0)]
+        check_tensor(per_head, np.ones(SIZE + 1))
