@@ -118,17 +118,15 @@ def barrier(
     After ``timeout`` it raises TimeoutError; the barrier then stays under way, as a task does.
     ``device_ids`` is torch's and changes nothing, since a barrier needs no GPU.
     """
-    task = submit_to(group, "barrier", async_op or timeout is not None, _meeting, async_op, timeout)
-    if timeout is not None and not async_op:
-        start = time.monotonic()
-        while not task.is_completed():
-            if (
-                isinstance(timeout, timedelta)
-                and time.monotonic() - start > timeout.total_seconds()
-            ):
-                raise TimeoutError(f"barrier: not all ranks have come within {timeout}")
-            time.sleep(_NAP)
-        task.wait()
+    if async_op or not isinstance(timeout, timedelta):
+        return submit_to(group, "barrier", async_op, _meeting, async_op, timeout)
+    task = submit_to(group, "barrier", True, _meeting, async_op, timeout)
+    deadline = time.monotonic() + timeout.total_seconds()
+    while not task.is_completed():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"barrier: not all ranks have come within {timeout}")
+        time.sleep(_NAP)
+    task.wait()  # raises its error, if it has one
     return task
 
 
