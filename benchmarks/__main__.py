@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpcshard.runtime.process.library import library_name
 
-from . import checkpoints, cyclic, exports, overlap, programs, resharding, simulations
+from . import checkpoints, cyclic, exports, models, overlap, programs, resharding, simulations
 from .harness import RANK, SIZE
 from .report import format_row
 
@@ -24,6 +24,8 @@ SUITES = {
     "checkpoint": checkpoints.large,
     "many": checkpoints.many,
     "export": exports.exports,
+    "gpt2": models.gpt2,
+    "gpt2-adam": models.gpt2_with_adam,
     "memory": checkpoints.memory,
     "sweep": resharding.sweep,
     "across": resharding.across_meshes,
