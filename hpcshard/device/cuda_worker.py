@@ -37,10 +37,12 @@ class CudaWorker:
         self._mpi_sees_gpu = False
         self._staging: Array = None
         self._busy = True  # with the user's own kernels, at first
-        self._called: Any = None
-        """The event that a task's work has to follow, until that is known to be over."""
+        self._is_task = is_task
+        self._earlier: list[Any] = []
+        """The events that a task's work has to follow, until they are known to be over."""
+        self.follow_current_stream()
         if is_task:  # it ends with a fence, so no stream has to wait for it
-            self._called, self._stream, self._torchs_stream = self._event(), gpu.task_stream, None
+            self._stream, self._torchs_stream = gpu.task_stream, None
 
     def reserve(self, schedule: Schedule, mpi_sees_gpu: bool) -> Buffers:
         staging_bytes = 0 if mpi_sees_gpu else schedule.round_bytes
@@ -89,11 +91,17 @@ class CudaWorker:
         if self._torchs_stream is not None:
             self._gpu.order(self._stream.ptr, self._torchs_stream)
 
+    def follow_current_stream(self) -> None:
+        if self._is_task:
+            with cupy.cuda.Device(self._gpu.index):
+                event = cupy.cuda.Event(disable_timing=True)
+                self._earlier.append(cupy.cuda.get_current_stream().record(event))
+
     def has_its_inputs(self) -> bool:
         # Asked on the host: a wait in the tasks' stream would hold up the tasks before this one.
-        if self._called is not None and self._called.done:
-            self._called = None
-        return self._called is None
+        while self._earlier and self._earlier[-1].done:
+            self._earlier.pop()
+        return not self._earlier
 
     def fence(self) -> Any:
         was_busy, self._busy = self._busy, False
@@ -115,9 +123,6 @@ class CudaWorker:
         """Make the call's GPU and stream current: any later wait may advance this call."""
         with cupy.cuda.Device(self._gpu.index):
             previous = cupy.cuda.get_current_stream()
-            if self._called is not None:
-                self._stream.wait_event(self._called)
-                self._called = None
             self._stream.use()  # leaving "with stream" would undo the user's own use()
             try:
                 yield

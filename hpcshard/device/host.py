@@ -128,6 +128,9 @@ class Host:
             else:
                 _QUIET.copy().run(_reduce_stack, tiles, slots, how)
 
+    def follow_current_stream(self) -> None:
+        pass
+
     def has_its_inputs(self) -> bool:
         return True
 

@@ -72,6 +72,9 @@ class Worker(Protocol):
     def do(self, work: Work, arrays: Sequence[Array], places: Sequence[Place] = ()) -> None:
         """Do all the boxes of some work, given the place of each message that it refers to."""
 
+    def follow_current_stream(self) -> None:
+        """Have a task wait for the current stream too, whose kernels may still use new memory."""
+
     def has_its_inputs(self) -> bool:
         """Tell whether all that the user had queued before a task is done."""
 

@@ -148,9 +148,9 @@ class Call(Procedure):
                         arrangement = negotiator.without_asking(worker)
                     else:
                         arrangement = yield from negotiator.arrange(flags, worker, held)
+                    if async_op:
+                        yield from self._leave_to_the_thread(arrangement.schedule, worker)
                     if arrangement.schedule.rounds.count > done:
-                        if async_op:
-                            yield from self._leave_to_the_thread(arrangement.schedule, worker)
                         yield from Executor(arrangement, arrays, channel, worker, tally).run(done)
                     if async_op:
                         yield from settle(worker)

@@ -120,7 +120,9 @@ def _learn_and_run(
         yield from object_to(channel, name, error)
     call, arrays = operation.call, operation.arrays
     assert call is not None
-    return (yield from call.steps(arrays, operation.result, worker_for(arrays), True))
+    worker = worker_for(arrays)
+    worker.follow_current_stream()
+    return (yield from call.steps(arrays, operation.result, worker, True))
 
 
 def _bystanders_result(x: DistTensor | None, target: Any, placements: Any) -> DistTensor:

@@ -151,7 +151,9 @@ def test_a_bad_setting_on_one_rank_fails_the_start_on_all(name, value, message):
 
 
 WAITS = re.compile(
-    r"^ +(\S+\.(synchronize|wait_event)\(.*|while .*not fence.done:|yield from settle\(.*)$", re.M
+    r"^ +(\S+\.(synchronize|wait_event)\(.*|while .*not (fence.done|worker.has_its_inputs..):"
+    r"|yield from settle\(.*)$",
+    re.M,
 )
 # For each wait in a file, in order: the test that needs it, and the transport.
 NEEDED_BY = {
@@ -162,7 +164,7 @@ NEEDED_BY = {
         ("buffers_are_not_reused and host", "messages"),
         ("pinned_array", "auto"),
     ],
-    "execute/call.py": [("task_keeps_its_stream", "messages")],
+    "execute/call.py": [("task_keeps_its_stream", "messages")] * 2,
     "execute/executor.py": [("ordered_after", "auto")],
     "transport/gpu_outboxes.py": [("ordered_after", "auto")],
     "transport/seam.py": [("task_keeps_its_stream", "messages")],
