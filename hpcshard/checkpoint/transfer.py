@@ -5,28 +5,26 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
 
 from ..device.seam import Array
-from ..execute.call import Call
-from ..plan.rounds.schedule import Leg
 from ..storage.contents import BLOCK_BYTES, Keys
-from ..storage.disk.block_file import LARGE, PAGE
+from ..storage.disk.block_file import LARGE, PAGE, block_memories
 from ..storage.files import CheckpointError
 from ..storage.hdf5.native import NativeSink
 from ..storage.progress import Advance, progress_bar
 from ..storage.reader import Reader
 from ..storage.sink import Blocks, CompressingSink, Sink
 from .ranks import FileRanks
-from .waves import Part, Waves, joined_waves
+from .shipments import plan_reading, plan_writing
+from .waves import Part
+from .write_queue import WriteQueue
 
-_BUDGET = 32 << 20  # the rest of the default 64 MiB is for the blocks
 _SLACK = (BLOCK_BYTES // LARGE + 1) * PAGE  # large blocks lie in their pages as in the file
+_MEMORIES = 4  # of a save; the disk works through them while the next shipments are planned
 _CHECK_EVERY = 16  # shipments; between checks, a rank with a slow disk holds up no other
-_AHEAD = 256  # rounds and rows of tables, which take memory
 
 Portion = tuple[Sequence[Part], Mapping[Keys, Array]]
 """Parts of stored arrays, and this rank's share of each."""
@@ -53,7 +51,9 @@ def read_portion(
 ) -> None:
     """Fill this rank's arrays. If ``careful``, no damaged block ever reaches them."""
     for number, (move, blocks) in enumerate(_shipments(ranks, reader, portion, advance), start=1):
-        _each(ranks, functools.partial(reader.read, verify=verify), blocks)
+        with ranks.attempt():
+            for entry, block, data in () if ranks.failure else blocks:
+                reader.read(entry, block, data, verify=verify)
         if careful or number % _CHECK_EVERY == 0:
             ranks.check()
         move()
@@ -94,36 +94,26 @@ def write_file(
 def _write_blocks(
     ranks: FileRanks, sink: Sink, portions: Iterable[Portion], options: WriteOptions
 ) -> None:
-    """Write this rank's blocks. Each shipment moves while a thread writes the last."""
+    """Write this rank's blocks. Each shipment moves while a thread writes those before it."""
     total = sum(entry.nbytes for entry in sink.contents.arrays)
-    pending: Future[None] | None = None
-    threaded = options.driver != "mpio"  # h5py would hold the GIL
     bar = progress_bar(ranks.leads and options.progress, "saving", ranks.path, total)
     with bar as advance, contextlib.ExitStack() as stack:
         if options.driver == "mpio" and isinstance(sink, NativeSink):
             stack.enter_context(ranks.parallel_hdf5(sink.open_parallel))
-        thread = stack.enter_context(ThreadPoolExecutor(1, "hpcshard write"))
+        # Under mpio, h5py would hold the GIL.
+        queue = stack.enter_context(WriteQueue(ranks, sink, threaded=options.driver != "mpio"))
         shipments = (s for portion in portions for s in _shipments(ranks, sink, portion, advance))
         for number, (move, blocks) in enumerate(shipments, start=1):
             move()
             if number % _CHECK_EVERY == 0:
-                wait([pending] if pending else [])  # a failure must not arise during the check
                 ranks.check()
             with ranks.attempt():
                 blocks = [(e, block, sink.encode(e, block, data)) for e, block, data in blocks]
             if isinstance(sink, CompressingSink):
-                wait([pending] if pending else [])
                 _find_room(ranks, sink, blocks)
-            earlier, pending = pending, None
-            if threaded and any(data.nbytes >= LARGE for *_, data in blocks):
-                try:
-                    pending = thread.submit(_each, ranks, sink.write, blocks)
-                except RuntimeError:  # at a limit of threads, or as Python exits
-                    threaded = False
-            if earlier:  # the next shipment takes its memory
-                earlier.result()
-            if not pending:
-                _each(ranks, sink.write, blocks)
+            queue.put(blocks)
+            queue.shorten(_MEMORIES - 1)  # the next shipment takes the oldest one's memory
+        queue.shorten(0)
 
 
 def _find_room(ranks: FileRanks, sink: CompressingSink, blocks: Blocks) -> None:
@@ -132,21 +122,17 @@ def _find_room(ranks: FileRanks, sink: CompressingSink, blocks: Blocks) -> None:
     sink.accept(ranks.from_leader(lambda: sink.allot(claims)))
 
 
-def _each(ranks: FileRanks, access: Callable[..., None], blocks: Blocks) -> None:
-    """Read or write blocks, unless this rank has failed before."""
-    if not ranks.failure:
-        with ranks.attempt():
-            for entry, block, data in blocks:
-                access(entry, block, data)
-
-
 def _shipments(
     ranks: FileRanks, file: Reader | Sink, portion: Portion, advance: Advance
 ) -> Iterator[tuple[Callable[[], object], Blocks]]:
     """Yield the move of each set of joined waves, and this rank's blocks, in alternate memories."""
     (parts, arrays), outward = portion, isinstance(file, Sink)
-    memories = itertools.cycle(np.empty((2, BLOCK_BYTES + _SLACK), np.uint8))
-    for waves, call in _planned(ranks, joined_waves(parts, outward=outward)):
+    size = BLOCK_BYTES + _SLACK
+    plan = plan_writing(ranks, parts, _MEMORIES - 1) if outward else plan_reading(ranks, parts)
+    memories = itertools.cycle(
+        block_memories(_MEMORIES, size) if outward else np.empty((2, size), np.uint8)
+    )
+    for waves, call in plan:
         memory, used = next(memories), 0
         blocks: Blocks = []
         operands: list[Array | None] = []
@@ -168,18 +154,3 @@ def _shipments(
         yield functools.partial(call.run, operands, None), blocks
         operands.clear()  # the next portion may need their memory
         advance(sum(wave.nbytes for _, wave in waves))
-
-
-def _planned(ranks: FileRanks, joined: Iterable[Waves]) -> Iterator[tuple[Waves, Call]]:
-    """Plan several shipments in a row: between two blocks, in cold caches, it takes far longer."""
-    ahead: list[tuple[Waves, Call]] = []
-    count = 0
-    for waves in joined:
-        legs = [Leg(wave.route, (2 * k, 2 * k + 1)) for k, (_, wave) in enumerate(waves)]
-        call = Call({"operation": ranks.operation}, ranks.channel, legs, _BUDGET, checked=False)
-        ahead.append((waves, call))
-        count += len(call.schedule.rounds) + len(legs) * ranks.channel.size
-        if count >= _AHEAD:
-            yield from ahead
-            ahead, count = [], 0
-    yield from ahead

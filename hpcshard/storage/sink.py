@@ -12,7 +12,7 @@ import numpy as np
 from ..layout.dtypes import FLOAT32, DType
 from .blocks import Block, Bytes, Location
 from .contents import ArrayEntry, Contents, Entry
-from .disk.block_file import PAGE, BlockFile, StripedFile
+from .disk.block_file import BlockFile, StripedFile, best_alignment
 from .disk.draft import Draft, Pieces, quietly
 from .disk.lustre import STRIPE, default_striping
 from .extras import Attribute, Extras
@@ -48,9 +48,10 @@ class Sink(contextlib.ExitStack):
         """Make the file under a temporary name, which closing removes. Return what `open` needs."""
         target = os.path.realpath(self.path)  # a rename would replace a link, not its target
         striping = default_striping(os.path.dirname(target))
-        size, pieces, offsets = self._lay_out(STRIPE if striping else PAGE)
+        sizes = [entry.nbytes for entry in self.contents.arrays]
+        size, pieces, offsets = self._lay_out(STRIPE if striping else best_alignment(sizes))
         self._draft = self.enter_context(Draft(target))
-        self._draft.create(striping, sum(entry.nbytes for entry in self.contents.arrays))
+        self._draft.create(striping, sum(sizes))
         self._draft.reserve(size)
         self._draft.write(pieces)
         return json.dumps([self._draft.path, offsets, bool(striping)])

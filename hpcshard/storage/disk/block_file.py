@@ -23,6 +23,23 @@ LARGE = 1 << 20
 """Bytes from which a block is worth a request to the disk of its own."""
 
 _MOST_ENDS = (2 << 20) // PAGE
+_HUGE_PAGE = 2 << 20
+_HUGE_ARRAY = 32 * _HUGE_PAGE
+
+
+def best_alignment(sizes: list[int]) -> int:
+    """Choose where arrays of these sizes begin on a local disk, which likes round offsets."""
+    mostly_huge = 2 * sum(size for size in sizes if size >= _HUGE_ARRAY) > sum(sizes)
+    return _HUGE_PAGE if mostly_huge else PAGE
+
+
+def block_memories(count: int, size: int) -> Bytes:
+    """Make rows of memory in huge pages: the disk takes scattered small ones much more slowly."""
+    pages = mmap.mmap(-1, count * size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # the system may have none
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(pages, np.uint8)
+    return memory[-memory.ctypes.data % _HUGE_PAGE :][: count * size].reshape(count, size)
 
 
 class BlockFile(contextlib.ExitStack):
