@@ -1,8 +1,8 @@
 """Shipments: the calls that move joined waves between the arrays and a file's blocks."""
 
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ..execute.call import Call
 from ..plan.rounds.schedule import Leg
@@ -36,7 +36,7 @@ def plan_writing(ranks: FileRanks, parts: Sequence[Part], ahead: int) -> Iterato
     Planning costs as much as copying, and a job saves the same arrays again and again. So the last
     plans are kept, unless they are large.
     """
-    case = tuple((part.entry._replace(attrs=None), *part[1:]) for part in parts)
+    case: Any = tuple((part.entry._replace(attrs=None), *part[1:]) for part in parts)
     if kept := _kept(ranks.channel, ranks.operation, case):
         yield from kept
         return
@@ -51,20 +51,26 @@ def plan_writing(ranks: FileRanks, parts: Sequence[Part], ahead: int) -> Iterato
 
 
 @functools.lru_cache(maxsize=2)  # a checkpoint, and the output
-def _kept(*case: Hashable) -> list[Shipment]:
+def _kept(*case: Any) -> list[Shipment]:
     return []
 
 
 def _planned(ranks: FileRanks, joined: Iterable[Waves], most: int) -> Iterator[Shipment]:
     """Plan several shipments in a row: between two blocks, in cold caches, it takes far longer."""
     ahead: list[Shipment] = []
-    weight = 0
+    known: dict[tuple[int, ...], Call] = {}  # a model's layers are alike; a call keeps its routes
+    weight_ahead = weight_known = 0
     for waves in joined:
-        legs = [Leg(wave.route, (2 * k, 2 * k + 1)) for k, (_, wave) in enumerate(waves)]
-        call = Call({"operation": ranks.operation}, ranks.channel, legs, _BUDGET, checked=False)
-        ahead.append(Shipment(waves, call))
-        weight += ahead[-1].weight
-        if weight >= _MOST_AHEAD or len(ahead) >= most:
+        if (routes := tuple(id(wave.route) for _, wave in waves)) not in known:
+            if weight_known >= _MOST_AHEAD:
+                known, weight_known = {}, 0
+            legs = [Leg(wave.route, (2 * k, 2 * k + 1)) for k, (_, wave) in enumerate(waves)]
+            facts = {"operation": ranks.operation}
+            known[routes] = Call(facts, ranks.channel, legs, _BUDGET, checked=False)
+            weight_known += Shipment(waves, known[routes]).weight
+        ahead.append(Shipment(waves, known[routes]))
+        weight_ahead += ahead[-1].weight
+        if weight_ahead >= _MOST_AHEAD or len(ahead) >= most:
             yield from ahead
-            ahead, weight = [], 0
+            ahead, weight_ahead = [], 0
     yield from ahead

@@ -125,12 +125,12 @@ def _find_room(ranks: FileRanks, sink: CompressingSink, blocks: Blocks) -> None:
 def _shipments(
     ranks: FileRanks, file: Reader | Sink, portion: Portion, advance: Advance
 ) -> Iterator[tuple[Callable[[], object], Blocks]]:
-    """Yield the move of each set of joined waves, and this rank's blocks, in alternate memories."""
+    """Yield the move of each set of joined waves, and this rank's blocks, whose memory recurs."""
     (parts, arrays), outward = portion, isinstance(file, Sink)
     size = BLOCK_BYTES + _SLACK
     plan = plan_writing(ranks, parts, _MEMORIES - 1) if outward else plan_reading(ranks, parts)
     memories = itertools.cycle(
-        block_memories(_MEMORIES, size) if outward else np.empty((2, size), np.uint8)
+        block_memories(_MEMORIES, size) if outward else np.empty((1, size), np.uint8)
     )
     for waves, call in plan:
         memory, used = next(memories), 0

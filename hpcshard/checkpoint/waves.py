@@ -23,6 +23,8 @@ from ..runtime.job import current_job
 from ..storage.blocks import Block
 from ..storage.contents import BLOCK_BYTES, ArrayEntry
 
+_REMEMBERED = 64 * BLOCK_BYTES
+
 Selection = tuple[range | int, ...]
 """What is wanted of each axis of a stored array."""
 
@@ -63,13 +65,23 @@ def everything(shape: Shape) -> Selection:
 
 
 def joined_waves(parts: Iterable[Part], *, outward: bool) -> Iterator[Waves]:
-    """Plan the way to the blocks, or from them. Waves join while no rank has a block's worth."""
+    """Plan the way to the blocks, or from them.
+
+    A wave that keeps all ranks of its mesh busy goes alone. The others, which are an array's last,
+    join while no rank has a block's worth.
+    """
     plan, joined = _waves_out if outward else _waves_in, Waves()
     load: Counter[int] = Counter()
-    for number, (entry, selection, layout) in enumerate(parts):
-        turn = number % layout.mesh.size  # spreads small arrays over the ranks
+    turns: Counter[bool] = Counter()  # spread odd blocks over the ranks, the large ones apart
+    for entry, selection, layout in parts:
+        is_large, size = entry.nbytes > BLOCK_BYTES // 4, layout.mesh.size
+        turn = turns[is_large] % size
         case = layout, entry.dtype, _Grid(entry.shape, entry.block, selection), turn
-        for wave in _remembered(plan, *case) if entry.nbytes <= BLOCK_BYTES else plan(*case):
+        for wave in _remembered(plan, *case) if entry.nbytes <= _REMEMBERED else plan(*case):
+            if len(wave.ranks) == size and wave.block_bytes > BLOCK_BYTES // 2:
+                yield [(entry, wave)]
+                continue
+            turns[is_large] += 1
             room = BLOCK_BYTES - wave.block_bytes
             if joined and (entry is joined[-1][0] or any(load[r] > room for r in wave.ranks)):
                 yield joined
@@ -137,7 +149,7 @@ def _deal(
     corners = [shards.lo[:, k] for k, axis in enumerate(grid.axes()) if counts[axis] > 1]
     in_order = shards.ranks[np.lexsort([np.arange(len(shards)), *reversed(corners)])].ravel()
     ranks = in_order[np.sort(np.unique(in_order, return_index=True)[1])]
-    turn = turn % len(ranks) if count < len(ranks) else 0
+    turn %= len(ranks)
     edges = -((turn - np.arange(len(ranks) + 1) * count) // len(ranks))
     for wave in range(int(np.diff(edges).max())):
         busy = edges[:-1] + wave < edges[1:]
@@ -175,5 +187,5 @@ def _waves_in(layout: Layout, dtype: DType, grid: _Grid, turn: int) -> Iterator[
 
 @functools.lru_cache(maxsize=2048)
 def _remembered(plan: Callable[..., Iterator[Wave]], *case: Any) -> list[Wave]:
-    """Keep the waves of small arrays, of which a state may have thousands alike."""
+    """Keep the waves of the smaller arrays, of which a state may have thousands alike."""
     return list(plan(*case))

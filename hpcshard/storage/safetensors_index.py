@@ -55,7 +55,7 @@ class IndexSink(SafetensorsSink):
     def write(self, entry: ArrayEntry, block: Block, encoded: Bytes) -> None:
         temporary = self.locations[entry.path].file
         if temporary and (self._file is None or temporary != self.temporary):
-            self._close_file()  # blocks come in the order of the files
+            self._close_file()  # blocks come nearly in the order of the files
             self._open_file(temporary)
         super().write(entry, block, encoded)
 

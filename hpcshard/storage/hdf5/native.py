@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ VERSION = 1
 
 _MOST_RANKS_IN_TABLE = 256
 _COLUMNS = "stage, sender, receiver, start..., shape..."
-_FEW_ARRAYS = 256
+_FEW_ARRAYS = 32
 _CHECKSUMS = f"{RESERVED}/checksums"
 _CHECKSUMS_AT_ONCE = 512
 _UINT64 = np.dtype("<u8")
@@ -67,9 +68,16 @@ class NativeReader(Hdf5Reader):
             self.locations = {e["path"]: Location(e["offset"]) for e in placed}
         self.locations[_CHECKSUMS] = Location(table.id.get_offset(), filters=filters)
 
+    def fingerprint(self, entry: ArrayEntry) -> object:
+        blocks = range(math.prod(entry.grid))
+        return entry.shape, entry.dtype, entry.block, [self._checksum(entry, k) for k in blocks]
+
     def _is_sound(self, entry: ArrayEntry, block: Block, data: Bytes) -> bool:
+        return checksum(data.data) == self._checksum(entry, block.number_in(entry))
+
+    def _checksum(self, entry: ArrayEntry, block_number: int) -> int:
         firsts, count = self.contents.block_numbers
-        number, at = divmod(firsts[entry.path] + block.number_in(entry), _CHECKSUMS_AT_ONCE)
+        number, at = divmod(firsts[entry.path] + block_number, _CHECKSUMS_AT_ONCE)
         if number != self._checksums[0]:
             start = number * _CHECKSUMS_AT_ONCE
             found = np.empty(min(_CHECKSUMS_AT_ONCE, count - start), _UINT64)
@@ -78,7 +86,7 @@ class NativeReader(Hdf5Reader):
             if checksum(found.data) != self.checksum_digests[number]:  # a node's cache may be stale
                 raise CheckpointError(CHANGED)
             self._checksums = number, found.tolist()
-        return checksum(data.data) == self._checksums[1][at]
+        return self._checksums[1][at]
 
 
 class NativeSink(Sink):
