@@ -16,6 +16,8 @@ def layout_from_pieces(
 ) -> Layout:
     """Work out the global shape from each rank's local one. Uneven splits get ``sizes``.
 
+    So do pieces that do not fit a ``unit``.
+
     >>> print(layout_from_pieces({0: [1], 1: [4], 2: [2]}, ProcessMesh([0, 1, 2]), [Shard(0)]))
     (7,) as [S(0, sizes=(1, 4, 2))] on (d0=3) of ranks 0-2
     """

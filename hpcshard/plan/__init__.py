@@ -2,5 +2,5 @@
 
 The way down is layout, `tables` of boxes, a route of moves between tables (`routes`, or
 `patterns`), one rank's transfers in each move (`moves`), and rounds that fit a memory budget
-(`rounds`).
+(`rounds`). The transfers of a move that changes how blocks are dealt come from `cyclic`.
 """

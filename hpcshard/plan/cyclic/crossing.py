@@ -77,7 +77,8 @@ class Crossing:
         for axis in range(len(lo)):
             starts, stops = table.lo[rows, axis], table.hi[rows, axis]
             if axis in self._cycles:
-                theirs, own = self._cycles[axis][:: 1 if table is self._held else -1]
+                old, new = self._cycles[axis]
+                theirs, own = (old, new) if table is self._held else (new, old)
                 strands = strand_of(theirs, starts, stops), strand_of(own, lo[axis], hi[axis])
                 rows = rows[may_meet(*strands)]
             else:
