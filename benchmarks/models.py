@@ -13,12 +13,12 @@ from .harness import OURS, Row, race, rows, verify
 
 def gpt2() -> Iterator[Row]:
     """The model alone, whose head is tied to its embedding."""
-    yield from _compare("GPT-2", with_optimizer=False, rounds=9)
+    yield from _compare("GPT-2", with_optimizer=False, rounds=5)
 
 
 def gpt2_with_adam() -> Iterator[Row]:
     """The model and its optimizer."""
-    yield from _compare("GPT-2 and Adam", with_optimizer=True, rounds=5)
+    yield from _compare("GPT-2 and Adam", with_optimizer=True, rounds=3)
 
 
 def _state(with_optimizer: bool) -> dict[str, Any]:
@@ -62,5 +62,5 @@ def _compare(name: str, with_optimizer: bool, rounds: int) -> Iterator[Row]:
             loads[contender]()
             for part, values in zip(parts, expected, strict=True):
                 verify(contender, part, values)
-        seconds = race(loads, rounds, prepare=gc.collect)
+        seconds = race(loads, 2 * rounds + 1, prepare=gc.collect)
         yield from rows(f"load {name}, FSDP2, from the page cache", seconds, {DCP: 2})

@@ -36,6 +36,8 @@ def check_nested(items: Any, what: str, depth: int = 0) -> None:
 def check_exporter(thing: Any, what: str) -> None:
     """Warn of a wrapper that only passes on, by ``__getattr__``, the protocol of its contents."""
     protocols = "__dlpack__", "__cuda_array_interface__"
+    if hasattr(type(thing), protocols[0]):  # much quicker to see
+        return
     if not any(inspect.getattr_static(thing, name, None) for name in protocols):
         warn_of_class(thing, what, "the array that it wraps")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ..layout.dtypes import DTYPES, EXTENDED, NAMES, DType
-from ..layout.layout import Layout
+from ..layout.layout import Layout, layout_of
 from ..layout.placements import parse_placements
 from ..layout.records import Record, layout_record, mesh_from
 from ..layout.values import Shape
@@ -149,7 +149,7 @@ class Codec:
         self.meshes = meshes
         mesh_named = functools.cache(lambda name: mesh_from(meshes[name]))
         self._layout = functools.cache(
-            lambda shape, mesh, text: Layout(shape, mesh_named(mesh), parse_placements(text))
+            lambda shape, mesh, text: layout_of(shape, mesh_named(mesh), parse_placements(text))
         )
 
     def encode(self, entry: Entry) -> Record:

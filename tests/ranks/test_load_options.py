@@ -3,6 +3,7 @@
 import collections
 import json
 
+import h5py
 import numpy as np
 import oracle
 import pytest
@@ -222,3 +223,17 @@ def test_options_that_ranks_must_agree_on(shared):
     with pytest.raises(hs.RankError, match="disagree on 'x': float16.*float64"):
         state = {"x": np.zeros(WHOLE.shape, "float64" if RANK else "float16")}
         hs.load_into(shared / "a.h5", state, cast=True)
+
+
+def test_a_tied_weight_that_a_checkpoint_has_twice_is_read_once(shared):
+    path, weight = shared / "a.h5", blank()
+    hs.save(path, {"embedding": WHOLE, "head": WHOLE, "other": WHOLE + 1})
+    if RANK == 0:
+        with h5py.File(path, "r+") as file:
+            file["head"][...] = -1  # reading it would raise
+    WORLD.Barrier()
+    hs.load_into(path, {"embedding": weight, "head": weight}, strict=False)
+    check_tensor(weight, WHOLE)
+    with pytest.raises(ValueError, match="share memory in the state, but differ in the file"):
+        hs.load_into(path, {"embedding": weight, "other": weight}, strict=False)
+    check_tensor(weight, WHOLE)
