@@ -19,11 +19,7 @@ from ...storage.formats import reading
 from ..background import finish_background_work
 from ..waves import Selection
 from .loading import Loading, listed
-from .rules import (
-    Placer,
-    Selector,
-    as_patterns,
-)
+from .rules import Placer, Selector, as_patterns
 
 
 def load(

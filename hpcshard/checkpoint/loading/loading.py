@@ -37,15 +37,7 @@ from ..transfer import read_portion
 from ..waves import Part, Selection
 from .converting import ConvertingReader, cast
 from .decoding import is_packed, packing_of
-from .rules import (
-    Place,
-    Selector,
-    asked_among,
-    chosen,
-    naming,
-    replanned,
-    shape_of,
-)
+from .rules import Place, Selector, asked_among, chosen, naming, replanned, shape_of
 from .ties import read_tied
 
 _MOST_SHOWN = 20

@@ -127,7 +127,8 @@ class Hdf5Reader(Reader):
         self.dead_links = found.dead_links
         for entry in self.contents.arrays:
             if names := {"scale_factor", "add_offset"}.intersection(entry.attrs or ()):
-                attrs = file[self.locations[entry.path].name or entry.path].attrs
+                path = self.locations[entry.path].name or entry.path
+                attrs = file[path.encode(errors="surrogateescape")].attrs
                 dtypes = {name: attrs.get_id(name).dtype.name for name in names}
                 self.contents.attr_dtypes[entry.path] = dtypes
         if found.refers_to_others:  # MPI opens files together, but ranks read apart
