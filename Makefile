@@ -35,7 +35,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help run test test-quick test-planning test-tools test-launched test-ranks test-standin \
 	test-collectives test-transports test-nodes test-peers test-cupy test-mpio test-slow test-slurm \
-	test-gpu parallel-h5py bench bench-gpu lint docs clean
+	test-scalapack test-gpu parallel-h5py bench bench-gpu lint docs clean
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -75,6 +75,7 @@ test-standin: $(VENV)/.extra-test
 test-transports: $(VENV)/.extra-test ## The rest of: every transport, on one node and on two, on the host and the stand-in (MPICH only)
 	$(RUN) for way in shared messages; do echo "one node, $$way"; \
 		HPCSHARD_TRANSPORT=$$way $(MPIEXEC) -n 2 $(AGAIN) || exit; done
+	$(RUN) echo "one tag" && $(MPIEXEC) -n 2 $(AGAIN) --tags 1 --device standin-aware
 	$(RUN) for mode in 2:aware-blocking:shared; do $(ON_STANDIN); done
 	$(RUN) export MPIR_CVAR_NUM_CLIQUES=2 && $(MPIEXEC) -n 4 hpcshard doctor | grep "4 ranks on 2 nodes" && \
 		for way in 4:auto 3:collectives 3:shared 2:messages; do echo "two nodes, $$way"; \
@@ -83,7 +84,7 @@ test-transports: $(VENV)/.extra-test ## The rest of: every transport, on one nod
 
 test-nodes: test-transports
 
-test-peers: $(VENV)/.extra-test $(VENV)/.extra-peers ## Compare results with torch.distributed and DTensor
+test-peers: $(VENV)/.extra-test $(VENV)/.extra-peers ## Compare with torch, transformers, xarray, VTK and ncdump; downloads a model of 350 MB
 	$(RUN) for n in 3 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m peer || exit; done
 	$(RUN) python -m pytest -q -m peer tests/launched
 
@@ -93,6 +94,9 @@ test-cupy: $(VENV)/.extra-test $(VENV)/.extra-cuda12 $(VENV)/.extra-nvrtc ## Wit
 test-mpio: $(VENV)/.extra-test parallel-h5py ## The checkpoint tests with both drivers; needs h5dump and h5repack
 	$(RUN) python -m pytest -q -m mpio tests/tools
 	$(RUN) for n in 1 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m "not peer" -k "checkpoint or damage or foreign or manager or replaced" || exit; done
+
+test-scalapack: $(VENV)/.extra-test ## Hand block-cyclic pieces to a real pdgesv; needs Debian's ScaLAPACK for Open MPI
+	$(RUN) python -m pytest -q -m scalapack tests/launched/test_scalapack.py
 
 test-slow: $(VENV)/.extra-test ## Move and save more than 2 GiB; needs 16 GiB of memory
 	$(RUN) python -m pytest -q tests/launched -m "slow $$(test -e "$(VENV)/.parallel-h5py" || echo and not mpio)"
@@ -112,6 +116,7 @@ bench: $(VENV)/.extra-plot $(VENV)/.extra-peers ## Time hpcshard beside its peer
 	$(RUN) $(MPIEXEC) -n $(BENCH_RANKS) python -m benchmarks --json out/bench.json $(SUITES)
 	$(RUN) python -m benchmarks.report out/bench.png out/bench.json
 	$(RUN) python -m benchmarks.scale && python -m benchmarks.planners
+	$(RUN) $(MPIEXEC) -n 32 python -m benchmarks.node
 
 bench-gpu: $(VENV)/.base ## Time packing, reducing, resharding and saving on a GPU
 	$(RUN) $(MPIEXEC) -n $(BENCH_RANKS) python -m benchmarks --json out/bench-gpu.json gpu

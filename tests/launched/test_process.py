@@ -44,7 +44,6 @@ def test_a_forked_child_is_no_rank(tmp_path):
         hooks = sys.excepthook, threading.excepthook
         rank = hs.get_rank()
         pending = hs.barrier(async_op=True) if rank else None
-        MPI.COMM_WORLD.Barrier()  # so that the task cannot finish as it starts
         refused = [
             "hs.all_reduce(np.ones(3))",
             "hs.barrier(MPI.COMM_WORLD, async_op=True)",
@@ -81,6 +80,7 @@ def test_a_forked_child_is_no_rank(tmp_path):
             else:
                 assert os.wait()[1] == 0
         if rank is not None:
+            MPI.COMM_WORLD.Barrier()  # until here the task cannot finish
             pending.wait() if rank else hs.barrier()
             hs.save("a.h5", {})
     """

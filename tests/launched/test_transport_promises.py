@@ -46,5 +46,6 @@ def test_a_rank_that_stays_away_from_a_collective_is_noticed(last_rank, message)
             {last_rank}
         hs.all_reduce(array)
     """
-    status, output = launch(3, *code(text), env=COLLECTIVES | {"HPCSHARD_TIMEOUT": "3"}, seconds=30)
+    env = COLLECTIVES | {"HPCSHARD_TIMEOUT": "3", "HPCSHARD_BACKGROUND": "0"}
+    status, output = launch(3, *code(text), env=env, seconds=30)
     assert status and message in output, output
