@@ -24,8 +24,8 @@ from ..layout.values import Shape
 from ..plan.patterns import over_all
 from ..plan.reshard_plan import ReshardPlan, route_of
 from ..plan.rounds.schedule import Leg
-from ..plan.steps import ALL_TO_ALL, Patch, Route
-from ..plan.whole_arrays import WholeArrays, whole
+from ..plan.steps import ALL_TO_ALL, Copy, Patch, Region, Route, Work
+from ..plan.whole_arrays import WholeArrays
 from ..runtime.agreement import object_to
 from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
@@ -76,14 +76,13 @@ def _operation(group: Group, keys: Any, values: Sequence[Any], dest: Any) -> Ope
         raise ValueError("migrate needs at least one array, but the dict is empty")
     names = ["arrays"] if keys is None else [f"arrays[{key!r}]" for key in keys]
     places = _places(dest, group)
-    order = np.argsort(places, kind="stable")
-    columns, sorted_rows = [], []
+    columns, arrays = [], []
     for name, value in zip(names, values, strict=True):
-        array, dtype = _as_rows(value, name, len(order))
+        array, dtype = _as_rows(value, name, len(places))
         columns.append(_Column(name, dtype, array.shape[1:]))
-        sorted_rows.append(_take(array, order))
-    migration = _Migration(group, keys, columns, np.bincount(places, minlength=group.size))
-    return Operation(migration, sorted_rows)
+        arrays.append(array)
+    migration = _Migration(group, keys, columns, places)
+    return Operation(migration, [part for array in arrays for part in migration.split(array)])
 
 
 def _places(dest: Any, group: Group) -> Ints:
@@ -130,32 +129,44 @@ class _Migration(Procedure):
     """The ranks tell each other how many rows will come, make room, and exchange them.
 
     Args:
-        counts: How many rows go to each of the group's sorted ranks.
+        places: Which of the group's sorted ranks each row goes to.
     """
 
-    def __init__(self, group: Group, keys: Any, columns: Sequence[_Column], counts: Ints) -> None:
+    def __init__(self, group: Group, keys: Any, columns: Sequence[_Column], places: Ints) -> None:
         self._tell, self._bound = _preparing_calls(group, tuple(sorted(columns)))
         super().__init__(group.channel, self._tell.facts)
         self._keys, self._columns, self._ranks = keys, columns, _sorted_ranks(group)
         self._pattern = over_all(ALL_TO_ALL, group.mesh)
         self._me = int(self._ranks.searchsorted(group.channel.rank))
-        self._sent, self._received = counts, np.empty_like(counts)
+        stays = places == self._me
+        leaving, self._staying = np.flatnonzero(~stays), np.flatnonzero(stays)
+        self._leaving = leaving[np.argsort(places[leaving], kind="stable")]
+        self._sent = np.bincount(places[leaving], minlength=group.size)
+        self._received = np.empty_like(self._sent)
+
+    def split(self, array: Array) -> tuple[Array, Array]:
+        """Return a column's two operands: the rows that leave, in order, and those that stay.
+
+        The host picks the latter later, straight into the result. A GPU has to do it now, while
+        the caller's stream is current.
+        """
+        staying = array if device_of(array) is HOST else _take(array, self._staying)
+        return _take(array, self._leaving), staying
 
     def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
         sent, received = self._sent, self._received
         yield from self._tell.steps([sent[None], received[:, None]], None, HOST, async_op)
+        most_rows = np.array([sent.sum(), received.sum()])
+        received[self._me] = len(self._staying)
         try:
-            results = [
-                device_of(array).empty((int(received.sum()), *column.row), column.dtype)
-                for array, column in zip(arrays, self._columns, strict=True)
-            ]
+            pairs = zip(self._columns, arrays[1::2], strict=True)
+            results = [self._result(column, staying, worker) for column, staying in pairs]
         except MemoryError as error:
             yield from object_to(self.channel, self.name, error)
-        most_rows = np.array([sent.sum(), received.sum()]) - sent[self._me]
         yield from self._bound.steps([most_rows, most_rows], None, HOST, async_op)
 
         legs, parts = [], list[Array]()
-        for column, source, target in sorted(zip(self._columns, arrays, results, strict=True)):
+        for column, source, target in sorted(zip(self._columns, arrays[::2], results, strict=True)):
             route, own = self._route(column.dtype, source, target, most_rows)
             legs.append(Leg(route, range(len(parts), len(parts) + len(own))))
             parts += own
@@ -166,6 +177,18 @@ class _Migration(Procedure):
         call = Call(self.facts, self.channel, legs)
         return (yield from call.steps(parts, result, worker, async_op))
 
+    def _result(self, column: _Column, staying: Array, worker: Worker) -> Array:
+        """Make a column's result, with the rows that stay in their place."""
+        device = device_of(staying)
+        result = device.empty((int(self._received.sum()), *column.row), column.dtype)
+        start = int(self._received[: self._me].sum())
+        own = result[start : start + len(self._staying)]
+        if device is HOST:
+            staying.take(self._staying, axis=0, out=own, mode="clip")  # "raise" would buffer it
+        else:
+            worker.do(Work([Copy(Region(0, (...,)), Region(1, (...,)))]), [own, staying])
+        return result
+
     def _route(
         self, dtype: DType, source: Array, target: Array, most_rows: Ints
     ) -> tuple[Route, list[Array]]:
@@ -174,18 +197,18 @@ class _Migration(Procedure):
             dtype, source, target = _BYTES, _bytes(source), _bytes(target)
         outgoing, incoming = self._parts(source, self._sent), self._parts(target, self._received)
         me = self.channel.rank
-        own = whole(list(outgoing).index(me), outgoing[me].shape)
         sends = [(k, a.shape, rank) for k, (rank, a) in enumerate(outgoing.items()) if rank != me]
         receives: list[tuple[int, Shape, list[int | Patch]]] = [
-            (k, a.shape, [own if rank == me else rank])
+            (k, a.shape, [rank])
             for k, (rank, a) in enumerate(incoming.items(), start=len(outgoing))
+            if rank != me
         ]
         most_sent, most_received = (most_rows * math.prod(source.shape[1:])).tolist()
         stage = WholeArrays(dtype, (most_sent, most_received), sends, receives, None, self._pattern)
         return stage.route(), [*outgoing.values(), *incoming.values()]
 
     def _parts(self, array: Array, counts: Ints) -> dict[int, Array]:
-        """Cut sorted rows by peer. Only this rank's own part may be empty."""
+        """Cut sorted rows by rank. This rank's part is always there, so that a call has arrays."""
         places = sorted({self._me, *np.flatnonzero(counts).tolist()})
         edges = itertools.pairwise(itertools.accumulate(counts[places].tolist(), initial=0))
         ranks = self._ranks[places].tolist()

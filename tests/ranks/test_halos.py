@@ -59,7 +59,11 @@ def test_large_faces_between_mirrors():
     whole, layout = oracle.numbered((9, 150, 160)), hs.Layout((9, 150, 160), line(), [S0])
     options = alike(3, 2, "reflect") | {"width": [(2, 1), (0, 2), (3, 1)]}
     expected = padded_part(whole, layout, RANK, **options)
-    check(hs.exchange_halo(field(whole, layout), **options), expected)
+    x = field(whole, layout)
+    check(hs.exchange_halo(x, **options), expected)
+    for out in (put(np.zeros(expected.shape[::-1], int)).T, np.zeros(expected.shape, ">i8")):
+        hs.exchange_halo(x, **options, out=out)
+        check(get(out).astype(int), expected)
 
 
 def test_none_keeps_the_users_own_wall():

@@ -59,6 +59,11 @@ def test_a_dict_of_any_dtypes_and_memory_orders():
             check(found[key], expected)
 
 
+def test_every_rank_sends_to_one():
+    dests = {rank: np.full(30_000, LAST) for rank in range(SIZE)}
+    check(hs.migrate(put(numbered(RANK, 30_000)), dests[RANK]), arrived(numbered, dests))
+
+
 def test_rows_that_all_stay():
     check(hs.migrate(put(numbered(RANK, 4)), np.full(4, RANK, "uint8")), numbered(RANK, 4))
 

@@ -12,7 +12,7 @@ from ...layout.values import Shape
 from ...plan.boxes import block_shape, blocks
 from ...plan.steps import slices
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 512 << 10
 _LARGEST_SPARE = 16 << 20  # bytes
 _CRITICAL_STRIDE = 4096  # elements so many bytes apart all compete for one set of the cache
 _CACHE_LINE = 64
