@@ -186,6 +186,7 @@ class _Migration(Procedure):
         if device is HOST:
             staying.take(self._staying, axis=0, out=own, mode="clip")  # "raise" would buffer it
         else:
+            worker.follow_current_stream()
             worker.do(Work([Copy(Region(0, (...,)), Region(1, (...,)))]), [own, staying])
         return result
 

@@ -147,7 +147,7 @@ def _is_elsewhere(x: Any) -> bool:
 
 
 def _as_flag(corners: Any) -> bool:
-    if corners not in (True, False):
+    if not isinstance(corners, int | np.bool_):
         raise TypeError(f"corners must be True or False, not {corners!r}")
     return bool(corners)
 

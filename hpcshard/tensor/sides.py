@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..layout.dtypes import DType, accumulator
-from ..layout.values import Shape, as_int
+from ..layout.values import Shape, as_int, as_shape
 from ..plan.halo.axes import BOUNDARIES, REPEATING, Side, Sides
 
 _SIMPLE = frozenset([int, str, float, bool])
@@ -63,6 +63,10 @@ def _sides(shape: Shape, dtype: DType, width: Any, boundary: Any, fill: Any, tex
             if side.width and side.boundary in REPEATING and not shape[axis]:
                 raise ValueError(f"axis {axis} is empty, so it has no {side.boundary} boundary")
         sides.append((low, high))
+    try:
+        as_shape([low.width + n + high.width for n, (low, high) in zip(shape, sides, strict=True)])
+    except ValueError as error:
+        raise ValueError(f"a width of {width} is too large: {error}") from None
     return tuple(sides)
 
 

@@ -160,6 +160,7 @@ def mistakes():
         r"axis 1 must be one value or a pair": (x, {"width": [1, (1, 2, 3)]}),
         "boundary must be one of": (x, {"boundary": ["edge", ("edge", "wall")]}),
         "fill must be one int64 value": (x, {"boundary": "constant", "fill": [0, (1, "hot")]}),
+        "is too large": (x, {"width": 10**30}),
         "corners must be True or False": (x, {"corners": "no"}),
         "dicts only if x is a dict": (x, {"width": {"u": 1}}),
         "x is not its interior": (shifted, {"out": out}),
