@@ -16,6 +16,7 @@ from .report import format_row
 SUITES = {
     "large": resharding.large,
     "small": resharding.small,
+    "node": resharding.full_node,
     "program": programs.program,
     "halo": programs.halo,
     "overlap": overlap.overlap,

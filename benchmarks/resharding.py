@@ -129,6 +129,16 @@ def small() -> Iterator[Row]:
         yield from rows(f"{case.name}, plain", case.plain(calls=50), {DTENSOR: 10})
 
 
+def full_node() -> Iterator[Row]:
+    """16 KiB, 1 MiB and 64 MiB. The targets are for 16 ranks, each with a core."""
+    large = {"Alltoallw": 1, "Allgather": 2, "Reduce_scatter_block": 1.6, "Allreduce": 2}
+    for side, rounds, calls, target in (64, 11, 30, 0.5), (512, 11, 5, 1), (4096, 7, 1, None):
+        for before, after in CALLS:
+            case = Case((-(-side // SIZE) * SIZE,) * 2, before, after)
+            least = (target or large[case.call]) if SIZE >= 16 else None
+            yield from rows(case.name, case.prepared(rounds, calls), {case.call: least})
+
+
 def sweep() -> Iterator[Row]:
     """Square arrays from 1 KiB to 1 GiB, and transposes whose rows are short."""
     shapes = [(-(-(16 << k) // SIZE) * SIZE,) * 2 for k in range(11 if SIZE <= 2 else 9)]

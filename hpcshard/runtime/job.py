@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import threading
 import time
 import weakref
@@ -65,7 +66,11 @@ class Job:
         """A number for each rank's node; None if the job has one node."""
         self.checks = bool(checks.any())  # a check that some ranks skip would hang the others
 
-        self.engine = Engine(self.watch, background=background and self.threads)
+        self.engine = Engine(
+            self.watch,
+            background=background and self.threads,
+            shares_cores=self.node.size > (os.cpu_count() or 1),
+        )
         self.links = Links(self.max_tag + 1)
         self.channels_lock = threading.RLock()
         self.channels: weakref.WeakValueDictionary[bytes, Channel] = weakref.WeakValueDictionary()

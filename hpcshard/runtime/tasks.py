@@ -19,7 +19,7 @@ from .watch import NOTHING, Line, Waiting, Watch
 T = TypeVar("T")
 Steps = Generator[Waiting, None, T]
 
-_POLLS_BEFORE_YIELD = 20  # after that, ranks that share a core let each other run
+_POLLS_BEFORE_YIELD = 20  # after that, a wait lets others have the core
 _SPIN_FOR = 0.02  # seconds; a rank that has been stuck so long naps between polls
 _SPIN_IN_BACKGROUND = 3e-4
 _NAP, _LONGEST_NAP = 2e-5, 1e-3
@@ -74,7 +74,8 @@ class Task(Generic[T]):
         """Run until the next wait; tell whether the task is done."""
         assert self._steps is not None
         # While it is stuck its own code does not run, so that a signal's exception cannot end it.
-        if self._since and not all(request.Get_status() for request in self._waiting[0]):
+        # All are asked, since a message in an envelope moves only then.
+        if self._since and False in [request.Get_status() for request in self._waiting[0]]:
             return False
         try:
             waiting = next(self._steps)
@@ -106,8 +107,9 @@ class Engine:
     waits.
     """
 
-    def __init__(self, watch: Watch, *, background: bool) -> None:
+    def __init__(self, watch: Watch, *, background: bool, shares_cores: bool) -> None:
         self._watch = watch
+        self._first_polls = range(1 if shares_cores else _POLLS_BEFORE_YIELD)
         self.background = background
         self.prepare_thread: Callable[[], None] = lambda: None
         """What a new thread has to do before it advances tasks."""
@@ -134,7 +136,7 @@ class Engine:
         # A short call needs no Task, unless it has to queue, or to advance others.
         if (not queues or (self.background and line not in queues)) and not self._watch.forked:
             try:
-                for _ in range(_POLLS_BEFORE_YIELD):
+                for _ in self._first_polls:
                     next(steps)
             except StopIteration as stop:
                 result: T = stop.value

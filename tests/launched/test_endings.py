@@ -238,6 +238,21 @@ def test_an_async_save_commits_while_python_exits(tmp_path, pause):
         assert (file["x"][()] == np.add.outer(range(4000), range(4001))).all()
 
 
+@pytest.mark.parametrize("ending", ["pass", "MPI.Finalize()"])
+def test_a_job_may_end_while_the_thread_advances_a_task(ending):
+    text = f"""
+        from mpi4py import MPI
+        array = np.ones(4_000_000)
+        time.sleep(0.2 * hs.get_rank())
+        task = hs.all_reduce(array, async_op=True)
+        if hs.get_rank():
+            task.wait()
+            print(array.min())
+        {ending}
+    """
+    assert succeed(2, *code(text)) == "2.0\n"
+
+
 def test_without_the_check():
     text = """
         mesh = hs.create_mesh({"x": -1})
