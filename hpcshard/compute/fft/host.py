@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,21 +18,36 @@ _CRITICAL_STRIDE = 4096  # elements so many bytes apart all compete for one set 
 _CACHE_LINE = 64
 
 
-def transform_on_host(name: str, given: Array, result: Array, options: Mapping[str, Any]) -> None:
-    """Apply a function of ``scipy.fft`` or ``numpy.fft``. ``result`` may be ``given`` itself."""
-    transform = functools.partial(getattr(_library(), name), **options)
-    with np.errstate(all="ignore"):  # else an overflow could raise on one rank alone
-        if given.dtype.kind == result.dtype.kind:
-            _in_place(transform, given, result, options["axes"])
-            return
-        for index in _blocks(result, options["axes"]):  # SciPy allocates the result of each
-            result[index] = transform(given[index])
-
-
-def _in_place(
-    transform: Callable[..., Array], given: Array, result: Array, axes: Sequence[int]
+def transform_on_host(
+    name: str, given: Array, result: Array, axes: Sequence[int], norm: str
 ) -> None:
-    """Copy complex values to where they are transformed: the result, or a block of odd strides."""
+    """Apply fftn, ifftn, rfftn or irfftn. ``result`` may be ``given`` itself."""
+    with np.errstate(all="ignore"):  # else an overflow could raise on one rank alone
+        if name == "rfftn":
+            for index in _blocks(result, axes):  # SciPy allocates the result of each
+                result[index] = _library().rfftn(given[index], axes=axes, norm=norm)
+        elif name == "irfftn":
+            _to_real(given, result, axes, norm)
+        else:
+            _to_complex(name, given, result, axes, norm)
+
+
+def _to_real(given: Array, result: Array, axes: Sequence[int], norm: str) -> None:
+    """Do irfftn in two steps. Its own temporary would be fresh memory, which is slow, each time."""
+    *others, last = axes
+    indices = _blocks(result, axes)
+    spare = np.empty(given[indices[0]].shape, given.dtype) if others else None
+    for index in indices:
+        block = given[index]
+        if spare is not None:
+            work = spare[tuple(map(slice, block.shape))]
+            work[...] = block
+            block = _overwriting("ifftn", work, others, norm)
+        result[index] = _library().irfft(block, result.shape[last], last, norm)
+
+
+def _to_complex(name: str, given: Array, result: Array, axes: Sequence[int], norm: str) -> None:
+    """Copy the values to where they are transformed: the result, or a block of odd strides."""
     indices, spare = _blocks(result, axes), None
     first = result[indices[0]]
     is_critical = any(result.strides[axis] % _CRITICAL_STRIDE == 0 for axis in axes)
@@ -45,12 +60,14 @@ def _in_place(
         block = result[index]
         work = block if spare is None else spare[tuple(map(slice, block.shape))]
         work[...] = given[index]  # NumPy does nothing if they are the same memory
-        if _library() is np.fft:
-            found = transform(work, out=work)
-        else:
-            found = transform(work, overwrite_x=True)
+        found = _overwriting(name, work, axes, norm)
         if not np.may_share_memory(found, block):
             block[...] = found
+
+
+def _overwriting(name: str, work: Array, axes: Sequence[int], norm: str) -> Array:
+    in_place = {"out": work} if _library() is np.fft else {"overwrite_x": True}
+    return getattr(_library(), name)(work, axes=axes, norm=norm, **in_place)
 
 
 def _blocks(array: Array, whole: Sequence[int]) -> list[tuple[slice, ...]]:

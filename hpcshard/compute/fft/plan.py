@@ -213,12 +213,12 @@ class _Transform:
         if not result.size:
             return
         name = "i" * self.inverse + ("fftn" if self.works_in_place else "rfftn")
-        lengths = [(target if self.inverse else source).shape[axis] for axis in self.axes]
-        options: dict[str, Any] = {"s": lengths, "axes": self.axes, "norm": self.norm}
         if home_of(source) is HOST:
-            transform_on_host(name, given, result, options)
+            transform_on_host(name, given, result, self.axes, self.norm)
         else:
-            result[...] = getattr(home_of(source).xp.fft, name)(given, **options)
+            lengths = [(target if self.inverse else source).shape[axis] for axis in self.axes]
+            transform = getattr(home_of(source).xp.fft, name)
+            result[...] = transform(given, s=lengths, axes=self.axes, norm=self.norm)
 
 
 _Step = _Reshard | _Transform
