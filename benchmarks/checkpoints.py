@@ -93,7 +93,7 @@ def large() -> Iterator[Row]:
             contenders = {OURS: lambda x=x: hs.save(path, {"x": x}), RAW: raw}
             contenders |= uncached_write(folder, x.local.nbytes)
             seconds = race(contenders, 11, prepare=lambda: clear(folder))
-            targets = {RAW: 1 / 1.2, UNCACHED: None}
+            targets = {RAW: 1 / 1.2, UNCACHED: 0.85}
             yield from rows(f"save 512 MiB, split by {name}", seconds, targets)
 
         hs.save(path, {"x": x})
@@ -180,9 +180,9 @@ def memory() -> Iterator[Row]:
         hs.load(folder / "a.h5")  # the libraries are loaded now
         for mebibytes in (128, 1280):
             x = pattern((64 * mebibytes, 4096), "S1")
-            with _peak() as saving:
+            with peak_memory() as saving:
                 hs.save(folder / "a.h5", {"x": x})
-            with _peak() as loading:
+            with peak_memory() as loading:
                 y = hs.load(folder / "a.h5", MESH, [PLACEMENTS["S0"]])["x"]
             for action, peak in (("save", saving[0]), ("load", loading[0] - y.local.nbytes)):
                 most = WORLD.allreduce(max(peak, 4096), max)
@@ -198,7 +198,8 @@ def memory() -> Iterator[Row]:
 
 
 @contextlib.contextmanager
-def _peak() -> Iterator[list[int]]:
+def peak_memory() -> Iterator[list[int]]:
+    """Give a list that gets the growth of this rank's resident memory in the block."""
     import ctypes
 
     from hpcshard.device.host import HOST

@@ -6,8 +6,9 @@ import netCDF4
 import numpy as np
 
 import hpcshard as hs
+from hpcshard.plan.rounds.schedule import DEFAULT_BUDGET
 
-from .checkpoints import clear, scratch
+from .checkpoints import clear, peak_memory, scratch
 from .harness import MESH, OURS, PLACEMENTS, RANK, WORLD, Row, race, rows, verify
 
 SAVE, SERIAL = "hpcshard.save", "netCDF4 on one rank"
@@ -30,6 +31,10 @@ def exports() -> Iterator[Row]:
         }
         seconds = race(contenders, 5, prepare=lambda: clear(folder))
         yield from rows("export 256 MiB", seconds, {SAVE: 1})
+        with peak_memory() as growth:
+            hs.export(path, {"u": u}, compression="gzip")
+        most, case = WORLD.allreduce(growth[0], max), "export 256 MiB with gzip, extra memory"
+        yield Row(case, "the buffer budget", most, DEFAULT_BUDGET, 1, "B")
 
         u = hs.fromfunction(waves, MESH, [PLACEMENTS["S0"]], (256, 256, 256), device="cpu")
         whole = waves(*np.ogrid[:256, :256, :256])

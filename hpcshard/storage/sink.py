@@ -30,6 +30,8 @@ class Sink(contextlib.ExitStack):
     takes: ClassVar[tuple[str, ...]] = ()
     """The fields of `Extras` that it uses."""
     arrays_only = True
+    follows_link = True
+    """Whether to replace the target of a link, if the path is one, or the link itself."""
     widens: ClassVar[frozenset[DType]] = frozenset()
     """The narrow floats that the format lacks. They are stored as float32, which is exact."""
 
@@ -46,7 +48,7 @@ class Sink(contextlib.ExitStack):
 
     def create(self) -> str:
         """Make the file under a temporary name, which closing removes. Return what `open` needs."""
-        target = os.path.realpath(self.path)  # a rename would replace a link, not its target
+        target = os.path.realpath(self.path) if self.follows_link else self.path
         striping = default_striping(os.path.dirname(target))
         sizes = [entry.nbytes for entry in self.contents.arrays]
         size, pieces, offsets = self._lay_out(STRIPE if striping else best_alignment(sizes))

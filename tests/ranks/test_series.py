@@ -77,6 +77,7 @@ def test_a_restart_sets_later_times_aside(shared, again, kept):
     [
         (np.nan, {}, "finite number"),
         ("0", {}, "finite number"),
+        (np.complex64(1j), {}, "finite number"),
         (np.datetime64(0, "ns"), {}, "seconds since"),
         (2**53 + 1, {}, "float64 holds"),
         (0, FIELD, "must be a dict"),
@@ -90,6 +91,15 @@ def test_a_bad_append_sets_nothing_aside(shared, time, arrays, message):
     with pytest.raises((TypeError, ValueError), match=message):
         series.append(time, arrays)
     assert stored(shared, "*") == [(0, 0)]
+
+
+@once
+def test_a_run_that_branches_from_links_leaves_the_other_run_alone(shared):
+    hs.Series(shared / "old").append(0, field(1))
+    if RANK == 0:
+        (shared / "time-000000000.nc").symlink_to("old/time-000000000.nc")
+    hs.Series(shared).append(0, field(2))
+    assert (stored(shared / "old"), stored(shared)) == ([(0, 1)], [(0, 2)])
 
 
 @once

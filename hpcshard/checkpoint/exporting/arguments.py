@@ -14,6 +14,7 @@ from ...storage.contents import DEEPEST, Keys
 from ...storage.extras import Attribute, Attributes
 from ...storage.formats import EXPORTS, export_suffix
 from ...storage.names import shown
+from ...tensor.dist_tensor import DistTensor, adopted
 from ..state import as_key, has_data
 
 _LONGEST_FACT = 200
@@ -31,7 +32,8 @@ class Request(NamedTuple):
 
     def facts(self) -> Facts:
         """Return what the ranks must agree on. Coordinates are compared as the arrays are."""
-        texts = self._asdict() | {"coords": list(self.coords)}
+        attrs = {text: dict(sorted(found.items())) for text, found in self.attrs.items()}
+        texts = self._asdict() | {"coords": sorted(self.coords), "attrs": attrs}
         return {name: _brief(json.dumps(value)) for name, value in texts.items()}
 
     def check_suits(self, path: str) -> None:
@@ -75,9 +77,14 @@ def state_of(arrays: Any, coords: Mapping[str, Any]) -> dict[Any, Any]:
     if not isinstance(arrays, Mapping):
         raise TypeError(f"arrays must be a dict such as {{'u': u}}, not {type(arrays).__name__}")
     state = _as_arrays(arrays, ())
-    for name in coords.keys() & state.keys():
-        raise ValueError(f"{name!r} is both a coordinate and one of the arrays; rename the array")
+    if both := sorted(coords.keys() & state.keys()):
+        raise ValueError(f"{both[0]!r} is both a coordinate and one of the arrays; rename one")
     return {**coords, **state}
+
+
+def is_one_array(item: Any) -> bool:
+    """Tell an array, a number or a list of numbers from anything that has several items."""
+    return has_data(item) or _is_numbers(item, DEEPEST)
 
 
 def _as_arrays(item: Any, keys: Keys) -> Any:
@@ -129,10 +136,12 @@ def _axes(name: str, axes: Any) -> tuple[str, ...]:
 def _coordinate(name: str, values: Any) -> Any:
     what = f"coords[{name!r}]"
     try:
-        array = values if has_data(values) else as_data(values, what)[0]
+        values = adopted(values)
+        array = values if isinstance(values, DistTensor) else as_data(values, "it")[0]
     except (TypeError, ValueError) as error:
         raise TypeError(
-            f"{what} must be numbers ({error}); give their units or labels in attrs"
+            f"{what} must be plain numbers, with any units, such as 'days since 2000-01-01', or "
+            f"labels in attrs: {error}"
         ) from None
     if len(array.shape) != 1:
         raise ValueError(

@@ -17,7 +17,7 @@ from ..ranks import FileRanks
 from ..transfer import WriteOptions
 from ..waves import Part
 from ..writing import Order, submit_order
-from .arguments import Request, request_of, state_of
+from .arguments import Request, is_one_array, request_of, state_of
 from .labels import extras_of
 
 
@@ -58,7 +58,7 @@ def export(
         request.check_suits(target)
         suffix = export_suffix(target)
         stem = target[: -len(suffix)]
-        named = arrays if isinstance(arrays, Mapping) else {os.path.basename(stem): arrays}
+        named = {os.path.basename(stem): arrays} if is_one_array(arrays) else arrays
         state = state_of(named, request.coords)
         if suffix == INDEX_SUFFIX:
             _warn_of_single_file(f"{stem}.safetensors")

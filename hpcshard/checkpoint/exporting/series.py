@@ -108,7 +108,9 @@ class Series:
         contents.entries = [
             entries[e.keys] if isinstance(e, ArrayEntry) else e for e in contents.entries
         ]
-        return exporting_sink(ranks.path, contents, extras), timed
+        sink = exporting_sink(ranks.path, contents, extras)
+        sink.follows_link = False  # a link to another run's file is set aside like any other
+        return sink, timed
 
     def _path(self, number: int) -> str:
         return os.path.join(self._directory, f"time-{number:09d}.nc")
@@ -160,7 +162,7 @@ def _without_time(request: Request) -> Request:
 
 def _as_time(time: Any) -> float:
     moment = math.nan
-    if not isinstance(time, str | bytes | np.datetime64 | np.timedelta64):
+    if not isinstance(time, str | bytes | np.complexfloating | np.datetime64 | np.timedelta64):
         with contextlib.suppress(TypeError, OverflowError):
             moment = float(time)
     if not math.isfinite(moment) or (isinstance(time, int | np.integer) and moment != int(time)):
