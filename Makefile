@@ -101,7 +101,7 @@ test-scalapack: $(VENV)/.extra-test ## Hand block-cyclic pieces to a real pdgesv
 test-slow: $(VENV)/.extra-test ## Move and save more than 2 GiB; needs 16 GiB of memory
 	$(RUN) python -m pytest -q tests/launched -m "slow $$(test -e "$(VENV)/.parallel-h5py" || echo and not mpio)"
 
-test-slurm: $(VENV)/.extra-test ## Submit jobs/ to a private SLURM; needs root, and SLURM and munge installed
+test-slurm: $(VENV)/.extra-test $(VENV)/.extra-peers ## Submit jobs/ to a private SLURM; needs root, and SLURM and munge installed
 	$(RUN) python -m pytest -q -m slurm tests/launched
 
 test-gpu: $(VENV)/.extra-test ## The tests on real CuPy; fails without a GPU

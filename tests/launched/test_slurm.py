@@ -265,3 +265,11 @@ def test_the_manager_learns_the_time_limit(slurm):
 def test_a_launcher_that_does_not_suit_the_library_is_an_error(slurm):
     command = "srun --mpi=none -n 2 python -c 'import hpcshard; hpcshard.init()' 2>&1"
     assert "srun started 2 processes" in slurm("sh", "-c", command, check=False)
+
+
+def test_the_torch_job_trains_and_resumes_under_srun(slurm):
+    step = "srun --mpi=pmi2 --ntasks={} python jobs/fsdp.py fsdp --tp 1 --steps {}"
+    steps = f"export GLOO_SOCKET_IFNAME=lo; {step.format(2, 3)} && {step.format(3, 5)}"
+    output = slurm.finish(slurm("sbatch", "--parsable", "--ntasks=3", f"--wrap={steps}"))
+    assert re.findall(r"step (\d+): training", output) == ["3", "5"]
+    assert (slurm.work / "fsdp" / "model.safetensors").exists()
