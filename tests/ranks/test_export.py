@@ -153,6 +153,16 @@ def test_an_index_of_many_chunks(shared):
         assert file["x"][RANK::SIZE, -1].tolist() == list(range(RANK, 70, SIZE))
 
 
+@once
+def test_noise_with_a_quiet_part_still_shrinks(shared):
+    whole = np.random.default_rng(0).integers(0, 1 << 32, (8, 1 << 16), "u4")
+    whole[:, 1 << 15 :] = 0
+    hs.export(shared / "a.nc", {"x": split(whole)}, compression="gzip")
+    with opened(shared / "a.nc") as file:
+        oracle.assert_same(file["x"][...], whole)
+    assert os.path.getsize(shared / "a.nc") < 0.6 * whole.nbytes
+
+
 def test_npy(shared):
     whole = oracle.numbered((1100, 1001), "float32")
     hs.export(shared / "a.npy", split(whole))

@@ -23,6 +23,9 @@ from .netcdf_sink import NetcdfSink
 from .schema import Variable
 
 _LEVEL = 4  # netCDF4-python's default
+_STRETCH, _PROBE = 1 << 18, 1 << 14  # bytes
+_NOISE = 0.98  # of its size, to which a probe must shrink
+_ZLIB_HEADER, _LAST_BLOCK = b"\x78\x5e", b"\x03\x00"
 
 
 class GzipSink(NetcdfSink, CompressingSink):
@@ -45,7 +48,7 @@ class GzipSink(NetcdfSink, CompressingSink):
             padded[slices((0,) * len(block.shape), block.shape)] = data.reshape(*block.shape, -1)
             data = padded
         planes = np.ascontiguousarray(data.reshape(-1, itemsize).T)
-        return np.frombuffer(zlib.compress(planes.data, _LEVEL), np.uint8)
+        return np.frombuffer(_deflated(planes.ravel()), np.uint8)
 
     def claim(self, blocks: Blocks) -> bytes:
         rows = [(*self._chunk(e, block), len(data)) for e, block, data in blocks if _is_chunked(e)]
@@ -97,6 +100,22 @@ class GzipSink(NetcdfSink, CompressingSink):
             creation.set_shuffle()
             creation.set_deflate(_LEVEL)
         return creation
+
+
+def _deflated(planes: Bytes) -> bytes:
+    """Make one zlib stream, in stretches.
+
+    The low bytes of floats are noise, in which deflate's search for repeats is slowest and finds
+    none. So a stretch that begins like that is searched only for runs.
+    """
+    pieces = [_ZLIB_HEADER]
+    for at in range(0, len(planes), _STRETCH):
+        stretch = planes[at : at + _STRETCH].data
+        is_noise = len(zlib.compress(stretch[:_PROBE], 1)) > _NOISE * _PROBE
+        strategy = zlib.Z_RLE if is_noise else zlib.Z_DEFAULT_STRATEGY
+        deflate = zlib.compressobj(_LEVEL, wbits=-zlib.MAX_WBITS, strategy=strategy)
+        pieces += [deflate.compress(stretch), deflate.flush(zlib.Z_SYNC_FLUSH)]
+    return b"".join([*pieces, _LAST_BLOCK, zlib.adler32(planes.data).to_bytes(4)])
 
 
 def _is_chunked(entry: ArrayEntry) -> bool:
