@@ -36,7 +36,7 @@ from .lockstep import Bound, in_streaming_order, is_added_as_it_comes
 from .round import BoardWork, Combine, Handover, Message, Round, Slots, Tiles, Way
 
 _LINE = 64  # bytes; no two ranks write to one line of the cache
-_TINY = 8192  # bytes, up to which a copy costs less than the call that makes it
+_TINY = 64 << 10  # bytes, up to which copying the own tile twice costs less than a call of its own
 _CROWD = 8  # ranks, among which the own tile is so small a share that it goes with the others
 
 
