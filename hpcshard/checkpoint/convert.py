@@ -29,10 +29,10 @@ from ..storage.sink import Sink
 from .exporting.carrying import carried, extras_in
 from .loading.loading import Loading
 from .loading.rules import Placer, replanned
-from .ranks import FileRanks
+from .moving.ranks import FileRanks
+from .moving.transfer import Portion, WriteOptions, read_portion, write_file
+from .moving.waves import Part, everything
 from .state import value_entry, value_of
-from .transfer import Portion, WriteOptions, read_portion, write_file
-from .waves import Part, everything
 
 _SHORT_STRETCH, _LONG_STRETCH = 4, 64  # blocks for each rank
 

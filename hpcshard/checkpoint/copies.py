@@ -21,7 +21,7 @@ from ..runtime.agreement import RankError
 from ..runtime.pooling import Answers
 from ..storage.contents import ArrayEntry, Codec, Entry, Keys, key_texts
 from ..storage.names import shown
-from .ranks import FileRanks
+from .moving.ranks import FileRanks
 
 COPIES = "(copies)"
 """The name of that dimension."""

@@ -27,10 +27,10 @@ from .background import BackgroundTask, finish_background_work
 from .deadline import Deadline, slurm_seconds_left
 from .loading.load import load
 from .loading.load_into import load_into
-from .ranks import FileRanks
+from .moving.ranks import FileRanks
+from .moving.transfer import WriteOptions
 from .save import save, save_with
 from .signals import Listener, signal_name
-from .transfer import WriteOptions
 
 _NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,})\.h5", re.ASCII)
 _TIME, _SIGNAL = 1, 2  # reasons to stop; a signal adds its number, and the highest reason counts

@@ -20,9 +20,9 @@ from ..storage.contents import (
     keys_from,
 )
 from ..storage.names import shown
-from .ranks import FileRanks
+from .moving.ranks import FileRanks
+from .moving.waves import Part, Selection
 from .state import value_summary
-from .waves import Part, Selection
 
 
 class Merger:

@@ -15,9 +15,9 @@ from ..storage.files import as_path
 from ..storage.formats import export_suffix, sink_for
 from ..storage.hdf5.native import NativeSink
 from ..storage.sink import Sink
-from .ranks import FileRanks, check_driver
-from .transfer import WriteOptions
-from .waves import Part
+from .moving.ranks import FileRanks, check_driver
+from .moving.transfer import WriteOptions
+from .moving.waves import Part
 from .writing import Order, submit_order
 
 _OTHER_FORMATS = ".npy", ".npz", ".json", ".nc", ".nc4", ".zarr", ".pt", ".pth", ".pkl", ".pdparams"

@@ -37,11 +37,11 @@ from .background import (
 )
 from .copies import joined
 from .merging import Merger
+from .moving.ranks import FileRanks
+from .moving.transfer import Portion, WriteOptions, write_file
+from .moving.waves import Part, everything
 from .opening import open_save
-from .ranks import FileRanks
 from .state import has_data, long_string, value_entry, walk
-from .transfer import Portion, WriteOptions, write_file
-from .waves import Part, everything
 
 
 class Order(NamedTuple):

@@ -9,7 +9,6 @@ from .blocks import Location
 from .contents import Contents
 from .extras import Extras
 from .files import CheckpointError, check_regular, reason
-from .folders import file_in
 from .hdf5.foreign import Datasets, Hdf5Reader
 from .hdf5.gzip_sink import GzipSink
 from .hdf5.native import NativeReader, NativeSink
@@ -17,9 +16,10 @@ from .hdf5.netcdf_sink import NetcdfSink
 from .names import RESERVED
 from .npy import NpyReader, NpySink
 from .reader import Reader
-from .safetensors import IndexReader, SafetensorsReader, SafetensorsSink
-from .safetensors_index import INDEX_SUFFIX, IndexSink
 from .sink import Sink
+from .weights.folders import file_in
+from .weights.index import INDEX_SUFFIX, IndexSink
+from .weights.safetensors import IndexReader, SafetensorsReader, SafetensorsSink
 
 READERS: dict[str, type[Reader]] = {
     "hpcshard": NativeReader,

@@ -8,7 +8,7 @@ from ...storage.hdf5.described import read_extras
 from ...storage.hdf5.foreign import Hdf5Reader
 from ...storage.reader import Reader
 from ...storage.sink import Sink
-from ..ranks import FileRanks
+from ..moving.ranks import FileRanks
 
 
 def extras_in(ranks: FileRanks, reader: Reader) -> tuple[Extras, list[str]]:

@@ -11,11 +11,11 @@ from ...runtime.tasks import Task
 from ...storage.contents import Contents
 from ...storage.files import as_path
 from ...storage.formats import export_suffix, exporting_sink
-from ...storage.safetensors_index import INDEX_SUFFIX
 from ...storage.sink import Sink
-from ..ranks import FileRanks
-from ..transfer import WriteOptions
-from ..waves import Part
+from ...storage.weights.index import INDEX_SUFFIX
+from ..moving.ranks import FileRanks
+from ..moving.transfer import WriteOptions
+from ..moving.waves import Part
 from ..writing import Order, submit_order
 from .arguments import Request, is_one_array, request_of, state_of
 from .labels import extras_of

@@ -21,9 +21,9 @@ from ...storage.hdf5.foreign import Datasets
 from ...storage.names import plain
 from ...storage.sink import Sink
 from ..background import finish_background_work
-from ..ranks import FileRanks
-from ..transfer import WriteOptions
-from ..waves import Part
+from ..moving.ranks import FileRanks
+from ..moving.transfer import WriteOptions
+from ..moving.waves import Part
 from ..writing import Order, submit_order
 from .arguments import Request, request_of, state_of
 from .labels import extras_of

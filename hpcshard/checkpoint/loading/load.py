@@ -17,7 +17,7 @@ from ...storage.contents import STRINGS, ArrayEntry, Entry, Info
 from ...storage.files import as_path
 from ...storage.formats import reading
 from ..background import finish_background_work
-from ..waves import Selection
+from ..moving.waves import Selection
 from .loading import Loading, listed
 from .rules import Placer, Selector, as_patterns
 

@@ -31,10 +31,10 @@ from ...tensor.dtensors import cut_by_torch
 from ..background import finish_background_work
 from ..copies import joined
 from ..merging import Merger
-from ..ranks import FileRanks, check_driver
+from ..moving.ranks import FileRanks, check_driver
+from ..moving.transfer import read_portion
+from ..moving.waves import Part, Selection
 from ..state import assemble, value_of
-from ..transfer import read_portion
-from ..waves import Part, Selection
 from .converting import ConvertingReader, cast
 from .decoding import is_packed, packing_of
 from .rules import Place, Selector, asked_among, chosen, naming, replanned, shape_of

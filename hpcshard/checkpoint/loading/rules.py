@@ -20,7 +20,7 @@ from ...storage.contents import STRINGS, ArrayEntry, ContainerEntry, Contents, E
 from ...storage.names import Finder
 from ...tensor.dtensors import cut_by_torch
 from ..copies import COPIES
-from ..waves import Selection, everything
+from ..moving.waves import Selection, everything
 
 
 def as_patterns(keys: str | Iterable[str] | None) -> list[str] | None:

@@ -14,8 +14,8 @@ from ...plan.boxes import block_shape
 from ...plan.steps import slices
 from ...storage.blocks import blocks_of
 from ...storage.contents import BLOCK_BYTES, Keys
-from ..ranks import FileRanks
-from ..waves import Part
+from ..moving.ranks import FileRanks
+from ..moving.waves import Part
 
 
 def read_tied(

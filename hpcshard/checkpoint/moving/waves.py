@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..layout.dtypes import DType
-from ..layout.layout import Ints, Layout
-from ..layout.values import Shape
-from ..plan.moves import Move
-from ..plan.routes import Spread, destination, reduction_of
-from ..plan.steps import Route
-from ..plan.tables import INPUT, OUTPUT, Table, table_of, table_of_boxes
-from ..runtime.job import current_job
-from ..storage.blocks import Block
-from ..storage.contents import BLOCK_BYTES, ArrayEntry
+from ...layout.dtypes import DType
+from ...layout.layout import Ints, Layout
+from ...layout.values import Shape
+from ...plan.moves import Move
+from ...plan.routes import Spread, destination, reduction_of
+from ...plan.steps import Route
+from ...plan.tables import INPUT, OUTPUT, Table, table_of, table_of_boxes
+from ...runtime.job import current_job
+from ...storage.blocks import Block
+from ...storage.contents import BLOCK_BYTES, ArrayEntry
 
 _REMEMBERED = 64 * BLOCK_BYTES
 

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..execute.call import Call
-from ..plan.rounds.schedule import Leg
+from ...execute.call import Call
+from ...plan.rounds.schedule import Leg
 from .ranks import FileRanks
 from .waves import Part, Waves, joined_waves
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from .files import CheckpointError
+from ..files import CheckpointError
 
 _INDEX = ".safetensors.index.json"
 _USUAL = "model.safetensors", f"model{_INDEX}"  # in the order in which transformers looks

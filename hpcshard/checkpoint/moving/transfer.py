@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..device.seam import Array
-from ..storage.contents import BLOCK_BYTES, Keys
-from ..storage.disk.block_file import LARGE, PAGE, block_memories
-from ..storage.files import CheckpointError
-from ..storage.hdf5.native import NativeSink
-from ..storage.progress import Advance, progress_bar
-from ..storage.reader import Reader
-from ..storage.sink import Blocks, CompressingSink, Sink
+from ...device.seam import Array
+from ...storage.contents import BLOCK_BYTES, Keys
+from ...storage.disk.block_file import LARGE, PAGE, block_memories
+from ...storage.files import CheckpointError
+from ...storage.hdf5.native import NativeSink
+from ...storage.progress import Advance, progress_bar
+from ...storage.reader import Reader
+from ...storage.sink import Blocks, CompressingSink, Sink
 from .ranks import FileRanks
 from .shipments import plan_reading, plan_writing
 from .waves import Part

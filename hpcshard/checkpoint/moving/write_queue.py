@@ -4,8 +4,8 @@ import contextlib
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ..storage.disk.block_file import LARGE
-from ..storage.sink import Blocks, Sink
+from ...storage.disk.block_file import LARGE
+from ...storage.sink import Blocks, Sink
 from .ranks import FileRanks
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import xxhash
 
-from ..runtime.agreement import compare, list_errors
-from ..runtime.cartesian import cartesian_comm
-from ..runtime.channel import Channel
-from ..runtime.pooling import Answers, pool_answers, receive_bytes, send_bytes
-from ..runtime.ranks import name_ranks
-from ..storage.files import CheckpointError, reason
-from ..storage.hdf5.foreign import Datasets, has_parallel_hdf5
+from ...runtime.agreement import compare, list_errors
+from ...runtime.cartesian import cartesian_comm
+from ...runtime.channel import Channel
+from ...runtime.pooling import Answers, pool_answers, receive_bytes, send_bytes
+from ...runtime.ranks import name_ranks
+from ...storage.files import CheckpointError, reason
+from ...storage.hdf5.foreign import Datasets, has_parallel_hdf5
 
 _FAILURE = "(failure)"
 

@@ -6,16 +6,16 @@ import os
 from collections import defaultdict
 from typing import Any, BinaryIO, ClassVar
 
-from ..layout.dtypes import DTYPES, NAMES
-from ..layout.values import as_shape
-from .blocks import Location
-from .contents import STRINGS, ArrayEntry, ContainerEntry, Contents, Entry, array_entry
-from .disk.draft import Pieces
-from .extras import Attribute, Extras
-from .files import CheckpointError, reason
-from .names import plain, shown
-from .reader import Reader
-from .sink import Sink
+from ...layout.dtypes import DTYPES, NAMES
+from ...layout.values import as_shape
+from ..blocks import Location
+from ..contents import STRINGS, ArrayEntry, ContainerEntry, Contents, Entry, array_entry
+from ..disk.draft import Pieces
+from ..extras import Attribute, Extras
+from ..files import CheckpointError, reason
+from ..names import plain, shown
+from ..reader import Reader
+from ..sink import Sink
 
 LARGEST_HEADER = 100_000_000
 

@@ -10,11 +10,11 @@ import os
 import re
 import secrets
 
-from .blocks import Block, Bytes, Location
-from .contents import ArrayEntry, Contents
-from .disk.draft import Draft, quietly, sync_folder
-from .disk.lustre import default_striping
-from .extras import Extras
+from ..blocks import Block, Bytes, Location
+from ..contents import ArrayEntry, Contents
+from ..disk.draft import Draft, quietly, sync_folder
+from ..disk.lustre import default_striping
+from ..extras import Extras
 from .safetensors import SafetensorsSink, dotted_name
 
 INDEX_SUFFIX = ".safetensors.index.json"
