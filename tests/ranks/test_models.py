@@ -126,6 +126,25 @@ def test_like_torch_carries_over_to_another_device_mesh(torch, meshes, shared):
         same(x.to_torch(meshes["fsdp"]).full_tensor(), first.wholes()[0][name])
 
 
+@ranks(2)
+def test_like_torch_does_not_cut_elsewhere_than_a_rule_says(torch, meshes, shared):
+    def load(shard):
+        return hs.load(shared / "a.nc", meshes["fsdp"], [shard], like="torch")["w"]
+
+    hs.export(shared / "a.nc", {"w": np.arange(6 * SIZE)})
+    for shard in (
+        hs.Shard(0, unit=4),
+        hs.Shard(0, block=1),
+        hs.Shard(0, sections=(4 * SIZE, SIZE, SIZE)),
+        hs.Shard(0, sizes=[6 * SIZE] + [0] * (SIZE - 1)),
+    ):
+        with pytest.raises(ValueError, match=r"'w': a DTensor is cut as torch\.chunk.*like="):
+            load(shard)
+    for shard in (hs.Shard(0, unit=3), hs.Shard(0, sections=(3 * SIZE, 3 * SIZE))):
+        assert hs.from_torch(load(shard)).placements[0].sections == shard.sections
+        same(load(shard).full_tensor(), torch.arange(6 * SIZE))
+
+
 def test_like_torch_leaves_tensors_that_have_a_place(torch, shared):
     whole = np.arange(6, dtype="int16")
     hs.save(shared / "a.h5", {"x": hs.shard_tensor(whole, line(), [S0]), "n": np.int8(3)})

@@ -19,7 +19,7 @@ from ...storage.formats import reading
 from ..background import finish_background_work
 from ..moving.waves import Selection
 from .loading import Loading, listed
-from .rules import Placer, Selector, as_patterns
+from .rules import Placer, Selector, as_patterns, check_torch_can_hold
 
 
 def load(
@@ -81,6 +81,8 @@ def load(
             return loading.new_torch_tensor(entry, part, target if device else HOST)
         place = placer.place(entry, part, rule)
         if like and place.device_mesh is not None:
+            if rule is not None:
+                check_torch_can_hold(entry, place.layout)
             return loading.new_dtensor(entry, part, place, device)
         loading.new_tensor(entry, part, place, target)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...layout import pytorch
 from ...layout.dist_attr import DistAttr
-from ...layout.layout import Layout, layout_of
+from ...layout.layout import Layout, layout_of, same_split
 from ...layout.mesh import ProcessMesh, as_mesh
 from ...layout.placements import Placement, Replicate, Shard, on_axis
 from ...layout.values import Shape, as_int
@@ -185,6 +185,20 @@ def naming(entry: Entry) -> Iterator[None]:
         yield
     except (TypeError, ValueError) as error:
         raise type(error)(f"{entry.path!r}: {error}") from None
+
+
+def check_torch_can_hold(entry: ArrayEntry, layout: Layout) -> None:
+    """Refuse a rule that says where an axis is cut, if a DTensor would be cut elsewhere."""
+    with naming(entry):
+        theirs = cut_by_torch(layout)
+        for p in layout.placements:
+            if not isinstance(p, Shard) or p == Shard(p.dim, order=p.order):
+                continue
+            if not same_split(layout, p.dim, theirs, p.dim):
+                raise ValueError(
+                    f"a DTensor is cut as torch.chunk cuts, but {p!r} gives the ranks other "
+                    "parts; use a plain Shard, or leave out like='torch' to get a DistTensor"
+                )
 
 
 def carried_over(saved: Layout, mesh: ProcessMesh, selection: Selection | None = None) -> Layout:
