@@ -13,6 +13,7 @@ from ..layout.placements import Partial, Placement, Replicate, Shard, on_axis, r
 from ..layout.values import Shape
 from ..tensor.creation import shard_tensor
 from ..tensor.dist_tensor import DistTensor, adopted, as_tensor, handle, home_of, is_known
+from ..tensor.handles import ranks_of_all
 from ..tensor.reshard import move
 
 Labels = list[str | int | None]
@@ -27,7 +28,10 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
     A plain array counts as replicated.
     With ``placements``, the result is resharded to them.
     """
-    a, b = adopted(a), adopted(b)
+    try:
+        a, b = adopted(a), adopted(b)
+    except ValueError as error:  # a DTensor whose part does not fit still names its ranks
+        Ranks(ranks_of_all([a, b])).refuse("matmul", error)
     first = as_tensor(a if isinstance(a, DistTensor) else b, "a or b")
     mesh, device = first.mesh, home_of(first)
 

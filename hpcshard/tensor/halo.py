@@ -63,7 +63,10 @@ def exchange_halo(
         tensors = tuple(x.values())
         arguments = tensors, tuple(x), width, boundary, fill, corners, *_split(out)
         return submit(_NAME, _OF_THE_FIELDS, async_op, _several, *arguments)
-    x = _as_field(x, "x")
+    try:
+        x = _as_field(x, "x")
+    except ValueError as error:  # a DTensor whose part does not fit still names its ranks
+        return Ranks(ranks_of_all(x)).refuse(_NAME, error, async_op)
     if _is_elsewhere(x):
         return Task() if async_op else None
     return submit(_NAME, _OF_THE_FIELDS, async_op, _one, x, width, boundary, fill, corners, out)
