@@ -47,7 +47,9 @@ class Merger:
         items = {}
         for keys, texts in self._answers(ranks).items():
             if len(texts) > 1:
-                raise RankError(f"{ranks.operation}: {self._conflict(keys, texts)}")
+                raise RankError(
+                    f"{ranks.operation}: {self._conflict(ranks.operation, keys, texts)}"
+                )
             ((text, runs),) = texts.items()
             items[keys], problem = make(text, tuple(map(tuple, runs)))
             if problem:
@@ -84,12 +86,14 @@ class Merger:
         problem = f"has a part on {name_ranks(to_runs(outside or missing))}, which {why}"
         return Part(entry, selection, entry.layout), problem if missing else ""
 
-    def _conflict(self, keys: Keys, texts: Mapping[str, Runs]) -> str:
+    def _conflict(self, operation: str, keys: Keys, texts: Mapping[str, Runs]) -> str:
         entries = [self._codec.decode(keys, "", json.loads(text)) for text in texts]
         summaries = list(map(_summary, entries))
         if len(set(summaries)) < len(summaries):
             summaries = [f"{text} (version {k})" for k, text in enumerate(summaries, start=1)]
         advice = "wrap a value that differs from rank to rank in hpcshard.PerRank"
+        if operation == "export":  # which takes no PerRank
+            advice = "join the ranks' parts into a tensor with hpcshard.dtensor_from_local"
         if any(isinstance(entry, ArrayEntry) and entry.layout for entry in entries):
             advice = (
                 "tensors on different meshes need different keys, or calls with different groups"

@@ -14,7 +14,7 @@ from .background import BackgroundTask, saves_under_way, unreported_failures
 _FAILED, _BUSY, _CLEAR = "failed", "busy", "clear"
 
 
-def open_save(channel: Channel, async_op: bool, *, in_background: bool) -> Task[None]:
+def open_save(name: str, channel: Channel, async_op: bool, *, in_background: bool) -> Task[None]:
     """Start the ranks' check. A background save blocks only if this rank knows of a failure.
 
     The check is on the group's own channel even for an asynchronous save, so it meets any other
@@ -23,17 +23,17 @@ def open_save(channel: Channel, async_op: bool, *, in_background: bool) -> Task[
     busy = saves_under_way(channel)  # first: a save that fails joins the failures before it ends
     failures = unreported_failures(channel)
     standing = _FAILED if failures else _BUSY if busy else _CLEAR
-    steps = _check(channel, async_op, standing, failures)
-    return channel.call("save", steps, in_background and not failures) or Task()
+    steps = _check(name, channel, async_op, standing, failures)
+    return channel.call(name, steps, in_background and not failures) or Task()
 
 
 def _check(
-    channel: Channel, async_op: bool, standing: str, failures: list[BackgroundTask]
+    name: str, channel: Channel, async_op: bool, standing: str, failures: list[BackgroundTask]
 ) -> Steps[None]:
     answers = None
     while answers is None:  # an interrupted save of one rank's passes for this one at first
-        yield from agree(channel, {"operation": "save", "async_op": str(async_op)})
-        mine = {"operation": "save", "earlier saves": standing}
+        yield from agree(channel, {"operation": name, "async_op": str(async_op)})
+        mine = {"operation": name, "earlier saves": standing}
         answers = yield from pool_unless_withdrawn(channel, mine)
     standings = answers["earlier saves"]
     if set(standings) == {_FAILED}:

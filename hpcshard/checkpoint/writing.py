@@ -78,9 +78,9 @@ def submit_order(
     except Exception as error:
         work = functools.partial(_refuse, name, error)
     if in_background:
-        return BackgroundTask(channel, open_save(channel, async_op, in_background=True), work)
+        return BackgroundTask(channel, open_save(name, channel, async_op, in_background=True), work)
     finish_background_work()
-    open_save(channel, async_op, in_background=False)
+    open_save(name, channel, async_op, in_background=False)
     # Though this rank has no thread for an asynchronous save, the others may.
     work(background_channel(channel) if async_op else channel, threading.Event())
     return Task()

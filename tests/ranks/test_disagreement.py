@@ -187,3 +187,10 @@ def test_of_send_and_recv_the_receiver_raises(length):
         check(target, [0])
         hs.recv(target, 0)
         check(target, [7])
+
+
+def test_an_exports_errors_speak_of_exports(shared):
+    with pytest.raises(hs.RankError, match=r"^export: ranks disagree on 'u'.*dtensor_from_local$"):
+        hs.export(shared / "a.nc", {"u": np.full(2, RANK)})
+    with pytest.raises(hs.RankError, match=r"^export: ranks disagree on async_op"):
+        hs.export(shared / "a.nc", {"u": x()}, async_op=ODD).wait()
