@@ -184,7 +184,16 @@ def _result_layout(
     tensors: Sequence[DistTensor],
     dtype: DType,
 ) -> Layout:
-    shape = np.broadcast_shapes(*(x.shape for x, d in operands if d is not None), tensors[-1].shape)
+    shapes = [x.shape for x, d in operands if d is not None]
+    try:
+        shape = np.broadcast_shapes(*shapes, tensors[-1].shape)
+    except ValueError as error:
+        if all(isinstance(x, DistTensor) or d is None for x, d in operands):
+            raise
+        raise ValueError(
+            f"{str(error).rstrip('.')}; a plain array is matched with the whole tensor, so combine "
+            "one that is for this rank's part with x.local"
+        ) from None
     mesh = tensors[0].mesh
     inputs = [x for x, _ in operands if isinstance(x, DistTensor)]
     placements: list[Placement] = [Replicate()] * mesh.ndim

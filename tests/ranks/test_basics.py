@@ -274,3 +274,8 @@ def test_ranks_outside_the_mesh_follow_along(shape):
     expected[:1] = 7
     assert (y.local is None) == (RANK > 0) and str(y) == repr(y)
     check_tensor(hs.reshard(y, line(), [R]), expected)
+
+
+def test_an_array_for_one_ranks_part_is_pointed_to_local():
+    with pytest.raises(ValueError, match=r"broadcast.*x\.local"):
+        hs.zeros((8, 4), line(), [S0]) * np.ones((3, 1))
