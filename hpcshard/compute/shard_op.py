@@ -57,6 +57,7 @@ def shard_op(
         with told_if_possible():
             if ins is not None and len(ins) > len(args):
                 raise TypeError(f"in_placements has {len(ins)} entries, for {len(args)} arguments")
+            args, kwargs = tuple(map(adopted, args)), {k: adopted(v) for k, v in kwargs.items()}
         specs = [*(ins or ()), *[None] * len(args)]
         placed = [_placed(arg, mesh, spec) for arg, spec in zip(args, specs, strict=False)]
         named = {name: _placed(arg, mesh, None) for name, arg in kwargs.items()}
@@ -124,7 +125,6 @@ def _is_placement(thing: Any) -> bool:
 
 
 def _placed(arg: Any, mesh: ProcessMesh, spec: Spec) -> Any:
-    arg = adopted(arg)
     if not isinstance(arg, DistTensor):
         return arg if spec is None or arg is None else shard_tensor(arg, mesh, spec)
     if arg.mesh == mesh and (spec is None or not is_known(arg)):

@@ -223,6 +223,7 @@ def test_a_part_of_the_wrong_size_on_one_rank_is_an_error_on_all(torch, dt, row,
         lambda: hs.exchange_halo(odd, 1),
         lambda: hs.exchange_halo(odd, 1, async_op=True).wait(),
         lambda: hs.matmul(good, odd),
+        lambda: hs.shard_op(np.negative, row)(odd),
         lambda: hs.save(shared / "b.h5", {"x": odd}),
         lambda: hs.load_into(shared / "a.h5", {"x": odd}),
     ):
