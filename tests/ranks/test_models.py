@@ -145,6 +145,18 @@ def test_like_torch_does_not_cut_elsewhere_than_a_rule_says(torch, meshes, share
         same(load(shard).full_tensor(), torch.arange(6 * SIZE))
 
 
+@ranks(2)
+def test_like_torch_keeps_only_the_saved_sections_that_torch_has(torch, meshes, shared):
+    mesh, whole = meshes["fsdp"], torch.arange(6 * SIZE)
+    for sections in [(3 * SIZE, 3 * SIZE), (4 * SIZE, SIZE, SIZE), (6 * SIZE - 1, 1)]:
+        saved = hs.shard_tensor(whole, mesh, [hs.Shard(0, sections=sections)])
+        hs.save(shared / "a.h5", {"w": saved})
+        loaded = hs.load(shared / "a.h5", mesh, like="torch")["w"]
+        same(loaded.full_tensor(), whole)
+        kept = len(set(sections)) == 1
+        assert hs.from_torch(loaded).placements == (saved.placements if kept else [S0])
+
+
 def test_like_torch_leaves_tensors_that_have_a_place(torch, shared):
     whole = np.arange(6, dtype="int16")
     hs.save(shared / "a.h5", {"x": hs.shard_tensor(whole, line(), [S0]), "n": np.int8(3)})

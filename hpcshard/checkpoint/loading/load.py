@@ -19,7 +19,7 @@ from ...storage.formats import reading
 from ..background import finish_background_work
 from ..moving.waves import Selection
 from .loading import Loading, listed
-from .rules import Placer, Selector, as_patterns, check_torch_can_hold
+from .rules import Placer, Selector, as_patterns, check_torch_can_hold, without_foreign_sections
 
 
 def load(
@@ -81,7 +81,9 @@ def load(
             return loading.new_torch_tensor(entry, part, target if device else HOST)
         place = placer.place(entry, part, rule)
         if like and place.device_mesh is not None:
-            if rule is not None:
+            if rule is None:
+                place = place._replace(layout=without_foreign_sections(place.layout))
+            else:
                 check_torch_can_hold(entry, place.layout)
             return loading.new_dtensor(entry, part, place, device)
         loading.new_tensor(entry, part, place, target)

@@ -201,6 +201,17 @@ def check_torch_can_hold(entry: ArrayEntry, layout: Layout) -> None:
                 )
 
 
+def without_foreign_sections(layout: Layout) -> Layout:
+    """Drop the sections of a saved layout, unless torch's strided splits are just the same."""
+    placements = layout.placements
+    axes = {p.dim for p in placements if isinstance(p, Shard) and p.sections}
+    with contextlib.suppress(ValueError):  # torch may have no such split at all
+        if all(same_split(layout, axis, cut_by_torch(layout), axis) for axis in axes):
+            return layout
+    plain = [Shard(p.dim, order=p.order) if isinstance(p, Shard) else p for p in placements]
+    return layout_of(layout.shape, layout.mesh, plain)
+
+
 def carried_over(saved: Layout, mesh: ProcessMesh, selection: Selection | None = None) -> Layout:
     """Give each dimension of a mesh the placement that a dimension of its name had."""
     selection = everything(saved.shape) if selection is None else selection
