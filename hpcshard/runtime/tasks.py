@@ -175,16 +175,20 @@ class Engine:
             return
         self._watch.keep_mpi_going()
         now = time.monotonic()
-        if now > self._next_look and queue.lock.acquire(blocking=False):
-            try:
-                self._look_into(queue, now, timed)
+        if now > self._next_look:
+            try:  # as in _advance
+                if queue.lock.acquire(blocking=False):
+                    self._look_into(queue, now, timed)
             finally:
-                queue.lock.release()
+                try:  # noqa: SIM105
+                    queue.lock.release()
+                except RuntimeError:
+                    pass
 
     def finish(self, task: Task[Any]) -> None:
         """Poll until ``task`` is done."""
-        self.awaited.append(task._line)
         try:
+            self.awaited.append(task._line)
             self.poll(task, timed=True)
             moves, since = -1, 0.0
             while task._steps is not None:
@@ -219,14 +223,17 @@ class Engine:
         return task
 
     def _advance(self, line: Line, queue: _Queue, *, blocking: bool) -> None:
-        if not queue.lock.acquire(blocking):
-            return
-        try:
+        try:  # Ctrl-C can strike as acquire returns, and before any Python function's first line
+            if not queue.lock.acquire(blocking):
+                return
             while queue and queue[0]._step():
                 queue.popleft()
                 self._moves += 1
         finally:
-            queue.lock.release()
+            try:  # noqa: SIM105
+                queue.lock.release()
+            except RuntimeError:  # another thread has it
+                pass
         if not queue:
             with self._lock:
                 if not queue and self.queues.get(line) is queue:

@@ -1,0 +1,26 @@
+"""A signal may come at any point of a wait."""
+
+from launching import code, succeed
+
+
+def test_a_save_in_a_thread_follows_any_number_of_interrupts(tmp_path):
+    text = """
+        from mpi4py import MPI
+
+        hs.barrier()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        if hs.get_rank() == 0:
+            task = hs.barrier(async_op=True)
+            for delay in [0.2] + [0.002] * 150:
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, delay)
+                    task.wait()
+                except KeyboardInterrupt:
+                    pass
+        MPI.COMM_WORLD.Barrier()
+        if hs.get_rank() == 1:
+            time.sleep(0.3)
+            hs.barrier()
+        hs.save("state.h5", {"x": np.ones(3)}, async_op=True).wait()
+    """
+    succeed(2, *code(text), cwd=tmp_path)
