@@ -158,16 +158,21 @@ class Engine:
         queue = self.queues.get(line)
         return bool(queue and queue[0]._withdrawn)
 
-    def advance(self) -> None:
-        """Take every task as far as it goes without waiting, unless a thread is seeing to it."""
+    def advance(self, but: Line | None = None) -> None:
+        """Take every task as far as it goes without waiting, unless a thread is seeing to it.
+
+        A signal handler also sees to the waits that it has interrupted, ``but`` for one line.
+        """
         self._watch.refuse_in_child()
         for line, queue in self.queues.copy().items():
-            if line not in self.awaited:
+            if line not in self.awaited or (
+                line != but and line in getattr(self._roles, "awaited", ())
+            ):
                 self._advance(line, queue, blocking=False)
 
     def poll(self, task: Task[Any], *, timed: bool) -> None:
         """Advance every task, and now and then make sure that ``task`` can still finish."""
-        self.advance()
+        self.advance(task._line)
         queue = self.queues.get(task._line)
         if queue is not None and task._line in self.awaited:
             self._advance(task._line, queue, blocking=timed)
@@ -187,8 +192,10 @@ class Engine:
 
     def finish(self, task: Task[Any]) -> None:
         """Poll until ``task`` is done."""
+        outer = getattr(self._roles, "awaited", ())
         try:
             self.awaited.append(task._line)
+            self._roles.awaited = *outer, task._line
             self.poll(task, timed=True)
             moves, since = -1, 0.0
             while task._steps is not None:
@@ -197,6 +204,7 @@ class Engine:
                 self._pause(time.monotonic() - since)
                 self.poll(task, timed=True)
         finally:
+            self._roles.awaited = outer
             self.awaited.remove(task._line)
         if self.queues:
             self._wake_thread()

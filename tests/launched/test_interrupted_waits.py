@@ -24,3 +24,22 @@ def test_a_save_in_a_thread_follows_any_number_of_interrupts(tmp_path):
         hs.save("state.h5", {"x": np.ones(3)}, async_op=True).wait()
     """
     succeed(2, *code(text), cwd=tmp_path)
+
+
+def test_a_handlers_call_advances_the_call_that_it_has_interrupted(tmp_path):
+    text = """
+        from mpi4py import MPI
+
+        other = MPI.COMM_WORLD.Dup()
+        hs.barrier()
+        hs.barrier(other)
+        signal.signal(signal.SIGALRM, lambda *_: hs.barrier(other))
+        if hs.get_rank() == 0:
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            hs.all_reduce(np.ones(1 << 20))
+        else:
+            time.sleep(0.6)
+            hs.all_reduce(np.ones(1 << 20))
+            hs.barrier(other)
+    """
+    succeed(2, *code(text), cwd=tmp_path)
