@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from .job import current_job
 from .links.board import Board
 from .links.opening import MOST_BOARDS, Link
+from .process.abort import abort_if_others_wait
 from .tasks import Steps, Task
 from .watch import Line, Waiting
 
@@ -112,14 +113,19 @@ class Channel:
         if not self.is_open:  # an earlier task may have opened it since
             links, nodes, name = self._job.links, self._job.nodes, self.tag
             tag = board = None
-            if isinstance(name, bytes):
-                tag = yield from links.agree_on_tag(self, name)
-            on_one_node = nodes is None or not np.ptp(nodes[self.members])
-            if links.with_boards and self._most_boards and self.size > 1 and on_one_node:
-                board = yield from links.agree_on_board(self, self._most_boards)
-            self.adopt(link := Link(tag, board))
-            if isinstance(name, bytes):
-                links.by_name[name] = link
+            try:
+                if isinstance(name, bytes):
+                    tag = yield from links.agree_on_tag(self, name)
+                on_one_node = nodes is None or not np.ptp(nodes[self.members])
+                if links.with_boards and self._most_boards and self.size > 1 and on_one_node:
+                    board = yield from links.agree_on_board(self, self._most_boards)
+                self.adopt(link := Link(tag, board))
+                if isinstance(name, bytes):
+                    links.by_name[name] = link
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
+                # Peers would take the messages of a second opening for the rest of this one.
+                abort_if_others_wait("the first call on a group broke off", error)
+                raise
         return (yield from steps)
 
 

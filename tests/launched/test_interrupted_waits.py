@@ -1,5 +1,6 @@
 """A signal may come at any point of a wait."""
 
+import pytest
 from launching import code, succeed
 
 
@@ -43,3 +44,18 @@ def test_a_handlers_call_advances_the_call_that_it_has_interrupted(tmp_path):
             hs.barrier(other)
     """
     succeed(2, *code(text), cwd=tmp_path)
+
+
+def test_an_interrupt_in_the_middle_of_an_opening_ends_the_job(tmp_path):
+    text = """
+        from hpcshard.runtime.links.opening import Links
+
+        if hs.get_rank() == 0:
+            Links.agree_on_tag = lambda *_: signal.default_int_handler(signal.SIGINT, None)
+        try:
+            hs.barrier()
+        except KeyboardInterrupt:
+            pass
+    """
+    with pytest.raises(AssertionError, match="the first call on a group broke off"):
+        succeed(2, *code(text), cwd=tmp_path)
