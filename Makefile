@@ -47,7 +47,7 @@ run: $(VENV)/.base ## Reshard and save on 4 ranks, restore on 3; INPUT=file take
 
 test: test-planning test-tools test-launched test-ranks test-standin ## The serial tests, then real ranks on the host and on the stand-in for CuPy
 
-test-quick: $(VENV)/.extra-test ## The planning tests, and one pass on 3 ranks: a minute or two
+test-quick: $(VENV)/.extra-test ## The planning tests, and one pass on 3 ranks: about three minutes
 	$(RUN) python -m pytest -q tests/planning && $(MPIEXEC) -n 3 $(ON_RANKS)
 
 test-planning: $(VENV)/.extra-test
