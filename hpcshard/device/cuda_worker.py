@@ -48,7 +48,10 @@ class CudaWorker:
         staging_bytes = 0 if mpi_sees_gpu else schedule.round_bytes
         sizes = [max(schedule.wire_bytes, ALIGN), schedule.scratch_bytes, staging_bytes]
         self._mpi_sees_gpu, spare = mpi_sees_gpu, self._gpu.spare[mpi_sees_gpu]
-        buffers = spare.pop() if spare else None
+        try:  # another thread may take the last
+            buffers: Buffers | None = spare.pop()
+        except IndexError:
+            buffers = None
         if buffers and not buffers.hold(*sizes):
             buffers.last_use.synchronize()  # before their memory is freed
             # They only grow, since pinning is slow.

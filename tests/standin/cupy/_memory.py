@@ -1,5 +1,6 @@
 """Memory that shows its misuse: it starts as garbage, and turns to garbage when it is freed."""
 
+import threading
 import weakref
 from collections import Counter
 
@@ -9,6 +10,9 @@ POISON = 0xA5
 
 counts = Counter()
 """Bytes copied "to_host" and "to_device", device buffers handed "to_mpi", and so on."""
+
+card = threading.RLock()
+"""Threads may share a stream, whose work still runs in order and counts as done only after that."""
 
 busy_streams = weakref.WeakSet()
 _pinned = weakref.WeakSet()
@@ -30,8 +34,9 @@ class _OnDevice:
 
 
 def _free(memory):
-    for stream in list(busy_streams):
-        stream._freed.append(memory)
+    with card:
+        for stream in list(busy_streams):
+            stream._freed.append(memory)
 
 
 def on_device(shape, dtype):
@@ -51,14 +56,17 @@ class _Pinned:
 
 def empty_pinned(shape, dtype=float, order="C"):
     owner = _Pinned(poisoned(shape, dtype))
-    _pinned.add(owner)
+    with card:
+        _pinned.add(owner)
     counts["pinned_allocations"] += 1
     return np.asarray(owner)
 
 
 def by_address(array):
     """Return another view of a pinned array, which does not keep it allocated; else None."""
-    for owner in _pinned:
+    with card:
+        owners = list(_pinned)
+    for owner in owners:
         if np.may_share_memory(array, owner.memory):
             offset = array.ctypes.data - owner.memory.ctypes.data
             return np.ndarray(array.shape, array.dtype, owner.memory, offset, array.strides)

@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 
 from .. import _memory
-from .._memory import busy_streams, counts
+from .._memory import busy_streams, card, counts
 from . import compiler, function, nvtx, runtime
 
 __all__ = ["compiler", "function", "nvtx", "runtime"]
@@ -19,17 +19,19 @@ class Stream:
         self.ptr = runtime._handle_of(self)
 
     def _add(self, work):
-        self._queue.append(work)
-        self._queued += 1
-        busy_streams.add(self)
+        with card:
+            self._queue.append(work)
+            self._queued += 1
+            busy_streams.add(self)
 
     def _run(self, until):
-        while self._finished < until:
-            self._finished += 1
-            self._queue.popleft()()
-        if not self._queue:
-            busy_streams.discard(self)
-            self._freed.clear()
+        with card:
+            while self._finished < until:
+                self._finished += 1
+                self._queue.popleft()()
+            if not self._queue:
+                busy_streams.discard(self)
+                self._freed.clear()
 
     def synchronize(self):
         counts["synchronisations"] += 1
@@ -69,7 +71,8 @@ class Event:
             self._stream._run(self._place)
         counts["fences"] += not self._asked
         self._asked = True
-        return self._stream._finished >= self._place
+        with card:
+            return self._stream._finished >= self._place
 
     def synchronize(self):
         counts["synchronisations"] += 1
