@@ -197,7 +197,17 @@ def mutants():
 def test_removing_any_fence_fails_a_test(tmp_path, name, mutant, test, transport):
     shutil.copytree(ROOT / "hpcshard", tmp_path / "hpcshard")
     (tmp_path / "hpcshard" / name).write_text(mutant)
-    runner = "import hpcshard, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    runner = """
+        import pytest
+        from hpcshard.transport.gpu_outboxes import GpuOutboxes
+
+        def late(*args, try_out=GpuOutboxes._try_out):
+            time.sleep(0.2 * hs.get_rank())  # in step, each would write its token just in time
+            try_out(*args)
+
+        GpuOutboxes._try_out = late
+        sys.exit(pytest.main(sys.argv[1:]))
+    """
     args = "-x", "--device=standin-staged", ROOT / "tests/ranks/test_device.py", "-k", test
     env = {"PYTHONPATH": str(tmp_path), "HPCSHARD_DEVICE": None, "HPCSHARD_TRANSPORT": transport}
     status, output = launch(2, "-m", "mpi4py", *code(runner), *args, cwd=tmp_path, env=env)
