@@ -46,6 +46,7 @@ def counted(monkeypatch):
 
     names = ["Alltoallv", "Allgatherv", "Bcast", "Ialltoallv", "Iallgatherv", "Ibcast"]
     Counting = type("Counting", (MPI.Cartcomm,), {name: counting(name) for name in names})
+    hs.barrier()  # a group's first call has messages of its own, to agree on a tag
     drop_all()
     monkeypatch.setattr(kept, "create", lambda *args, make=kept.create: Counting(make(*args)))
     monkeypatch.setattr(Channel, "send", noting)
