@@ -48,10 +48,9 @@ def tree_for(
 ) -> Tree | None:
     """Plan a reduction as a tree; None if it is better done at once, or needs over ``room`` bytes.
 
-    So many ``readers`` want a part of each box, which is best cut along ``axes``.
+    Each box has over `RADIX` terms. So many ``readers`` want a part of it, and it is best cut along
+    ``axes``.
     """
-    if terms.terms <= RADIX:
-        return None
     terms, node = trees.terms_by_node(terms, nodes)
     shape, dtype = tuple((terms.hi - terms.lo).max(axis=0).tolist()), reduction.dtype
     is_small = bytes_of(shape, dtype) < SMALL * terms.terms

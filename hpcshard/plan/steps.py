@@ -81,6 +81,11 @@ class Pattern(NamedTuple):
     replicated: tuple[int, ...] = ()
     """The dimensions along which sub-meshes all move the same values."""
 
+    @property
+    def size(self) -> int:
+        """The number of ranks in a sub-mesh."""
+        return math.prod(self.mesh.shape[dim] for dim in self.dims)
+
     def grid(self, rank: int) -> Ints | None:
         """Return the sub-mesh that a rank is in, or None outside the mesh."""
         coordinate = self.mesh.coordinate(rank)

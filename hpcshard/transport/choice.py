@@ -11,7 +11,7 @@ from ..plan.rounds.lockstep import LARGEST_WHOLE
 from ..plan.rounds.round import Way
 from ..plan.rounds.schedule import Leg, Policy
 from ..plan.rounds.streaming import LARGEST_ROUND, PIECE_BYTES
-from ..plan.rounds.tiling import size_of, tile_of
+from ..plan.rounds.tiling import tile_of
 from ..plan.steps import (
     ALL_GATHER,
     ALL_TO_ALL,
@@ -95,7 +95,7 @@ class Choice:
             return Way(SHARED, in_step=True, board=self._board)
         if pattern and self._suits_a_collective(stage):
             if not terms.any_on_gpu:  # what is packed should stay in the cache
-                peers = size_of(pattern) - 1
+                peers = pattern.size - 1
                 buffer_bytes = min(buffer_bytes, 2 * PIECE_BYTES * peers)
             whole = self._goes_whole(stage, buffer_bytes) and _within_reach(stage)
             return Way(COLLECTIVES, whole, True, pattern, buffer_bytes)
@@ -129,7 +129,7 @@ class Choice:
         if tile is None or stage.pattern is None:
             return False
         # Between two or three ranks a stream has few messages, and its ranks wait less.
-        return size_of(stage.pattern) > 3 or bytes_of(tile, stage.dtype) <= _LARGEST_TILE_OF_FEW
+        return stage.pattern.size > 3 or bytes_of(tile, stage.dtype) <= _LARGEST_TILE_OF_FEW
 
     def _suits_a_collective(self, stage: Stage) -> bool:
         pattern = stage.pattern
@@ -139,7 +139,7 @@ class Choice:
             return True
         if self._crosses_nodes(pattern):
             # Inside a collective a rank may have all others for peers, with all requests open.
-            is_crowded = pattern.kind == ALL_TO_ALL and size_of(pattern) > NODE
+            is_crowded = pattern.kind == ALL_TO_ALL and pattern.size > NODE
             return not (is_crowded or _repeats_on_a_node(self._nodes, pattern))
         # MPI then reads the peers' arrays themselves, which saves the pass through an outbox.
         whole = self.terms.mpi_sees_gpu and self._goes_whole(stage, self._buffer_bytes)
@@ -180,6 +180,6 @@ def _repeats_on_a_node(nodes: Ints | None, pattern: Pattern) -> bool:
     """Tell whether several ranks would each bring the same values into one node."""
     assert nodes is not None
     placed = nodes[pattern.mesh.mesh]
-    gathered = pattern.dims if pattern.kind == ALL_GATHER and size_of(pattern) > RADIX else ()
+    gathered = pattern.dims if pattern.kind == ALL_GATHER and pattern.size > RADIX else ()
     dims = *pattern.replicated, *gathered
     return any((np.diff(np.sort(placed, dim), axis=dim) == 0).any() for dim in dims)

@@ -6,10 +6,9 @@ import numpy as np
 import oracle
 import pytest
 from hypothesis import given
-from simulation import simulate
 from test_properties import BUDGETS, assert_exact_bytes, quick, randoms, run
 from test_scale import P, R, grid
-from test_transports import random_setting
+from test_transports import random_setting, run_with
 
 from hpcshard import Layout, Partial, Shard, plan_reshard
 from hpcshard.layout.records import layout_from, layout_record
@@ -90,17 +89,7 @@ def test_a_rank_receives_exactly_what_it_lacks(rng):
 def test_several_tensors_on_any_transport(rng):
     budget = rng.choice([8000, 64 << 20])
     scenarios = [oracle.Scenario(*oracle.random_cyclic_case(rng, 6, (5, 17))) for _ in "ab"]
-    terms, preference, nodes = random_setting(rng, budget, 6)
-    plans = [plan_reshard(s.src, s.dst, s.dtype, max_buffer_bytes=budget) for s in scenarios]
-    expected = {rank: [s.after(rank) for s in scenarios] for rank in range(6)}
-    arrays = {rank: [] for rank in expected}
-    for rank, results in expected.items():
-        for scenario, after in zip(scenarios, results, strict=True):
-            arrays[rank] += [scenario.before(rank), None if after is None else np.ones_like(after)]
-    simulate([route_of(plan, nodes) for plan in plans], arrays, budget, terms, preference, nodes)
-    for rank, results in expected.items():
-        for found, wanted in zip(arrays[rank][1::2], results, strict=True):
-            oracle.assert_same(found, wanted)
+    run_with(scenarios, 6, budget, *random_setting(rng, budget, 6))
 
 
 @pytest.mark.parametrize("budget", [4000, 64 << 20])

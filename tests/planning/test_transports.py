@@ -39,16 +39,10 @@ def on_one_mesh(rng, ranks, extents):
     return src, dst, dtype
 
 
-@quick(250)
-@given(randoms)
-def test_any_reshard_on_any_transport(rng):
-    extents, budget = rng.choice([((0, 1, 5, 9), 300), ((16, 33), 8000), ((5, 33), 64 << 20)])
-    scenarios = [
-        oracle.Scenario(*on_one_mesh(rng, 8, extents)) for _ in range(rng.choice([1, 1, 3]))
-    ]
-    terms, preference, nodes = random_setting(rng, budget, 8)
+def run_with(scenarios, ranks, budget, terms, preference, nodes):
+    """Check the results under one setting, and return the schedules."""
     plans = [plan_reshard(s.src, s.dst, s.dtype, max_buffer_bytes=budget) for s in scenarios]
-    expected = {rank: [s.after(rank) for s in scenarios] for rank in range(8)}
+    expected = {rank: [s.after(rank) for s in scenarios] for rank in range(ranks)}
     arrays = {rank: [] for rank in expected}
     for rank, results in expected.items():
         for scenario, after in zip(scenarios, results, strict=True):
@@ -58,9 +52,21 @@ def test_any_reshard_on_any_transport(rng):
             ]
     routes = [route_of(plan, nodes) for plan in plans]
     schedules, _ = simulate(routes, arrays, budget, terms, preference, nodes)
-    for rank, schedule in schedules.items():
+    for rank in expected:
         for found, wanted in zip(arrays[rank][1::2], expected[rank], strict=True):
             oracle.assert_same(found, wanted)
+    return schedules
+
+
+@quick(250)
+@given(randoms)
+def test_any_reshard_on_any_transport(rng):
+    extents, budget = rng.choice([((0, 1, 5, 9), 300), ((16, 33), 8000), ((5, 33), 64 << 20)])
+    scenarios = [
+        oracle.Scenario(*on_one_mesh(rng, 8, extents)) for _ in range(rng.choice([1, 1, 3]))
+    ]
+    terms, preference, nodes = random_setting(rng, budget, 8)
+    for schedule in run_with(scenarios, 8, budget, terms, preference, nodes).values():
         if budget >= 8000:
             assert 2 * schedule.round_bytes + schedule.scratch_bytes <= budget
             assert schedule.outbox_bytes <= max(terms.outbox_bytes, budget // 4) + 512

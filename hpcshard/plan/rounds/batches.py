@@ -10,7 +10,8 @@ MOST_OPEN = 32
 Batch = tuple[Sequence[int], Sequence[int]]
 """The numbers of some receives of a round, and of some sends."""
 
-_RING = 1 << 32  # any number above all ranks
+RING = 1 << 32
+"""Any number above all ranks, for distances from one rank up to another."""
 
 
 def batches_of(now: Round, rank: int) -> list[Batch]:
@@ -24,7 +25,7 @@ def batches_of(now: Round, rank: int) -> list[Batch]:
         return [(range(len(now.receives)), range(len(now.sends)))]
 
     def by_distance(messages: list[Message], sign: int) -> dict[int, int]:
-        return {sign * (m.peer - rank) % _RING: number for number, m in enumerate(messages)}
+        return {sign * (m.peer - rank) % RING: number for number, m in enumerate(messages)}
 
     receives, sends = by_distance(now.receives, -1), by_distance(now.sends, 1)
     assert len(receives) + len(sends) == len(now.receives) + len(now.sends)

@@ -29,13 +29,11 @@ from ..steps import (
     region,
     region_at,
 )
-from .batches import MOST_OPEN
+from .batches import MOST_OPEN, RING
 from .round import Piece, Round, Way
 
 PIECE_BYTES = 1 << 20
 LARGEST_ROUND = 1 << 28
-
-_RING = 1 << 32  # any number above all ranks
 
 
 class _Place(NamedTuple):
@@ -62,7 +60,7 @@ class _Step(NamedTuple):
 def order_of_arrival(wanted: Incoming, rank: int) -> list[int]:
     """Order the terms of a long reduction: a rank's own, then those of the ranks before it."""
     senders = _senders(wanted, rank)
-    return sorted(range(len(senders)), key=lambda k: (rank - senders[k]) % _RING)
+    return sorted(range(len(senders)), key=lambda k: (rank - senders[k]) % RING)
 
 
 class Stream:
@@ -103,7 +101,7 @@ class Stream:
     def _place(self, name: Name, number: int, sender: int, receiver: int) -> _Place:
         if self._holds_all_terms:  # so all terms of a piece have to be together at the receiver
             return _Place(name[0], number, receiver, (name, sender))
-        distance = (receiver - sender) % _RING  # so that each rank has another first peer
+        distance = (receiver - sender) % RING  # so that each rank has another first peer
         return _Place(name[0], number, distance, (sender, name))
 
     def _deal(self, steps: Iterable[tuple[_Place, _Step]]) -> Iterator[Round]:

@@ -24,7 +24,6 @@ from ..steps import (
     Copy,
     Incoming,
     Patch,
-    Pattern,
     Region,
     Stage,
     aligned,
@@ -57,12 +56,7 @@ def _slots_in_a_room(stage: Stage) -> int:
     """A tile of an all-to-all goes into its reader's room. Others lie once, in their writer's."""
     pattern = stage.pattern
     assert pattern is not None
-    return size_of(pattern) if pattern.kind == ALL_TO_ALL else 1
-
-
-def size_of(pattern: Pattern) -> int:
-    """Count the ranks of a sub-mesh."""
-    return math.prod(pattern.mesh.shape[dim] for dim in pattern.dims)
+    return pattern.size if pattern.kind == ALL_TO_ALL else 1
 
 
 class Tiled:
