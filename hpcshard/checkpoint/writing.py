@@ -56,6 +56,8 @@ class Order(NamedTuple):
     options: WriteOptions
     on_success: Callable[[], None] = lambda: None
     """For all ranks to call once the file is committed."""
+    first: Any = ()
+    """The user's patterns of the keys whose replicas may differ. `submit_order` checks them."""
 
 
 def submit_order(
