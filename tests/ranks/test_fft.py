@@ -5,7 +5,7 @@ import random
 import numpy as np
 import oracle
 import pytest
-from job import LAST, RANK, S0, S1, SIZE, P, R, check, get, grid, line, put, ranks, tensor
+from job import LAST, RANK, S0, S1, SIZE, WORLD, P, R, check, get, grid, line, put, ranks, tensor
 
 import hpcshard as hs
 
@@ -81,6 +81,18 @@ def test_a_derivative_by_the_frequencies():
         y = plan.forward(field(np.sin(phase).astype(dtype), layout))
         y.local *= 1j * plan.frequencies()[0]
         check_close(plan.backward(y), (-3 * np.cos(phase)).astype(dtype))
+
+
+@pytest.mark.parametrize("dimensions", [1, 2, 3])
+def test_the_divergence_of_a_vector_field_is_a_local_sum(dimensions):
+    shape, axes = (SIZE, *[7] * dimensions), tuple(range(1, dimensions + 1))
+    layout, whole = hs.Layout(shape, line(), [S1]), noise(shape, "float64")
+    plan = check_both_ways(layout, "float64", axes=axes)
+    found = (sum(plan.frequencies()) * plan.forward(field(whole, layout)).local).sum(0)
+    numbers = np.ix_(*[np.fft.fftfreq(7, 1 / 7)] * (dimensions - 1), np.fft.rfftfreq(7, 1 / 7))
+    expected = (sum(numbers) * np.fft.rfftn(whole, axes=axes)).sum(0)
+    energy = WORLD.allreduce((abs(get(found)) ** 2).sum())
+    assert energy == pytest.approx((abs(expected) ** 2).sum())
 
 
 def test_results_are_the_callers_own_or_go_to_out():

@@ -95,7 +95,10 @@ class FFTPlan:
 
     @property
     def spectrum(self) -> Layout:
-        """The layout of the coefficients: the one that the fewest reshards reach, in balance."""
+        """The layout of the coefficients: the one that the fewest reshards reach, in balance.
+
+        An axis that is whole and not transformed stays whole, on every rank count.
+        """
         return self._spectrum
 
     def forward(self, x: DistTensor, out: DistTensor | Array | None = None) -> DistTensor:
