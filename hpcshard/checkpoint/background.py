@@ -27,7 +27,7 @@ class BackgroundTask(Task[None]):
     It is done only if ``opening``, the ranks' check on ``channel`` itself, passes.
     """
 
-    def __init__(self, channel: Channel, opening: Task[None], work: Work) -> None:
+    def __init__(self, channel: Channel, opening: Task[bool], work: Work) -> None:
         super().__init__()
         job = self._job = current_job()
         self.group = channel.key
@@ -88,7 +88,7 @@ class BackgroundTask(Task[None]):
                 "for it; wait before the fork"
             )
 
-    def _run(self, opening: Task[None], work: Work, channel: Channel) -> None:
+    def _run(self, opening: Task[bool], work: Work, channel: Channel) -> None:
         try:
             try:
                 self._job.engine.serve_in_background()

@@ -7,37 +7,27 @@ mesh dimension.
 
 import functools
 import json
-from collections import defaultdict
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 
 import numpy as np
-import xxhash
 
 from ..layout.layout import Layout, layout_of
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Replicate
 from ..layout.records import mesh_from
-from ..runtime.agreement import RankError
 from ..runtime.pooling import Answers
 from ..storage.contents import ArrayEntry, Codec, Entry, Keys, key_texts
-from ..storage.names import shown
 from .moving.ranks import FileRanks
 
 COPIES = "(copies)"
 """The name of that dimension."""
 
 
-def joined(
-    ranks: FileRanks,
-    entries: Sequence[Entry],
-    dtensors: Set[Keys],
-    digest: Callable[[ArrayEntry], str] | None = None,
-) -> list[Entry]:
+def joined(ranks: FileRanks, entries: Sequence[Entry], dtensors: Set[Keys]) -> list[Entry]:
     """Give each copy among this rank's entries the layout of all. Collective.
 
     Args:
         dtensors: The keys of the entries that lie on DeviceMeshes. Only those may be copies.
-        digest: Hashes this rank's part of a tensor, if the copies have to be equal.
     """
     codec, size = Codec({}), ranks.channel.size
     theirs = [e for e in entries if isinstance(e, ArrayEntry) and e.keys in dtensors]
@@ -52,8 +42,6 @@ def joined(
         if mesh := stacked(frozenset(answers[question])):
             placements = [Replicate(), *_layout(entry).placements]
             copies[entry.keys] = entry._replace(layout=layout_of(entry.shape, mesh, placements))
-    if digest is not None:
-        _check_equal(ranks, list(copies.values()), digest)
     return [copies.get(entry.keys, entry) for entry in entries]
 
 
@@ -66,31 +54,6 @@ def _stacked(answers: Answers, names: frozenset[str]) -> ProcessMesh | None:
     if len(np.unique(ids)) < ids.size:
         return None
     return ProcessMesh(ids, [COPIES, *meshes[0].dim_names])
-
-
-def _check_equal(
-    ranks: FileRanks, copies: list[ArrayEntry], digest: Callable[[ArrayEntry], str]
-) -> None:
-    """Compare each part with its copies: all of a mesh's at once, and one by one if they differ."""
-    digests: dict[str, dict[str, str]] = defaultdict(dict)
-    with ranks.attempt():
-        for entry in copies:
-            mesh = _layout(entry).mesh
-            _, *place = mesh.coordinate() or (0,)
-            digests[f"{place} of {mesh}"][shown(entry.keys)] = digest(entry)
-    summaries = {
-        place: xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
-        for place, parts in digests.items()
-    }
-    differing = [place for place, texts in ranks.pool(summaries).items() if len(texts) > 1]
-    if differing:
-        answers = ranks.pool(digests[min(differing)])
-        for name in sorted(name for name, texts in answers.items() if len(texts) > 1):
-            raise RankError(
-                f"{ranks.operation}: {name} is a DTensor on each of several meshes, and their "
-                "values differ, but the file has one place for it; give each a key of its own, "
-                "or save with one mesh as the group"
-            )
 
 
 def _layout(entry: ArrayEntry) -> Layout:

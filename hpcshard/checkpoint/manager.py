@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import inspect
 import json
-import os
-import re
 import signal
 import time
 import warnings
@@ -18,21 +16,26 @@ import numpy as np
 
 from ..collectives.arrays import all_reduce
 from ..collectives.groups import GroupLike, as_group
-from ..execute.operation import Ranks, agreed, together
+from ..execute.operation import Ranks, agreed
 from ..layout.values import as_int
 from ..runtime.tasks import Task
+from ..storage.contents import Contents
+from ..storage.extras import Extras
 from ..storage.files import CheckpointError, as_path
-from ..storage.temporary import TEMPORARY
+from ..storage.hdf5.native import NativeSink
+from ..storage.sink import Sink
 from .background import BackgroundTask, finish_background_work
 from .deadline import Deadline, slurm_seconds_left
 from .loading.load import load
 from .loading.load_into import load_into
 from .moving.ranks import FileRanks
 from .moving.transfer import WriteOptions
-from .save import save, save_with
+from .moving.waves import Part
+from .save import save, save_order
 from .signals import Listener, signal_name
+from .steps import StepFiles
+from .writing import Order, submit_order
 
-_NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,})\.h5", re.ASCII)
 _TIME, _SIGNAL = 1, 2  # reasons to stop; a signal adds its number, and the highest reason counts
 
 
@@ -61,12 +64,9 @@ class CheckpointManager:
         self._group, self._members = group, as_group(group)
         self._ranks = Ranks(self._members.channel, always_checked=True)
         self._stop_reason: str | None = None
-        self._damaged: set[int] = set()
-        self._passed_over: set[int] = set()
-        self._warned_of: set[int] = set()
         self._pending: BackgroundTask | None = None
-        self._directory = Path(as_path(directory))
-        self._keep = None if keep is None else as_int(keep, "keep", least=1)
+        keep = None if keep is None else as_int(keep, "keep", least=1)
+        self._files = StepFiles(Path(as_path(directory)), keep)
         self._deadline = Deadline(self._seconds_left(time_limit))
         self._listener = Listener(signals)
 
@@ -86,36 +86,47 @@ class CheckpointManager:
 
     def path(self, step: int) -> Path:
         """Return the file of a step."""
-        return self._directory / f"step-{as_int(step, 'step', least=0):09d}.h5"
+        return self._files.path(as_int(step, "step", least=0))
 
     def latest_step(self) -> int | None:
         """Return the newest step that `restore` has not found damaged. No communication."""
-        return max(set(self._steps()) - self._damaged, default=None)
+        return max(set(self._files.steps()) - self._files.damaged, default=None)
 
     def save(self, step: int, state: Any, **options: Any) -> Task[None]:
         """Save a step, then remove the oldest ones. Collective; it takes the options of `save`.
 
-        It first waits for the save before it, and raises that one's error if nothing else has.
+        It first waits for the save before it. If that has failed unnoticed, this one is written,
+        and then raises that error. Once `should_stop` has been true, replicas that differ do not
+        keep the step from being written: it has the first rank's values, and the error comes after.
+
+        The steps of an abandoned run get the suffix ``.superseded``, and are never removed: those
+        that `restore` passed over, and those above this one. If a manager that has neither
+        restored nor saved finds this step or a later one, that goes for all steps in the directory.
         """
         if self._pending is not None:
             self._pending.join()
-        async_op, started = options.pop("async_op", False), time.monotonic()
+        async_op, started = options.get("async_op", False), time.monotonic()
 
-        def after_commit() -> None:
-            self._set_aside(step)
-            self._remove_old(step)
-
-        def on_success() -> None:
-            self._passed_over = set()
-            self._damaged.discard(step)
-            self._deadline.note_save(time.monotonic() - started)
-
-        with together("save", self._ranks):
-            step = as_int(step, "step", least=0)
+        def order() -> Order:
+            number, files = as_int(step, "step", least=0), self._files
             _check_options("save", options, save)
-            how = WriteOptions(before=self._tidy, after_commit=after_commit, **options)
-            self._warn_of_later_steps(step)
-        task = save_with(how, self.path(step), state, self._group, async_op, on_success)
+
+            def on_success() -> None:
+                files.note_saved(number)
+                self._deadline.note_save(time.monotonic() - started)
+
+            how = WriteOptions(
+                options.get("driver", "auto"),
+                options.get("progress"),
+                files.prepare,
+                functools.partial(files.before_commit, number),
+                functools.partial(files.after_commit, number),
+            )
+            given = save_order(files.path(number), state, how, async_op, options.get("first"))
+            is_last = self._stop_reason is not None
+            return given._replace(arrange=_arrange, on_success=on_success, is_last=is_last)
+
+        task = submit_order("save", self._members, async_op, order)
         self._pending = task if isinstance(task, BackgroundTask) else None
         return task
 
@@ -133,8 +144,8 @@ class CheckpointManager:
         Collective. It warns of each damaged one that it passes over, and raises if all are damaged.
 
         Args:
-            step: Load this step and no other. If the job goes on to save a step below the later
-                ones, those get the suffix ``.superseded``.
+            step: Load this step and no other. If the job goes on to save, the later steps get the
+                suffix ``.superseded``.
             into: A state to fill, as by `load_into`. The other arguments are those of `load`.
         """
         finish_background_work()
@@ -144,7 +155,7 @@ class CheckpointManager:
                 raise TypeError("into has its own layouts; give it, or a mesh and placements")
             _check_options("restore", options, load if into is None else load_into)
             number = None if step is None else as_int(step, "step", least=0)
-            return None, {"directory": str(self._directory), "step": str(number)}
+            return None, {"directory": str(self._files.directory), "step": str(number)}
 
         agreed("restore", self._ranks, check)
         stored = self._agreed_steps()
@@ -156,13 +167,12 @@ class CheckpointManager:
                     state = load(path, mesh, placements, group=self._group, **options)
                 else:
                     state = load_into(path, into, group=self._group, **options)
-                self._passed_over = {later for later in stored if later > candidate}
-                self._damaged.discard(candidate)
+                self._files.note_restored(int(candidate), stored)
                 return state
             except CheckpointError as error:
                 if not steps:
                     raise
-                self._damaged.add(candidate)
+                self._files.damaged.add(candidate)
                 warnings.warn(f"{error}; falling back to step {steps[-1]}", stacklevel=2)
         return None
 
@@ -194,60 +204,19 @@ class CheckpointManager:
             raise ValueError(f"time_limit is a number of seconds, but it is {time_limit!r}")
         return float(time_limit)
 
-    def _steps(self) -> list[int]:
-        try:
-            names = os.listdir(self._directory)
-        except FileNotFoundError:
-            return []
-        return sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
-
     def _agreed_steps(self) -> list[int]:
         """List the directory on one rank for all, as nodes may see a change at different times."""
         if self._members.position < 0:
             return []
-        ranks = FileRanks(self._members.channel, "restore from", str(self._directory))
-        listed: list[int] = json.loads(ranks.from_leader(lambda: json.dumps(self._steps())))
+        ranks = FileRanks(self._members.channel, "restore from", str(self._files.directory))
+        listed: list[int] = json.loads(ranks.from_leader(lambda: json.dumps(self._files.steps())))
         return listed
 
-    def _warn_of_later_steps(self, step: int) -> None:
-        """Say, once, that `restore` would prefer a stored step to the one that is being saved."""
-        try:
-            latest = max(set(self._steps()) - self._passed_over - self._damaged, default=step)
-        except OSError:  # the save itself tells all ranks
-            return
-        if latest > step and latest not in self._warned_of and self._members.position >= 0:
-            warnings.warn(
-                f"saving step {step}, but {str(self._directory)!r} holds the later step {latest}, "
-                "which restore would resume instead; give a new run a directory of its own, or "
-                "go back with restore(step=...), which has the later steps set aside",
-                stacklevel=3,
-            )
-            self._warned_of.add(latest)
 
-    def _tidy(self) -> None:
-        """Make the directory, and remove what killed saves have left in it."""
-        self._directory.mkdir(parents=True, exist_ok=True)
-        for leftover in self._directory.glob(f".step-*.h5.*{TEMPORARY}"):
-            with contextlib.suppress(OSError):
-                leftover.unlink()
-
-    def _set_aside(self, newest: int) -> None:
-        """After going back to an earlier step, keep `restore` from the abandoned run."""
-        for step in sorted(self._passed_over):  # upwards: a kill never leaves a middle one on top
-            if step > newest:
-                with contextlib.suppress(FileNotFoundError):
-                    self.path(step).rename(f"{self.path(step)}.superseded")
-
-    def _remove_old(self, newest: int) -> None:
-        """Keep the step just saved and the sound ones before it. Later steps are left alone."""
-        if self._keep is None:
-            return
-        earlier = [step for step in self._steps() if step < newest]
-        kept = [*(step for step in earlier if step not in self._damaged), newest][-self._keep :]
-        for step in earlier:
-            if step < kept[0]:
-                with contextlib.suppress(OSError):  # the new checkpoint stands all the same
-                    self.path(step).unlink()
+def _arrange(ranks: FileRanks, contents: Contents, parts: list[Part]) -> tuple[Sink, list[Part]]:
+    sink = NativeSink(ranks.path, contents, Extras())
+    sink.follows_link = False  # a step that is a link to another run's file must not replace that
+    return sink, parts
 
 
 def _check_options(method: str, options: dict[str, Any], function: Callable[..., Any]) -> None:

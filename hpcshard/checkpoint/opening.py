@@ -1,10 +1,13 @@
-"""The start of a save: do all ranks save, and is an earlier save's failure to be raised first?
+"""The start of a save: do all ranks save, and is an earlier save's failure to be raised after it?
 
 Ranks learn of a failure at slightly different times, and some may have waited for it. So they pool
 how their earlier saves stand, and all come to the same decision.
 """
 
 from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from ..runtime.agreement import agree, pool_unless_withdrawn
 from ..runtime.channel import Channel
@@ -14,32 +17,56 @@ from .background import BackgroundTask, saves_under_way, unreported_failures
 _FAILED, _BUSY, _CLEAR = "failed", "busy", "clear"
 
 
-def open_save(name: str, channel: Channel, async_op: bool, *, in_background: bool) -> Task[None]:
-    """Start the ranks' check. A background save blocks only if this rank knows of a failure.
+def open_save(
+    name: str, channel: Channel, async_op: bool, *, in_background: bool
+) -> tuple[Task[bool], bool]:
+    """Start the ranks' check, and tell whether all are to raise earlier failures after this save.
 
-    The check is on the group's own channel even for an asynchronous save, so it meets any other
-    call that a rank makes by mistake.
+    A background save blocks only if this rank knows of a failure. The check is on the group's own
+    channel even for an asynchronous save, so it meets any other call that a rank makes by mistake.
     """
     busy = saves_under_way(channel)  # first: a save that fails joins the failures before it ends
     failures = unreported_failures(channel)
     standing = _FAILED if failures else _BUSY if busy else _CLEAR
     steps = _check(name, channel, async_op, standing, failures)
-    return channel.call(name, steps, in_background and not failures) or Task()
+    if in_background and not failures:
+        return channel.start(name, steps), False
+    return Task(), channel.run(name, steps)
+
+
+@contextlib.contextmanager
+def raising_afterwards(failures: Sequence[BackgroundTask]) -> Iterator[None]:
+    """Make a save, then raise the oldest failure. If the save fails too, raise its own error.
+
+    The other errors are notes on the one that is raised, and count as reported.
+    """
+    try:
+        yield
+    except Exception as error:
+        _note(error, failures)
+        raise
+    if failures:
+        oldest = failures[0].take_error()
+        oldest.add_note("An earlier asynchronous save failed so. This save has been written.")
+        _note(oldest, failures[1:])
+        raise oldest
+
+
+def _note(error: Exception, failures: Sequence[BackgroundTask]) -> None:
+    for other in (task.take_error() for task in failures):
+        error.add_note(f"An earlier asynchronous save failed too: {type(other).__name__}: {other}")
 
 
 def _check(
     name: str, channel: Channel, async_op: bool, standing: str, failures: list[BackgroundTask]
-) -> Steps[None]:
+) -> Steps[bool]:
     answers = None
     while answers is None:  # an interrupted save of one rank's passes for this one at first
         yield from agree(channel, {"operation": name, "async_op": str(async_op)})
         mine = {"operation": name, "earlier saves": standing}
         answers = yield from pool_unless_withdrawn(channel, mine)
     standings = answers["earlier saves"]
-    if set(standings) == {_FAILED}:
-        error = failures[0].take_error()
-        error.add_note("An earlier asynchronous save failed so; this save has not been made.")
-        raise error
     if _CLEAR in standings:  # that rank has raised these errors, so the program knows of them
         for task in failures:
             task.take_error()
+    return set(standings) == {_FAILED}

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 from ..collectives.groups import GroupLike, as_group
@@ -20,13 +19,17 @@ from .moving.transfer import WriteOptions
 from .moving.waves import Part
 from .writing import Order, submit_order
 
-_OTHER_FORMATS = ".npy", ".npz", ".json", ".nc", ".nc4", ".zarr", ".pt", ".pth", ".pkl", ".pdparams"
+_OTHER_FORMATS = (
+    *(".npy", ".npz", ".nc", ".nc4", ".cdf", ".netcdf", ".zarr", ".mat", ".csv", ".json"),
+    *(".pt", ".pth", ".pkl", ".pickle", ".pdparams", ".pdopt", ".onnx", ".gguf", ".zip", ".gz"),
+)
 
 
 def save(
     path: Any,
     state: Any,
     *,
+    first: str | Iterable[str] = (),
     group: GroupLike = None,
     async_op: bool = False,
     driver: str = "auto",
@@ -35,37 +38,33 @@ def save(
     """Write a state to one HDF5 file, or to safetensors if the name ends so.
 
     Collective over ``group``. The file appears whole or not at all; until then, an older one of
-    that name stays as it was. If an earlier asynchronous save has failed unnoticed, this raises
-    its error instead.
+    that name stays as it was. If an earlier asynchronous save has failed unnoticed, this one is
+    written, and then raises that error.
 
     Args:
+        path: A name that promises another format, such as ``x.npy``, is refused; see `export`.
         state: Nested dicts, lists and tuples of tensors, plans, meshes, arrays, numbers, strings,
             bytes, None and `PerRank`. The file holds the union of all ranks' keys. A plain value
-            must be equal wherever it is given.
+            must be equal wherever it is given, and so must the replicas of a tensor.
+        first: Patterns of the keys whose replicas may differ, such as ``"*.running_*"`` for
+            BatchNorm's statistics. The first rank's value is stored.
         async_op: Copy the state, then write it in the background. It commits without ``wait()``.
         driver: "direct" (which "auto" means), or "mpio" for parallel HDF5.
         progress: Whether to show a bar; by default, for long work on a terminal.
     """
-    return save_with(WriteOptions(driver, progress), path, state, group, async_op)
+    return submit_order(
+        "save",
+        as_group(group),
+        async_op,
+        lambda: save_order(path, state, WriteOptions(driver, progress), async_op, first),
+    )
 
 
-def save_with(
-    options: WriteOptions,
-    path: Any,
-    state: Any,
-    group: GroupLike,
-    async_op: bool,
-    on_success: Callable[[], None] = lambda: None,
-) -> Task[None]:
-    """Do `save`. All ranks call ``on_success`` once the file is committed."""
-
-    def order() -> Order:
-        target = as_path(path)
-        checked = _checked(options, target, async_op)
-        _warn_of_name(target)
-        return Order(state, target, {"driver": options.driver}, _arrange, checked, on_success)
-
-    return submit_order("save", as_group(group), async_op, order)
+def save_order(path: Any, state: Any, options: WriteOptions, async_op: bool, first: Any) -> Order:
+    """Check this rank's arguments of `save`."""
+    check_checkpoint_name(target := as_path(path))
+    checked = _checked(options, target, async_op)
+    return Order(state, target, {"driver": options.driver}, _arrange, checked, first=first)
 
 
 def _arrange(ranks: FileRanks, contents: Contents, parts: list[Part]) -> tuple[Sink, list[Part]]:
@@ -81,14 +80,12 @@ def _checked(options: WriteOptions, path: str, async_op: bool) -> WriteOptions:
     return options._replace(progress=None if options.progress is None else bool(options.progress))
 
 
-def _warn_of_name(path: str) -> None:
+def check_checkpoint_name(path: str) -> None:
+    """Refuse to write an HDF5 checkpoint under a name that promises another format."""
     if (suffix := os.path.splitext(path)[1].lower()) in _OTHER_FORMATS:
         exported = export_suffix(path)
-        advice = "hpcshard.export writes .nc, .npy and safetensors for other programs"
-        warnings.warn(
-            f"{path!r} will be an HDF5 checkpoint whatever its name, not what other programs "
-            f"expect of a {exported or suffix} file; "
-            f"{'hpcshard.export writes that format' if exported else advice}. "
-            "End a checkpoint's name in .h5",
-            stacklevel=6,
+        formats = "that format" if exported else ".nc, .npy and safetensors for other programs"
+        raise ValueError(
+            f"a checkpoint is an HDF5 file, but the name {path!r} promises a {exported or suffix} "
+            f"file; end the name in .h5, or use hpcshard.export, which writes {formats}"
         )

@@ -8,21 +8,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from ..collectives.groups import Group
-from ..device.arrays import as_data, on_host, snapshot
+from ..device.arrays import as_data, snapshot
 from ..device.seam import Array
 from ..execute.operation import Ranks, agreed, together
 from ..execute.tracing import as_one_call
 from ..layout import pytorch
 from ..layout.layout import Layout, pending_op
 from ..layout.placements import resolved
-from ..plan.steps import slices
 from ..runtime.agreement import Facts
 from ..runtime.channel import Channel
 from ..runtime.tasks import Task
-from ..storage.blocks import blocks_of
 from ..storage.contents import ArrayEntry, Contents, Entry, Keys, array_entry
 from ..storage.names import paths_of, shown
 from ..storage.sink import Sink
@@ -34,13 +31,14 @@ from .background import (
     can_use_a_thread,
     finish_background_work,
     saves_under_way,
+    unreported_failures,
 )
 from .copies import joined
-from .merging import Merger
+from .differences import Differences, as_first
 from .moving.ranks import FileRanks
 from .moving.transfer import Portion, WriteOptions, write_file
 from .moving.waves import Part, everything
-from .opening import open_save
+from .opening import open_save, raising_afterwards
 from .state import has_data, long_string, value_entry, walk
 
 
@@ -58,6 +56,8 @@ class Order(NamedTuple):
     """For all ranks to call once the file is committed."""
     first: Any = ()
     """The user's patterns of the keys whose replicas may differ. `submit_order` checks them."""
+    is_last: bool = False
+    """Whether the job is stopping. Replicas that differ are then an error only after the commit."""
 
 
 def submit_order(
@@ -75,16 +75,21 @@ def submit_order(
     work: Work
     try:
         order = make()
+        first = as_first(order.first)
         taken = _taken(order.state, members, copy=in_background)
-        work = functools.partial(_write, name, order._replace(state=None), *taken)
+        order = order._replace(state=None, first=first)
+        work = functools.partial(_write, name, members, order, *taken)
     except Exception as error:
         work = functools.partial(_refuse, name, error)
-    if in_background:
-        return BackgroundTask(channel, open_save(name, channel, async_op, in_background=True), work)
-    finish_background_work()
-    open_save(name, channel, async_op, in_background=False)
-    # Though this rank has no thread for an asynchronous save, the others may.
-    work(background_channel(channel) if async_op else channel, threading.Event())
+    if not in_background:
+        finish_background_work()
+    opening, failures_are_due = open_save(name, channel, async_op, in_background=in_background)
+    if in_background and not failures_are_due:
+        return BackgroundTask(channel, opening, work)
+    finish_background_work()  # an asynchronous save that is to raise ends first, as the job may
+    with raising_afterwards(unreported_failures(channel) if failures_are_due else []):
+        # Though this rank has no thread for an asynchronous save, the others may.
+        work(background_channel(channel) if async_op else channel, threading.Event())
     return Task()
 
 
@@ -125,6 +130,7 @@ def _described(keys: Keys, item: Any) -> tuple[Entry, Array | None]:
 
 def _write(
     name: str,
+    group: Group,
     order: Order,
     mine: list[Entry],
     arrays: dict[Keys, Array],
@@ -133,27 +139,24 @@ def _write(
     writing: threading.Event,
 ) -> None:
     """Do the collective part."""
-    facts = {"path": order.path, **order.facts}
+    facts = {"path": order.path, "first": str(order.first), **order.facts}
+    if order.first or order.is_last:  # its order says which rank is the first
+        facts["group"] = group.label
     agreed(name, Ranks(channel, always_checked=True), lambda: (None, facts))
-    ranks, merger = FileRanks(channel, name, order.path), Merger()
-    mine = joined(ranks, mine, dtensors, lambda entry: _hash(arrays[entry.keys], entry))
-    with ranks.attempt():
-        for entry in mine:
-            if isinstance(entry, ArrayEntry) and entry.layout is None:
-                merger.add(entry, digest=_hash(arrays[entry.keys], entry))
-            else:
-                merger.add(entry)
-    items, contents, parts = merger.merge(ranks), Contents("hpcshard"), []
+    ranks = FileRanks(channel, name, order.path)
+    differences = Differences(ranks, group, order.first, is_last=order.is_last)
+    items = differences.merge(joined(ranks, mine, dtensors), arrays)
+    contents, parts = Contents("hpcshard"), []
     for (keys, item), path in zip(items.items(), paths_of(list(items)), strict=True):
         if isinstance(item, Part):
-            entry, layout = item.entry._replace(keys=keys, path=path), item.layout
-            if pending_op(layout):  # it is stored as its value
+            entry = item.entry._replace(keys=keys, path=path)
+            if (layout := entry.layout) and pending_op(layout):  # it is stored as its value
                 stored = Layout(layout.shape, layout.mesh, resolved(layout.placements))
                 entry = entry._replace(layout=stored)
-            parts.append(Part(entry, everything(entry.shape), layout))
+            parts.append(Part(entry, everything(entry.shape), item.layout))
+            contents.entries.append(entry)
         else:
-            entry = item._replace(keys=keys, path=path)
-        contents.entries.append(entry)
+            contents.entries.append(item._replace(keys=keys, path=path))
     sink, parts = order.arrange(ranks, contents, parts)
 
     def portions() -> Iterator[Portion]:
@@ -162,20 +165,12 @@ def _write(
 
     try:
         with as_one_call(name, channel):
-            write_file(ranks, sink, portions(), order.options)
+            write_file(ranks, sink, portions(), order.options, differences)
     finally:
         arrays.clear()
     order.on_success()
+    differences.raise_deferred()
 
 
 def _refuse(name: str, error: Exception, channel: Channel, writing: threading.Event) -> None:
     Ranks(channel, always_checked=True).refuse(name, error)
-
-
-def _hash(array: Array, entry: ArrayEntry) -> str:
-    """Hash this rank's values of an entry, whatever their strides, byte order and device."""
-    state = xxhash.xxh3_128()
-    for at, shape in blocks_of(array.shape, entry.block):
-        part = on_host(array[slices(at, shape)], entry.dtype)
-        state.update(np.ascontiguousarray(part, entry.dtype).view(np.uint8).data)
-    return state.hexdigest()

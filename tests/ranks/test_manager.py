@@ -79,8 +79,12 @@ def test_a_failed_save_removes_nothing_and_is_not_overlooked(shared):
     manager.save(1, state(1))
     manager.save(2, {"bad": object()}, async_op=True)
     with pytest.raises(TypeError, match="'bad'"):
-        manager.save(3, state(3))
+        manager.wait()
     assert listing(shared) == [manager.path(1).name]
+    manager.save(2, {"bad": object()}, async_op=True)
+    with pytest.raises(TypeError, match="'bad'"):
+        manager.save(3, state(3))
+    assert listing(shared) == [manager.path(3).name]
 
 
 @pytest.mark.parametrize("async_op", [False, True])
@@ -109,16 +113,62 @@ def test_a_damaged_step_stays_so_if_saving_it_again_fails(shared):
     assert manager.latest_step() == 1
 
 
+def runs_in(folder):
+    """Map each file's step and suffix to the run that wrote it."""
+    return {name[5:].lstrip("0"): hs.load(folder / name)["run"] for name in listing(folder)}
+
+
+def run(folder, name, steps, async_op=False):
+    with hs.CheckpointManager(folder, keep=2, signals=()) as manager:
+        for step in steps:
+            manager.save(step, {"run": name, "step": step}, async_op=async_op)
+    return manager
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("async_op", [False, True])
-def test_a_new_run_beside_an_old_one_is_warned_once(shared, async_op):
-    hs.CheckpointManager(shared, signals=()).save(200, state(200))
-    manager = hs.CheckpointManager(shared, signals=())
-    with pytest.warns(UserWarning, match="saving step 3, but .* later step 200") as caught:
-        manager.save(3, state(3), async_op=async_op)
-    assert caught[0].filename == __file__
-    manager.save(4, state(4))
-    assert listing(shared) == [manager.path(step).name for step in (3, 4, 200)]
+def test_a_new_run_sets_all_of_an_old_one_aside_for_good(shared, async_op):
+    run(shared, "a", [2, 200])
+    run(shared, "b", [5], async_op)
+    assert hs.CheckpointManager(shared, signals=()).restore() == {"run": "b", "step": 5}
+    run(shared, "c", [5, 100, 200], async_op)
+    run(shared, "d", [200, 300, 400], async_op)
+    assert runs_in(shared) == {
+        "2.h5.superseded": "a",
+        "200.h5.superseded": "a",
+        "5.h5.superseded": "b",
+        "100.h5.superseded": "c",
+        "200.h5.superseded-2": "c",
+        "300.h5": "d",
+        "400.h5": "d",
+    }
+
+
+@pytest.mark.parametrize("step", [10, 20, 25, 40])
+def test_no_step_that_was_passed_over_is_replaced_or_resumed(shared, step):
+    for old in (10, 20, 30):
+        hs.save(shared / f"step-{old:09d}.h5", {"run": "a"})
+    manager = hs.CheckpointManager(shared, keep=2, signals=())
+    manager.restore(step=10)
+    manager.save(step, {"run": "b"})
+    aside = {"20.h5.superseded": "a", "30.h5.superseded": "a"}
+    assert runs_in(shared) == {"10.h5": "a", f"{step}.h5": "b", **aside}
+
+
+def test_a_run_that_goes_back_by_itself_keeps_its_earlier_steps(shared):
+    run(shared, "a", [10, 20, 20, 15])
+    assert runs_in(shared) == {"10.h5": "a", "15.h5": "a", "20.h5.superseded": "a"}
+
+
+def test_a_step_that_links_to_another_runs_file_never_replaces_that(shared):
+    hs.save(shared / "base.h5", {"run": "a"})
+    manager = hs.CheckpointManager(shared / "new", signals=())
+    if RANK == 0:
+        (shared / "new").mkdir()
+        manager.path(0).symlink_to(shared / "base.h5")
+    assert manager.restore() == {"run": "a"}
+    manager.save(0, {"run": "b"})
+    assert (manager.restore(), hs.load(shared / "base.h5")) == ({"run": "b"}, {"run": "a"})
 
 
 def test_a_signal_to_one_rank_stops_all_at_the_same_step(shared):

@@ -1,8 +1,8 @@
 """The manager against a plain model, in seeded sequences of everything that a job may do."""
 
+import collections
 import os
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -19,37 +19,32 @@ class Model:
     """What a directory holds, as the manual describes it. Each file is a number, its version."""
 
     def __init__(self):
-        self.files, self.superseded = {}, set()
+        self.files, self.superseded = {}, collections.defaultdict(list)
 
     def new_manager(self, keep):
         self.keep, self.failed = keep, False
-        self.passed_over, self.warned_of = set(), set()
-
-    def warns(self, step):
-        latest = max(self.files.keys() - self.passed_over, default=step)
-        is_news = latest > step and latest not in self.warned_of
-        if is_news:
-            self.warned_of.add(latest)
-        return is_news
+        self.passed_over, self.current = set(), None
 
     def save(self, step, version):
-        self.files[step] = version
-        for later in self.passed_over:
-            if later > step:
-                del self.files[later]
-                self.superseded.add(later)
-        self.passed_over = set()
+        is_new_run = self.current is None and max(self.files, default=-1) >= step
+        for old in list(self.files):
+            if is_new_run or old in self.passed_over or old > step or old == step != self.current:
+                self.superseded[old].append(self.files.pop(old))
+        self.files[step], self.passed_over, self.current = version, set(), step
         if self.keep:
-            for old in sorted(stored for stored in self.files if stored <= step)[: -self.keep]:
+            for old in sorted(self.files)[: -self.keep]:
                 del self.files[old]
 
     def restore(self, step):
-        self.passed_over = {later for later in self.files if later > step}
+        self.passed_over, self.current = {later for later in self.files if later > step}, step
         return self.files[step]
 
-    def names(self):
-        names = [f"step-{step:09d}.h5" for step in self.files]
-        return sorted(names + [f"step-{step:09d}.h5.superseded" for step in self.superseded])
+    def versions(self):
+        found = {f"step-{step:09d}.h5": version for step, version in self.files.items()}
+        for step, versions in self.superseded.items():
+            for k, version in enumerate(versions, start=1):
+                found[f"step-{step:09d}.h5.superseded{f'-{k}' * (k > 1)}"] = version
+        return found
 
 
 class Run:
@@ -80,12 +75,9 @@ class Run:
         if is_bad and RANK == LAST:
             state["bad"] = object()
         raises = self.model.failed or (is_bad and not async_op)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            expect(raises, lambda: self.manager.save(self.step, state, async_op=async_op))
-        assert len(caught) == self.model.warns(self.step)
+        expect(raises, lambda: self.manager.save(self.step, state, async_op=async_op))
         self.model.failed = is_bad and not raises
-        if not (is_bad or raises):
+        if not is_bad:
             self.model.save(self.step, self.version)
 
     def restore(self):
@@ -114,7 +106,7 @@ class Run:
     def settle(self, call):
         expect(self.model.failed, call)
         self.model.failed = False
-        assert sorted(os.listdir(self.folder)) == self.model.names()
+        assert sorted(os.listdir(self.folder)) == sorted(self.model.versions())
         assert self.manager.latest_step() == max(self.model.files, default=None)
         WORLD.Barrier()
 
@@ -135,3 +127,5 @@ def test_the_manager_follows_the_model(shared, seed):
         action()
     run.restore()
     run.wait()
+    for name, version in run.model.versions().items():
+        check_tensor(hs.load(shared / name)["x"], np.arange(5) + version)

@@ -192,7 +192,9 @@ def test_copies_on_slices_of_a_mesh_must_be_equal(torch, meshes, shared):
     def full(value):
         return dt.full((5,), value, device_mesh=column, placements=[dt.Shard(0)])
 
-    with pytest.raises(hs.RankError, match="'b' is a DTensor on each of several meshes.*differ"):
+    with pytest.raises(
+        hs.RankError, match="'b' is a DTensor on each of several meshes.*differ"
+    ):
         hs.save(shared / "a.h5", {"a": full(1.0), "b": full(float(place))})
     assert not (shared / "a.h5").exists()
     hs.save(shared / "a.h5", {f"stage{place}": full(float(place))})

@@ -31,11 +31,23 @@ def listing(folder):
         ("missing/a.h5", GOOD, hs.CheckpointError, "does not exist"),
     ],
 )
-def test_the_next_save_raises_a_failure_once(shared, async_op, name, state, error, message):
+def test_the_next_save_is_written_and_then_raises_a_failure_once(
+    shared, async_op, name, state, error, message
+):
     hs.save(shared / name, state, async_op=True)
-    with pytest.raises(error, match=f"(?s){message}.*this save has not been made"):
+    with pytest.raises(error, match=f"(?s){message}.*This save has been written"):
         hs.save(shared / "b.h5", GOOD, async_op=async_op)
+    assert listing(shared) == ["b.h5"] and hs.load(shared / "b.h5") == GOOD
     hs.save(shared / "c.h5", GOOD, async_op=async_op).wait()
+    assert listing(shared) == ["b.h5", "c.h5"]
+
+
+@MODES
+def test_a_save_that_fails_too_tells_of_both_failures(shared, async_op):
+    hs.save(shared / "a.h5", {"old": object()}, async_op=True)
+    with pytest.raises(TypeError, match="(?s)^'new'.*failed too: TypeError: 'old'"):
+        hs.save(shared / "b.h5", {"new": object()}, async_op=async_op)
+    hs.save(shared / "c.h5", GOOD)
     assert listing(shared) == ["c.h5"]
 
 
@@ -178,9 +190,14 @@ def test_a_colon_alone_makes_no_url(shared, monkeypatch):
 
 
 @MODES
-@pytest.mark.parametrize("name", ["x.npy", "m.safetensors.index.json", "model.PT"])
-def test_a_name_that_suggests_another_format(shared, async_op, name):
-    with pytest.warns(UserWarning, match="whatever its name.*hpcshard.export") as caught:
+@pytest.mark.parametrize("name", ["x.npy", "x.nc", "m.safetensors.index.json", "model.PT"])
+def test_a_name_that_promises_another_format_is_refused(shared, async_op, name):
+    with pytest.raises(ValueError, match="end the name in .h5, or use hpcshard.export"):
         hs.save(shared / name, GOOD, async_op=async_op).wait()
-    assert caught[0].filename == __file__
+    assert listing(shared) == []
+
+
+@pytest.mark.parametrize("name", ["state", "run.ckpt", "lr0.01", "x.npy.h5", "a.hdf5"])
+def test_any_other_name_will_do(shared, name):
+    hs.save(shared / name, GOOD)
     assert hs.load(shared / name) == GOOD

@@ -5,11 +5,12 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ...device.seam import Array
+from ...runtime.agreement import RankError
 from ...storage.contents import BLOCK_BYTES, Keys
 from ...storage.disk.block_file import LARGE, PAGE, block_memories
 from ...storage.files import CheckpointError
@@ -40,6 +41,16 @@ class WriteOptions(NamedTuple):
     after_commit: Callable[[], None] = lambda: None
 
 
+class Verifier(Protocol):
+    """A check of the data, which all ranks work on while they wait for the disk."""
+
+    def advance(self, fraction: float) -> None:
+        """Keep up with the writing, of which this fraction is done."""
+
+    def check(self) -> None:
+        """Finish, and raise a RankError on all ranks if the file is not to be committed."""
+
+
 def read_portion(
     ranks: FileRanks,
     reader: Reader,
@@ -61,7 +72,11 @@ def read_portion(
 
 
 def write_file(
-    ranks: FileRanks, sink: Sink, portions: Iterable[Portion], options: WriteOptions
+    ranks: FileRanks,
+    sink: Sink,
+    portions: Iterable[Portion],
+    options: WriteOptions,
+    verifier: Verifier | None = None,
 ) -> None:
     """Write and commit the ranks' file. The portions together make up all its arrays."""
     notes = b""
@@ -75,7 +90,9 @@ def write_file(
             created = ranks.from_leader(create)
             with ranks.attempt():
                 sink.open(created)
-            _write_blocks(ranks, sink, portions, options)
+            _write_blocks(ranks, sink, portions, options, verifier)
+            if verifier is not None:
+                verifier.check()
             with ranks.attempt():
                 notes = sink.finish()
             notes = ranks.to_leader(notes)
@@ -85,19 +102,32 @@ def write_file(
                     options.before_commit()
                     sink.commit()
                     options.after_commit()
-    except CheckpointError:
+    except (CheckpointError, RankError):
         ranks.meet()  # a rank that raises may abort the job, before the leader has cleaned up
         raise
     ranks.check()
 
 
 def _write_blocks(
-    ranks: FileRanks, sink: Sink, portions: Iterable[Portion], options: WriteOptions
+    ranks: FileRanks,
+    sink: Sink,
+    portions: Iterable[Portion],
+    options: WriteOptions,
+    verifier: Verifier | None,
 ) -> None:
     """Write this rank's blocks. Each shipment moves while a thread writes those before it."""
     total = sum(entry.nbytes for entry in sink.contents.arrays)
     bar = progress_bar(ranks.leads and options.progress, "saving", ranks.path, total)
-    with bar as advance, contextlib.ExitStack() as stack:
+    done = 0
+
+    def advance(nbytes: int) -> None:
+        nonlocal done
+        done += nbytes
+        advance_bar(nbytes)
+        if verifier is not None:
+            verifier.advance(done / max(total, 1))
+
+    with bar as advance_bar, contextlib.ExitStack() as stack:
         if options.driver == "mpio" and isinstance(sink, NativeSink):
             stack.enter_context(ranks.parallel_hdf5(sink.open_parallel))
         # Under mpio, h5py would hold the GIL.
