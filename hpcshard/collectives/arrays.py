@@ -9,7 +9,6 @@ group. Where torch has another name for an array, such as ``tensor``, that keywo
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -29,8 +28,6 @@ from ..runtime.job import current_job
 from ..runtime.tasks import Task
 from .groups import Group, GroupLike, submit_to
 from .operands import detached, either, operand
-
-_NAP = 1e-4  # seconds
 
 
 def all_reduce(
@@ -121,12 +118,7 @@ def barrier(
     if async_op or not isinstance(timeout, timedelta):
         return submit_to(group, "barrier", async_op, _meeting, async_op, timeout)
     task = submit_to(group, "barrier", True, _meeting, async_op, timeout)
-    deadline = time.monotonic() + timeout.total_seconds()
-    while not task.is_completed():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"barrier: not all ranks have come within {timeout}")
-        time.sleep(_NAP)
-    task.wait()  # raises its error, if it has one
+    task.wait(timeout)
     return task
 
 
@@ -134,7 +126,7 @@ def _meeting(group: Group, async_op: bool, timeout: Any) -> Operation:
     if timeout is not None and not isinstance(timeout, timedelta):
         raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
     if timeout is not None and async_op:
-        raise ValueError("only a blocking barrier takes a timeout; ask a task is_completed()")
+        raise ValueError("only a blocking barrier takes a timeout; give it to the task's wait()")
     return Operation(_barrier(group))
 
 

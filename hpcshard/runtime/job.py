@@ -79,8 +79,6 @@ class Job:
         """The background saves that are under way, and the line of each."""
         self.last_saves: dict[Line, Any] = {}
         """The newest background save of each group."""
-        self.failed_saves: dict[Any, str] = {}
-        """Failures that nobody has been told of yet. They must not pass for a successful job."""
         self.at_stop = contextlib.ExitStack()
         """What the upper layers have to give back."""
 

@@ -79,7 +79,7 @@ class _Departure:
         while barrier is None or not job.mpi.Request.Testall([self._ended, barrier]):
             for queue in queues.copy().values():
                 for task in list(queue)[:1]:
-                    task.is_completed()
+                    task._test()
             busy = [*queues.copy(), *job.saves.copy().values()]
             job.watch.answer_on_exit({line[:3] for line in busy})
             if barrier is None and not queues and not job.saves:
@@ -92,7 +92,7 @@ class _Departure:
             if not queues:
                 time.sleep(1e-3)
         job.watch.answer_on_exit(())
-        for reason in job.failed_saves.values():
+        for reason in job.engine.failures.values():
             abort(reason)
         job.stop(for_good=False)
 

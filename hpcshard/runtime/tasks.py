@@ -8,10 +8,13 @@ and notice a dead peer.
 from __future__ import annotations
 
 import ctypes
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator
+from datetime import timedelta
+from numbers import Real
 from typing import Any, Generic, TypeVar, cast
 
 from .watch import NOTHING, Line, Waiting, Watch
@@ -30,7 +33,11 @@ _let_others_run = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield, it giv
 
 
 class Task(Generic[T]):
-    """A call that may still be under way. Until it is done, leave its arrays alone."""
+    """A call that may still be under way. Until it is done, leave its arrays alone.
+
+    If it fails, `wait` and `is_completed` raise its error. An error that neither has raised is
+    printed at exit, and fails the job.
+    """
 
     __slots__ = (
         "_engine",
@@ -55,20 +62,58 @@ class Task(Generic[T]):
         self._since: float | None
         self._withdrawn = False
 
-    def wait(self) -> T:
-        """Advance all tasks until this one is done; return its result, or raise its error."""
-        if self._steps is not None:
-            self._engine.finish(self)
+    def wait(self, timeout: float | timedelta | None = None) -> T:
+        """Advance all tasks until this one is done; return its result, or raise its error.
+
+        Args:
+            timeout: Seconds, or a timedelta, after which it raises TimeoutError. The task then
+                goes on, and can be waited for again.
+        """
+        deadline = None if timeout is None else time.monotonic() + _seconds(timeout)
+        if not self._finish(deadline):
+            raise TimeoutError(
+                f"{self._name} has not ended within {_seconds(timeout):g} s, and is still under way"
+            )
         if self._error is not None:
-            raise self._error
+            raise self._take_error()
         return cast(T, self._result)
 
     def is_completed(self) -> bool:
-        """Advance all tasks as far as they go without waiting; tell whether this one is done."""
+        """Advance all tasks as far as they go without waiting; tell whether this one is done.
+
+        If it has failed, raise its error.
+        """
+        is_done = self._test()
+        if is_done and self._error is not None:
+            raise self._take_error()
+        return is_done
+
+    def _test(self) -> bool:
+        """Tell whether it has ended, well or badly, after what progress needs no waiting."""
         if self._steps is not None:
             self._engine.poll(self, timed=False)
             _let_others_run()
         return self._steps is None
+
+    def _finish(self, deadline: float | None) -> bool:
+        """Wait for its end, or until `time.monotonic` passes a deadline; tell whether it ended."""
+        if self._steps is not None:
+            self._engine.finish(self, deadline)
+        return self._steps is None
+
+    def _fail(self, error: Exception) -> None:
+        """Keep the error, which fails the job at exit unless it is taken."""
+        self._error = error
+        if not self._withdrawn:  # else its caller has had an exception, and has no task to ask
+            self._engine.failures[self] = (
+                f"an asynchronous {self._name} failed, and was never waited for: {error}"
+            )
+
+    def _take_error(self) -> Exception:
+        """Return the error of a failed task, which then counts as reported."""
+        assert self._error is not None
+        self._engine.failures.pop(self, None)
+        return self._error
 
     def _step(self) -> bool:
         """Run until the next wait; tell whether the task is done."""
@@ -82,7 +127,7 @@ class Task(Generic[T]):
         except StopIteration as stop:
             self._result = stop.value
         except Exception as error:
-            self._error = error
+            self._fail(error)
         else:
             if waiting is not self._waiting:
                 self._waiting, self._since = waiting, None
@@ -90,6 +135,14 @@ class Task(Generic[T]):
             return False
         self._steps = None
         return True
+
+
+def _seconds(timeout: Any) -> float:
+    if isinstance(timeout, timedelta):
+        return timeout.total_seconds()
+    if not isinstance(timeout, Real) or math.isnan(timeout):
+        raise TypeError(f"timeout must be a number of seconds or a timedelta, not {timeout!r}")
+    return float(timeout)
 
 
 class _Queue(deque[Task[Any]]):
@@ -116,6 +169,8 @@ class Engine:
         self.queues: dict[Line, _Queue] = {}
         self.awaited: list[Line] = []
         """The lines on which a thread is waiting, and so cannot leave before their first task."""
+        self.failures: dict[Task[Any], str] = {}
+        """Failed tasks whose errors nobody has seen. They must not pass for a successful job."""
         self._lock = threading.RLock()  # for the set of queues, the thread and the watch
         self._thread: threading.Thread | None = None
         self._wanted = threading.Event()
@@ -146,6 +201,7 @@ class Engine:
             return task.wait()
         except BaseException:  # such as Ctrl-C; the task stays queued, to keep in step
             task._withdrawn = True
+            self.failures.pop(task, None)
             raise
 
     def serve_in_background(self) -> None:
@@ -190,19 +246,16 @@ class Engine:
                 except RuntimeError:
                     pass
 
-    def finish(self, task: Task[Any]) -> None:
-        """Poll until ``task`` is done."""
+    def finish(self, task: Task[Any], deadline: float | None) -> None:
+        """Poll until ``task`` is done, or until a deadline."""
+        if deadline is not None:  # not as awaited: that lets the peers block, relying on this wait
+            self._poll_until(task, deadline)
+            return
         outer = getattr(self._roles, "awaited", ())
         try:
             self.awaited.append(task._line)
             self._roles.awaited = *outer, task._line
-            self.poll(task, timed=True)
-            moves, since = -1, 0.0
-            while task._steps is not None:
-                if self._moves != moves:
-                    moves, since = self._moves, time.monotonic()
-                self._pause(time.monotonic() - since)
-                self.poll(task, timed=True)
+            self._poll_until(task, math.inf)
         finally:
             self._roles.awaited = outer
             self.awaited.remove(task._line)
@@ -229,6 +282,15 @@ class Engine:
         if is_first:
             self._advance(line, queue, blocking=False)
         return task
+
+    def _poll_until(self, task: Task[Any], deadline: float) -> None:
+        self.poll(task, timed=True)
+        moves, since = -1, 0.0
+        while task._steps is not None and (now := time.monotonic()) < deadline:
+            if self._moves != moves:
+                moves, since = self._moves, now
+            self._pause(now - since)
+            self.poll(task, timed=True)
 
     def _advance(self, line: Line, queue: _Queue, *, blocking: bool) -> None:
         try:  # Ctrl-C can strike as acquire returns, and before any Python function's first line

@@ -180,6 +180,31 @@ def test_a_failed_async_save_that_nobody_waits_for(ranks, tmp_path):
     fails(text, "never waited for.*does not exist", ranks, cwd=tmp_path)
 
 
+@pytest.mark.parametrize(("ranks", "asks"), [(None, "False"), (2, "hs.get_rank() == 0")])
+def test_a_failed_task_that_some_rank_never_asks_about(ranks, asks):
+    text = f"""
+        task = hs.all_reduce(np.ones(3), "median", async_op=True)
+        try:
+            {asks} and task.wait()
+        except ValueError:
+            pass
+    """
+    fails(text, "all_reduce failed, and was never waited for.*median", ranks)
+
+
+def test_failures_that_were_seen_leave_the_job_its_success():
+    text = """
+        for ask in hs.Task.wait, hs.Task.is_completed:
+            task = hs.all_reduce(np.ones(3 + hs.get_rank()), async_op=True)
+            try:
+                while not ask(task):
+                    pass
+            except hs.RankError:
+                print("seen")
+    """
+    assert succeed(2, *code(text)).count("seen") == 4
+
+
 def test_the_wrong_launcher():
     fails(
         "hs.init()",

@@ -152,7 +152,7 @@ def test_a_message_of_another_group_is_not_taken_for_this_ones():
 @ranks(2)
 def test_a_barrier_that_times_out_stays_in_step():
     if RANK == 0:
-        with pytest.raises(TimeoutError, match="not all ranks have come"):
+        with pytest.raises(TimeoutError, match="barrier has not ended within 0.001 s"):
             hs.barrier(timeout=datetime.timedelta(milliseconds=1))
     WORLD.Barrier()
     if RANK:

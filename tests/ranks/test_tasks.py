@@ -1,5 +1,6 @@
 import itertools
 import time
+from datetime import timedelta
 
 import numpy as np
 import oracle
@@ -98,6 +99,37 @@ def test_starting_a_task_never_blocks():
         WORLD.Barrier()
     task.wait()
     check(array, np.full(LARGE, float(SIZE)))
+
+
+@ranks(2)
+@pytest.mark.parametrize("length", [3, LARGE])
+def test_a_wait_that_has_timed_out_can_be_repeated(length):
+    array = put(np.ones(length))
+    if RANK == LAST:
+        WORLD.Barrier()
+    task = hs.all_reduce(array, async_op=True)
+    if RANK != LAST:
+        for timeout in 0, 0.01, np.float32(0.01), timedelta(milliseconds=10):
+            with pytest.raises(TimeoutError, match="all_reduce has not ended within 0"):
+                task.wait(timeout)
+        WORLD.Barrier()
+    task.wait(timeout=None if RANK % 2 else 600)
+    task.wait(0)
+    check(array, np.full(length, float(SIZE)))
+    for timeout in "1", float("nan"):
+        with pytest.raises(TypeError, match="seconds or a timedelta"):
+            task.wait(timeout)
+
+
+@ranks(2)
+def test_a_failed_task_raises_however_it_is_asked():
+    task = hs.all_reduce(put(np.ones(3 + (RANK == LAST))), async_op=True)
+    with pytest.raises(hs.RankError, match="disagree on shape"):
+        while not task.is_completed():
+            pass
+    for ask in task.is_completed, task.wait, lambda: task.wait(0):
+        with pytest.raises(hs.RankError, match="disagree on shape"):
+            ask()
 
 
 @pytest.mark.parametrize("length", [0, 3, LARGE])
