@@ -5,6 +5,7 @@ The thread is there because the disk blocks. Its calls are tasks of the job's en
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -30,7 +31,7 @@ class BackgroundTask(Task[None]):
     def __init__(self, channel: Channel, opening: Task[bool], work: Work) -> None:
         super().__init__()
         job = self._job = current_job()
-        self.group = channel.key
+        self._engine, self._name, self.group = job.engine, "save", channel.key
         self._process, self._writing = os.getpid(), threading.Event()
         self._overdue = time.monotonic() + _PATIENCE
         self._earlier = job.last_saves.get(channel.line[:3])
@@ -42,41 +43,40 @@ class BackgroundTask(Task[None]):
         job.saves[self] = own.line
         self._thread.start()
 
-    def wait(self) -> None:
-        self._check_process()
-        self.join()
-        self._job.failed_saves.pop(self, None)
-        super().wait()
-
-    def is_completed(self) -> bool:
-        self._check_process()
-        self._job.engine.advance()
-        return not self._thread.is_alive()
-
-    def join(self) -> None:
+    def join(self, deadline: float | None = None) -> None:
         """Wait without raising. A forked child has nothing to wait for."""
-        engine = self._job.engine
-        while self._is_ours() and not self.is_completed():
+        engine = self._engine
+        while self._is_ours() and not self._test():
+            if (left := math.inf if deadline is None else deadline - time.monotonic()) <= 0:
+                return
             is_needed = engine.queues.keys() - engine.awaited and not engine.background
-            self._thread.join(1e-4 if is_needed else 0.1)
+            self._thread.join(min(left, 1e-4 if is_needed else 0.1))
 
     def wait_until_writing(self) -> None:
         """Wait for the file's creation; but briefly, as other ranks may be waiting for this one."""
-        while self._is_ours() and not self.is_completed() and time.monotonic() < self._overdue:
+        while self._is_ours() and not self._test() and time.monotonic() < self._overdue:
             if self._writing.wait(1e-4):
                 return
 
     def report(self) -> None:
         """Wait, and raise the error unless it has been raised before."""
         self.join()
-        if self._is_ours() and self in self._job.failed_saves:
+        if self._is_ours() and self in self._engine.failures:
             raise self.take_error()
 
     def take_error(self) -> Exception:
         """Return the error of a failed save, which then counts as reported."""
-        assert self._error is not None
-        self._job.failed_saves.pop(self, None)
-        return self._error
+        return self._take_error()
+
+    def _test(self) -> bool:
+        self._check_process()
+        self._engine.advance()
+        return not self._thread.is_alive()
+
+    def _finish(self, deadline: float | None) -> bool:
+        self._check_process()
+        self.join(deadline)
+        return not self._thread.is_alive()
 
     def _is_ours(self) -> bool:
         return os.getpid() == self._process
@@ -91,7 +91,7 @@ class BackgroundTask(Task[None]):
     def _run(self, opening: Task[bool], work: Work, channel: Channel) -> None:
         try:
             try:
-                self._job.engine.serve_in_background()
+                self._engine.serve_in_background()
                 opening.wait()
             finally:  # whoever has joined the last save has then joined them all
                 if self._earlier is not None:
@@ -99,10 +99,7 @@ class BackgroundTask(Task[None]):
                     self._earlier = None
             work(channel, self._writing)
         except Exception as error:
-            self._error = error
-            self._job.failed_saves[self] = (
-                f"an asynchronous save failed, and was never waited for: {error}"
-            )
+            self._fail(error)
         finally:
             del self._job.saves[self]
 
@@ -124,7 +121,8 @@ def saves_under_way(channel: Channel) -> list[BackgroundTask]:
 
 def unreported_failures(channel: Channel) -> list[BackgroundTask]:
     """Return a group's failed saves whose error this rank has not raised, oldest first."""
-    return [task for task in list(current_job().failed_saves) if task.group == channel.key]
+    tasks = list(current_job().engine.failures)
+    return [t for t in tasks if isinstance(t, BackgroundTask) and t.group == channel.key]
 
 
 def finish_background_work() -> None:

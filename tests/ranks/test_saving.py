@@ -62,14 +62,24 @@ def test_a_failure_that_one_rank_has_waited_for_is_not_raised_again(shared, asyn
     assert listing(shared) == ["b.h5", "c.h5"]
 
 
+def test_polling_a_failed_save_raises_its_error_and_counts_as_told(shared):
+    task = hs.save(shared / "missing" / "a.h5", GOOD, async_op=True)
+    with pytest.raises(hs.CheckpointError, match="does not exist"):
+        while not task.is_completed():
+            pass
+    hs.save(shared / "b.h5", GOOD)
+
+
 @ranks(2)
 def test_an_async_save_does_not_wait_for_the_others_to_start_theirs(shared):
     if RANK:
         WORLD.Barrier()
     task = hs.save(shared / "a.h5", GOOD, async_op=True)
     if not RANK:
+        with pytest.raises(TimeoutError, match="save has not ended"):
+            task.wait(0.01)
         WORLD.Barrier()
-    task.wait()
+    task.wait(600)
     assert hs.load(shared / "a.h5") == GOOD
 
 
