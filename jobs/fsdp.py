@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -45,13 +46,21 @@ def loss_of(model: nn.Module, seed: int, rows: slice = slice(None)) -> torch.Ten
     return (model(inputs) - inputs[:, :OUTPUTS].sin()).square().sum() / BATCH
 
 
+def state_of(model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> dict:
+    """Return what a checkpoint holds, under keys that do not depend on the parallel layout."""
+    weights, moments = get_state_dict(model, optimizer)
+    return {"model": weights, "optimizer": moments, "step": step}
+
+
 def train(model: nn.Module, mesh: dist.DeviceMesh, manager: hs.CheckpointManager, end: int) -> None:
     fully_shard(model, mesh=mesh)
     optimizer, step = torch.optim.Adam(model.parameters(), lr=0.02), 0
-    if saved := manager.restore(mesh, like="torch"):
-        model.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-        step = saved["step"]
+    if manager.latest_step() is not None:  # get_state_dict makes a fresh optimizer take a step
+        state = manager.restore(into=state_of(model, optimizer, step))
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+        step = state["step"]
 
     stop = step >= end
     while not stop:
@@ -62,8 +71,7 @@ def train(model: nn.Module, mesh: dist.DeviceMesh, manager: hs.CheckpointManager
         optimizer.zero_grad()
         stop = step == end or manager.should_stop()
         if stop or step % 10 == 0:
-            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-            manager.save(step, state, async_op=True)
+            manager.save(step, state_of(model, optimizer, step), async_op=True)
             hs.all_reduce(loss, group=mesh)
             report(mesh, f"step {step}: training loss {loss.item():.12f}")
 

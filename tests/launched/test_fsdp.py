@@ -45,6 +45,6 @@ def test_the_job_resumes_on_another_size_with_the_losses_of_one_process(tmp_path
 def test_the_examples_run(tmp_path):
     page = (ROOT / "docs" / "models.rst").read_text()
     blocks = re.findall(r"^\.\. code-block:: python3\n((?:\n| .*\n)+)", page, re.M)
-    assert len(blocks) == 4
+    assert len(blocks) == 5
     program = "\n".join([*map(textwrap.dedent, blocks), "dist.destroy_process_group()"])
     succeed(2, *code(program), env=LOOPBACK, cwd=tmp_path)
