@@ -23,6 +23,7 @@ SUITES = {
     "fft": simulations.fft,
     "migrate": simulations.migration,
     "checkpoint": checkpoints.large,
+    "replicas": checkpoints.replicas,
     "many": checkpoints.many,
     "export": exports.exports,
     "gpt2": models.gpt2,

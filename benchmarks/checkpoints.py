@@ -1,6 +1,7 @@
 """Saving and loading, beside raw writes, parallel h5py and torch.distributed.checkpoint."""
 
 import contextlib
+import functools
 import gc
 import mmap
 import os
@@ -23,6 +24,7 @@ from .harness import MESH, OURS, PLACEMENTS, RANK, SIZE, WORLD, Row, pattern, ra
 
 RAW, UNCACHED = "raw write with fsync", "raw write with O_DIRECT"
 DCP, MPIO, COPY = "torch.distributed.checkpoint", "h5py mpio", "a copy of the state"
+UNCOMPARED = "the same, split by rows"
 SHAPE = (-(-8192 // SIZE) * SIZE, -(-16384 // SIZE) * SIZE)  # 512 MiB
 
 
@@ -125,6 +127,26 @@ def large() -> Iterator[Row]:
         seconds = race(contenders, 7, prepare=settle)
         settle()
         yield from rows("async save of 512 MiB, until it returns", seconds, {COPY: 1 / 1.5})
+
+
+def replicas() -> Iterator[Row]:
+    """What comparing replicas adds: beside a save of the same values, split so that none moves."""
+    count = 2000
+    cases = {
+        "512 MiB": ({"x": pattern(SHAPE, "R")}, {"x": pattern(SHAPE, "S0")}),
+        f"{count:,} small tensors": tuple(
+            {f"t{k}": pattern((32 * SIZE, 54 + k % 20), placement) for k in range(count)}
+            for placement in ("R", "S0")
+        ),
+    }
+    with scratch() as folder:
+        for case, (replicated, split) in cases.items():
+            contenders = {
+                OURS: functools.partial(hs.save, folder / "a.h5", replicated),
+                UNCOMPARED: functools.partial(hs.save, folder / "a.h5", split),
+            }
+            seconds = race(contenders, 15, prepare=lambda: clear(folder))
+            yield from rows(f"save {case}, replicated", seconds, {UNCOMPARED: 1 / 1.15})
 
 
 def many() -> Iterator[Row]:

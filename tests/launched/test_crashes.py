@@ -44,6 +44,34 @@ def test_a_kill_at_any_moment_leaves_the_last_committed_checkpoint(tmp_path):
     assert os.listdir(tmp_path) == [f"step-{committed + 1:09d}.h5"]
 
 
+def test_a_kill_while_an_old_run_is_set_aside_leaves_its_newest_step_or_the_new_one(tmp_path):
+    text = """
+        import glob, shutil
+        moments = []
+        def copy_as_a_kill_would_leave_it(event, arguments):
+            if event in ("os.rename", "os.link", "os.remove") and "run" in str(arguments[0]):
+                moments.append(shutil.copytree("run", f"moment{len(moments)}"))
+        sys.addaudithook(copy_as_a_kill_would_leave_it)
+
+        for step in (5, 100, 200):
+            shutil.rmtree("run", ignore_errors=True)
+            old = hs.CheckpointManager("run")
+            for k in (2, 100, 200):
+                old.save(k, {"old": k})
+            start = len(moments)
+            hs.CheckpointManager("run", keep=1).save(step, {"new": step})
+            resumed = []
+            for folder in [*moments[start:], "run"]:
+                resumed.append(hs.CheckpointManager(folder).restore())
+                kept = list(map(hs.load, glob.glob(f"{folder}/step-*")))
+                assert all({"old": k} in kept for k in (2, 100, 200))
+            switch = resumed.index({"new": step})
+            assert switch > 1 and resumed[:switch] == [{"old": 200}] * switch
+            assert resumed[switch:] == [{"new": step}] * len(resumed[switch:])
+    """
+    succeed(None, *code(text), cwd=tmp_path)
+
+
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
 def test_one_signalled_rank_makes_all_save_one_step_once(tmp_path, number):
     text = f"""
