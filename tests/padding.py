@@ -13,30 +13,57 @@ def random_sides(rng, ndim, widths=(0, 1, 1, 2, 3, 7)):
         low = rng.choice(choices)
         return low, rng.choice([low, rng.choice(choices)])
 
-    choices = {"width": widths, "boundary": BOUNDARIES, "fill": range(-9, -1)}
-    return {name: [pair(values) for _ in range(ndim)] for name, values in choices.items()}
+    width, boundary = ([pair(values) for _ in range(ndim)] for values in (widths, BOUNDARIES))
+    fill = [[rng.randint(-9, -2) * (name == "constant") for name in names] for names in boundary]
+    return {"width": width, "boundary": boundary, "fill": fill}
 
 
-def padded_part(whole, layout, rank, width, boundary, fill, corners=True, before=0):
-    """A rank's padded part, in an array that held ``before`` everywhere."""
+def walls(shape, width):
+    """Different wall values for all cells of a padded whole array."""
+    return -100 - oracle.numbered([n + sum(pair) for n, pair in zip(shape, width, strict=True)])
+
+
+def window(layout, rank, width):
+    pairs = zip(layout.box(rank), width, strict=True)
+    return (*(slice(s.start, s.stop + sum(pair)) for s, pair in pairs), ...)
+
+
+def with_own_walls(layout, rank, width):
+    """A rank's padded array before an exchange: wall values beside its own part, and else -1."""
+    whole = walls(layout.shape, width)
+    part, own = np.full_like(whole, -1), []
+    for s, n, (low, _) in zip(layout.box(rank), layout.shape, width, strict=True):
+        ends = (s.start + low if s.start else 0), (s.stop + low if s.stop < n else None)
+        own.append(slice(*ends) if s.start < s.stop else slice(0))
+    part[(*own, ...)] = whole[(*own, ...)]
+    return part[window(layout, rank, width)].copy()
+
+
+def padded_part(whole, layout, rank, width, boundary, fill, corners=True, own_walls=False):
+    """A rank's padded part, in an array of zeros or in one `with_own_walls`."""
+    padded = np.array(walls(whole.shape, width) * own_walls, whole.dtype)
+    inner = [slice(low, low + n) for n, (low, _) in zip(whole.shape, width, strict=True)]
+    padded[(*inner, ...)] = whole
+    constants = np.full(padded.shape, np.nan)  # a later axis has the corners, for a wall too
     for axis, sides in enumerate(zip(width, boundary, fill, strict=True)):
-        parts = []
-        for end, (count, name, value) in enumerate(zip(*sides, strict=True)):
-            pad = np.zeros((whole.ndim, 2), int)
-            pad[axis, end] = count
+        for end, (_, name, value) in enumerate(zip(*sides, strict=True)):
+            beyond = slice(inner[axis].stop, None) if end else slice(inner[axis].start)
             if name in ("constant", "none"):
-                padded = np.pad(whole, pad, constant_values=before if name == "none" else value)
-            else:
-                padded = np.pad(whole, pad, name.replace("periodic", "wrap"))
-            parts.append(np.split(padded, [whole.shape[axis] if end else count], axis)[end])
-        whole = np.concatenate([parts[0], whole, parts[1]], axis)
-    box = layout.box(rank)
-    window = [slice(s.start, s.stop + sum(pair)) for s, pair in zip(box, width, strict=True)]
-    part = whole[(*window, ...)].copy()
+                constants[(slice(None),) * axis + (beyond,)] = np.nan if name == "none" else value
+    padded[~np.isnan(constants)] = constants[~np.isnan(constants)]
+    for axis, (pair, names) in enumerate(zip(width, boundary, strict=True)):
+        layers = np.arange(padded.shape[axis])
+        for end, name in enumerate(names):
+            beyond = slice(inner[axis].stop, None) if end else slice(inner[axis].start)
+            if name not in ("constant", "none") and pair[end]:
+                mode = name.replace("periodic", "wrap")
+                layers[beyond] = np.pad(layers[inner[axis]], pair, mode)[beyond]
+        padded = padded.take(layers, axis)
+    part = padded[window(layout, rank, width)].copy()
     if not corners:
         axes = zip(np.indices(part.shape), part.shape, width, strict=True)
         outside = sum((i < low) | (i >= n - high) for i, n, (low, high) in axes)
-        part[outside > 1] = before
+        part[outside > 1] = with_own_walls(layout, rank, width)[outside > 1] if own_walls else 0
     return part
 
 

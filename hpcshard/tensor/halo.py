@@ -18,13 +18,14 @@ from ..layout.layout import Layout, pending_op
 from ..layout.placements import format_placements, resolved
 from ..plan.halo.axes import Sides
 from ..plan.halo.route import halo_route
+from ..plan.halo.walls import wall_route
 from ..plan.rounds.schedule import Leg
 from ..runtime.channel import channel_among
 from ..runtime.job import current_job
 from ..runtime.tasks import Task
 from .dist_tensor import DistTensor, as_tensor, home_of
 from .handles import ranks_of_all
-from .sides import describe_sides, sides_of
+from .sides import check_fill, describe_sides, sides_of
 
 _NAME = "exchange_halo"
 _Field = tuple[str, Layout, DType, Sides]
@@ -53,7 +54,9 @@ def exchange_halo(
         width: It may exceed a neighbour's shard.
         boundary: What lies beyond the array's ends: "periodic" (the other end), "edge" (the last
             value again), "symmetric" (a mirror image), "reflect" (one without the last value),
-            "constant" (``fill``) or "none" (whatever ``out`` has there).
+            "constant" (``fill``) or "none" (the wall cells in ``out``). Under "none" each rank sets
+            the wall cells beside its own part; those in its corners come from its neighbours.
+        fill: A value other than 0 needs a "constant" boundary.
         corners: If False, only the faces are written, which takes fewer messages.
         out: The padded array to fill. If ``x.local`` is its interior, only the halo is written.
             Without it, what is not written is zero.
@@ -85,6 +88,7 @@ _OF_THE_FIELDS = _OfTheFields([])
 def _one(x: Any, width: Any, boundary: Any, fill: Any, corners: Any, out: Any) -> Operation:
     layout, dtype = x.layout, x.dtype
     field = "", layout, dtype, sides_of(layout.shape, dtype, width, boundary, fill)
+    check_fill(fill, [field[3]])
     exchange = _exchange((field,), _as_flag(corners))
     arrays = exchange.operands(0, x, out)
     if out is None:
@@ -120,6 +124,10 @@ def _several(
         layout, dtype = given[key].layout, given[key].dtype
         own = [v[key] if isinstance(v, Mapping) else v for v in (width, boundary, fill)]
         fields.append((f"[{key!r}]", layout, dtype, sides_of(layout.shape, dtype, *own)))
+        if isinstance(fill, Mapping):
+            check_fill(fill[key], [fields[-1][3]])
+    if not isinstance(fill, Mapping):
+        check_fill(fill, [sides for *_, sides in fields])
     exchange = _exchange(tuple(fields), _as_flag(corners))
     arrays: list[Array] = []
     for number, key in enumerate(order):
@@ -174,8 +182,9 @@ class _Exchange:
             _check_placements(layout, f"x{key}")
             own = {"dtype": NAMES[dtype], "layout": str(layout)} | describe_sides(sides, dtype)
             facts |= {f"{name} of x{key}" if key else name: fact for name, fact in own.items()}
-            route = halo_route(layout, dtype, sides, corners)
-            legs.append(Leg(route, (2 * number, 2 * number + 1)))
+            halo = halo_route(layout, dtype, sides, corners)
+            routes = wall_route(layout, dtype, sides, corners), halo
+            legs += [Leg(route, (2 * number, 2 * number + 1)) for route in routes if route]
             axes = list(zip(layout.local_shape(rank) or (), sides, strict=True))
             self._shapes.append(tuple(low.width + n + high.width for n, (low, high) in axes))
             self._interiors.append([slice(low.width, low.width + n) for n, (low, _) in axes])

@@ -1,5 +1,6 @@
 """Reading a halo's width, boundary and fill: for all axes, for each, or for each side."""
 
+import cmath
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -18,6 +19,12 @@ def sides_of(shape: Shape, dtype: DType, width: Any, boundary: Any, fill: Any) -
     if not _SIMPLE.issuperset((type(width), type(boundary), type(fill))):
         width, boundary, fill = _frozen((width, boundary, fill))
     return _sides(shape, dtype, width, boundary, fill, repr(fill))
+
+
+def check_fill(fill: Any, fields: Sequence[Sides]) -> None:
+    """Refuse a value of ``fill`` that no side of some fields takes. 0 and None stand for none."""
+    if type(fill) is not int or fill:
+        _check_fill(_frozen(fill), tuple(fields))
 
 
 def describe_sides(sides: Sides, dtype: DType) -> dict[str, str]:
@@ -70,6 +77,23 @@ def _sides(shape: Shape, dtype: DType, width: Any, boundary: Any, fill: Any, tex
     return tuple(sides)
 
 
+@functools.lru_cache(maxsize=256)
+def _check_fill(fill: Any, fields: tuple[Sides, ...]) -> None:
+    given = [
+        (value if value == value else "nan", side.boundary)
+        for sides in fields
+        for values, pair in zip(_per_side(fill, "fill", len(sides)), sides, strict=True)
+        for value, side in zip(values, pair, strict=True)
+    ]
+    taken = {0, None, *(value for value, boundary in given if boundary == "constant")}
+    for value, boundary in given:
+        if value not in taken:
+            raise ValueError(
+                f"fill={value} is given for a {boundary!r} boundary, which would ignore it; "
+                "give boundary='constant' there, or leave that fill out or 0"
+            )
+
+
 def _per_side(value: Any, what: str, ndim: int) -> list[tuple[Any, ...]]:
     if not isinstance(value, tuple) or (ndim, len(value)) == (1, 2):
         value = (value,) * ndim
@@ -97,9 +121,12 @@ def _side(width: Any, boundary: Any, fill: Any, dtype: DType) -> Side:
 def _as_fill(fill: Any, dtype: DType) -> bytes:
     mistake = ValueError(f"fill must be one {dtype} value, not {fill!r}")
     try:
-        value = np.array(fill, dtype)
+        with np.errstate(over="ignore"):
+            value = np.array(fill, dtype)
     except (TypeError, ValueError, OverflowError):
         raise mistake from None
     if value.ndim or (accumulator(dtype).kind in "biu" and value != fill):
+        raise mistake
+    if isinstance(fill, int | float | complex) and cmath.isfinite(fill) and not np.isfinite(value):
         raise mistake
     return value.tobytes()

@@ -5,11 +5,12 @@ import oracle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from padding import BOUNDARIES, one_box_each, padded_part, random_sides
+from padding import BOUNDARIES, one_box_each, padded_part, random_sides, with_own_walls
 from simulation import sent_by, simulate
 
 from hpcshard import Layout, ProcessMesh, Shard
 from hpcshard.plan.halo.route import halo_route
+from hpcshard.plan.halo.walls import wall_route
 from hpcshard.tensor.sides import sides_of
 from hpcshard.transport.choice import Terms
 
@@ -17,17 +18,21 @@ BUDGETS = [1, 200, 5000, 64 << 20]
 
 
 def run(layout, options, corners, budget=BUDGETS[-1], terms=None):
-    """Check all ranks' halos; return the route, the schedules and the traffic."""
+    """Check all ranks' halos; return the routes, the schedules and the traffic."""
     whole, ranks = oracle.numbered(layout.shape), layout.mesh.process_ids
-    route = halo_route(layout, whole.dtype, sides_of(whole.shape, whole.dtype, **options), corners)
-    expected = {
-        r: padded_part(whole, layout, r, **options, corners=corners, before=-1) for r in ranks
+    arguments = layout, whole.dtype, sides_of(whole.shape, whole.dtype, **options), corners
+    routes = [route for route in (wall_route(*arguments), halo_route(*arguments)) if route]
+    options = options | {"corners": corners, "own_walls": True}
+    expected = {r: padded_part(whole, layout, r, **options) for r in ranks}
+    arrays = {
+        r: [oracle.part(whole, layout, r), with_own_walls(layout, r, options["width"])]
+        * len(routes)
+        for r in ranks
     }
-    arrays = {r: [oracle.part(whole, layout, r), np.full_like(expected[r], -1)] for r in ranks}
-    schedules, traffic = simulate([route], arrays, budget, terms)
+    schedules, traffic = simulate(routes, arrays, budget, terms)
     for rank in ranks:
         oracle.assert_same(arrays[rank][1], expected[rank])
-    return route, schedules, traffic
+    return routes, schedules, traffic
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -37,8 +42,10 @@ def test_halos_match_numpy_pad(rng):
     layout, budget = one_box_each(rng, shape, oracle.random_mesh(rng, 8)), rng.choice(BUDGETS)
     options = random_sides(rng, len(shape), (0, 1, 1, 2, 3) if len(shape) > 2 else (0, 1, 2, 11))
     terms = rng.choice([None, Terms(budget, True, True)])
-    route, _, traffic = run(layout, options, rng.random() < 0.7, budget, terms)
-    assert max(sent_by(traffic).values(), default=0) <= 8 * route.stages[0].traffic[0]
+    routes, _, traffic = run(layout, options, rng.random() < 0.7, budget, terms)
+    assert max(sent_by(traffic).values(), default=0) <= 8 * sum(
+        route.stages[0].traffic[0] for route in routes
+    )
 
 
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
@@ -48,10 +55,10 @@ def test_large_slabs_send_whole_planes(rng):
     layout = Layout(shape, ProcessMesh(range(rng.randint(1, 4))), [Shard(0)])
     options, budget = random_sides(rng, 3, (0, 1, 2)), BUDGETS[-1]
     options["boundary"][1:] = [rng.sample(BOUNDARIES[:-1], 2) for _ in range(2)]
-    route, _, _ = run(layout, options, True, budget, rng.choice([None, Terms(budget, True, True)]))
+    routes, _, _ = run(layout, options, True, budget, rng.choice([None, Terms(budget, True, True)]))
     plane = [n + sum(pair) for n, pair in zip(shape[1:], options["width"][1:], strict=True)]
     for rank in layout.mesh.process_ids:
-        assert all(list(box.shape[1:]) == plane for box in route.stages[0].transfers(rank)[0])
+        assert all(list(box.shape[1:]) == plane for box in routes[-1].stages[0].transfers(rank)[0])
 
 
 def everywhere(boundary, ndim):
@@ -71,7 +78,8 @@ def test_a_rank_has_one_message_for_each_neighbour(corners, peers):
 def test_walls_cost_no_messages(boundary):
     layout = Layout((6, 5), ProcessMesh(range(3)), [Shard(0)])
     _, _, traffic = run(layout, everywhere(boundary, 2), True)
-    assert traffic == dict.fromkeys([(0, 1), (1, 0), (1, 2), (2, 1)], 5 * 8)
+    cells = 7 if boundary == "none" else 5  # with a wall cell at each end
+    assert traffic == dict.fromkeys([(0, 1), (1, 0), (1, 2), (2, 1)], cells * 8)
 
 
 def test_what_a_rank_may_send_does_not_grow_with_the_job():
@@ -80,3 +88,11 @@ def test_what_a_rank_may_send_does_not_grow_with_the_job():
     layout = Layout((1000, 1000), mesh, [Shard(0), Shard(1)])
     route = halo_route(layout, dtype, sides_of(layout.shape, dtype, 1, "periodic", 0), True)
     assert route.stages[0].traffic == (44, 44)
+    walls = wall_route(layout, dtype, sides_of(layout.shape, dtype, 1, "none", 0), True)
+    assert walls.stages[0].traffic[0] <= 52
+
+
+def test_wall_cells_share_the_messages_of_the_halo():
+    layout = Layout((6, 5), ProcessMesh(range(2)), [Shard(0)])
+    _, schedules, _ = run(layout, everywhere("none", 2), True)
+    assert {sum(len(now.sends) for now in s.rounds) for s in schedules.values()} == {1}

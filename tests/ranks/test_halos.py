@@ -21,7 +21,7 @@ from job import (
     ranks,
     tensor,
 )
-from padding import one_box_each, padded_part, random_sides
+from padding import one_box_each, padded_part, random_sides, with_own_walls
 
 import hpcshard as hs
 
@@ -35,10 +35,11 @@ def alike(ndim, width=1, boundary="periodic", fill=0):
     return {name: [(value, value)] * ndim for name, value in given.items()}
 
 
-def inside(x, width, before=-1):
+def inside(x, width, before=None):
     """Make a padded array, and a copy of a tensor that is its interior."""
-    out = put(np.pad(get(x.local), width, constant_values=before))
+    out = put(np.pad(get(x.local), width, constant_values=-1) if before is None else before)
     interior = out[tuple(slice(a, n - b) for n, (a, b) in zip(out.shape, width, strict=True))]
+    interior[...] = x.local
     return hs.dtensor_from_local(interior, x.mesh, x.placements, shape=x.shape), out
 
 
@@ -50,9 +51,9 @@ def test_any_sides_on_any_layout(seed):
     options = random_sides(rng, whole.ndim, (0, 1, 1, 2, 3)) | {"corners": seed % 3 > 0}
     x = field(whole, layout)
     check(hs.exchange_halo(x, **options), padded_part(whole, layout, RANK, **options))
-    view, out = inside(x, options["width"])
+    view, out = inside(x, options["width"], with_own_walls(layout, RANK, options["width"]))
     assert hs.exchange_halo(view, **options, out=out, async_op=True).wait() is out
-    check(out, padded_part(whole, layout, RANK, **options, before=-1))
+    check(out, padded_part(whole, layout, RANK, **options, own_walls=True))
 
 
 def test_large_faces_between_mirrors():
@@ -66,15 +67,30 @@ def test_large_faces_between_mirrors():
         check(get(out).astype(int), expected)
 
 
-def test_none_keeps_the_users_own_wall():
-    whole, layout = oracle.numbered((6, 4)), hs.Layout((6, 4), line(), [S0])
+@pytest.mark.parametrize("other", ["periodic", "symmetric"])
+@pytest.mark.parametrize("wall", [0, 1])
+def test_corners_get_the_wall_cells_that_other_ranks_have_set(wall, other):
+    whole = oracle.numbered((9, 10))
+    layout = hs.Layout(whole.shape, grid(), [S0, S1])
     x, out = inside(field(whole, layout), [(1, 1), (1, 1)])
-    out[:, 0] = put(np.arange(len(out)))
-    hs.exchange_halo(x, 1, boundary=["periodic", ("none", "edge")], out=out)
-    expected = np.pad(np.pad(whole, [(1, 1), (0, 0)], "wrap"), [(0, 0), (1, 1)], "edge")
-    expected = expected[x.box[0].start : x.box[0].stop + 2]
-    expected[:, 0] = np.arange(len(out))
-    check(out, expected)
+    across, own = (out.T, x.local.T) if wall else (out, x.local)
+    if x.box[wall].start == 0:
+        across[0, 1:-1] = -own[0]
+    if x.box[wall].stop == whole.shape[wall]:
+        across[-1, 1:-1] = -own[-1]
+    hs.exchange_halo(x, 1, boundary=["none", other][:: (-1) ** wall], out=out)
+    walled = np.concatenate([-whole.take([0], wall), whole, -whole.take([-1], wall)], wall)
+    expected = np.pad(walled, [(0, 0), (1, 1)][:: (-1) ** wall], other.replace("periodic", "wrap"))
+    check(out, expected[tuple(slice(s.start, s.stop + 2) for s in x.box)])
+
+
+@pytest.mark.once
+def test_a_fill_may_be_given_for_more_sides_than_take_it():
+    x, walls = hs.zeros((2, 2), line(), [R], dtype=float), ["constant", "periodic"]
+    for fill in 3, [3, 3.0], [3, 0], [(3, 3), None], np.nan, [float("nan"), float("nan")]:
+        value = fill[0] if isinstance(fill, list) else fill
+        expected = np.pad(np.zeros((2, 4)), [(1, 1), (0, 0)], constant_values=value)
+        check(hs.exchange_halo(x, 1, boundary=walls, fill=fill), expected)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "complex64", "bfloat16", "float8_e5m2"])
@@ -154,12 +170,17 @@ def mistakes():
     x = hs.zeros((4 * SIZE, 4), line(), [S0], dtype=int)
     out = put(np.zeros((6, 6), int))
     shifted = hs.dtensor_from_local(out[:4, :4], line(), [S0], shape=x.shape)
-    fields = {"u": x, "v": x}
+    fields, twos = {"u": x, "v": x}, {"u": 2, "v": 2}
     sections = hs.zeros(4, line(), [hs.Shard(0, sections=(2, 2))])
     return {
         r"axis 1 must be one value or a pair": (x, {"width": [1, (1, 2, 3)]}),
         "boundary must be one of": (x, {"boundary": ["edge", ("edge", "wall")]}),
         "fill must be one int64 value": (x, {"boundary": "constant", "fill": [0, (1, "hot")]}),
+        "fill=100 is given for a 'periodic' boundary": (x, {"fill": 100}),
+        "fill=7 is given for a 'edge'": (x, {"boundary": ["constant", "edge"], "fill": [5, 7]}),
+        "fill=nan is given": (fields, {"boundary": "none", "fill": np.nan}),
+        "fill=2 is given": (fields, {"boundary": {"u": "constant", "v": "edge"}, "fill": twos}),
+        "fill must be one float16": (x.astype("float16"), {"boundary": "constant", "fill": 1e6}),
         "is too large": (x, {"width": 10**30}),
         "corners must be True or False": (x, {"corners": "no"}),
         "dicts only if x is a dict": (x, {"width": {"u": 1}}),

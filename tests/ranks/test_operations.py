@@ -227,16 +227,14 @@ def test_halos(shape, widths, boundaries):
     whole = oracle.numbered(shape)
     x = hs.shard_tensor(whole, grid(), [S1, S0])
     expected = padded_part(whole, x, widths, [b.replace("periodic", "wrap") for b in boundaries])
-    check(hs.exchange_halo(x, widths, boundary=boundaries, fill=9), expected)
+    options = {"boundary": boundaries, "fill": 9 * ("constant" in boundaries)}
+    check(hs.exchange_halo(x, widths, **options), expected)
 
     out = put(np.zeros_like(expected))
     interior = out[tuple(slice(w, n - w) for w, n in zip(widths, out.shape, strict=True))]
     interior[...] = x.local
     view = hs.dtensor_from_local(interior, grid(), [S1, S0], shape=shape)
-    assert (
-        hs.exchange_halo(view, widths, boundary=boundaries, fill=9, out=out, async_op=True).wait()
-        is out
-    )
+    assert hs.exchange_halo(view, widths, **options, out=out, async_op=True).wait() is out
     check(out, expected)
 
 

@@ -78,7 +78,9 @@ class Axis:
 
     def __init__(self, edges: Ints, low: Side, high: Side) -> None:
         self.edges, self.low, self.high, self.length = edges, low, high, int(edges[-1])
-        self.is_split = len(edges) > 2
+        self.is_split, self.largest = len(edges) > 2, int(np.diff(edges).max())
+        self.has_walls = any(side.width and side.boundary == "none" for side in (low, high))
+        """Whether it has layers beyond an end whose values are the user's."""
         self.fetched = [Run(0, self.length, 0, 1)]
         self.local: list[Run] = []
         below = (run.mirrored(self.length) for run in _beyond_the_high_end(self.length, low))

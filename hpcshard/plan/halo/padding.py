@@ -34,17 +34,25 @@ class _Margins:
         self.repeated = _span(axis.fetched + axis.local, lo, hi)
         """The layers that hold values of the array in the end."""
         beyond = slice(0, self.repeated.start), slice(self.repeated.stop, hi - lo)
-        self.constants = [
-            (layers, side.fill)
+        ends = [
+            (layers, side)
             for layers, side in zip(beyond, (axis.low, axis.high), strict=True)
-            if side.boundary == "constant" and layers.start < layers.stop
+            if layers.start < layers.stop
         ]
+        self.constants = [(at, side.fill) for at, side in ends if side.boundary == "constant"]
+        self.walls = [at for at, side in ends if side.boundary == "none"]
+        self._length = hi - lo
         self.copies = []
         for run in axis.local:
             start, count, source = map(int, run.within(lo, hi))
             if count:
                 target = slice(start - lo, start - lo + count)
                 self.copies.append(_Layers(target, _walk(source - lo, count, run.step)))
+
+    def with_ends(self, layers: slice) -> slice:
+        """Widen some of the layers by the constants and the wall cells beyond them."""
+        start = 0 if self.repeated.start else layers.start
+        return slice(start, self._length if self.repeated.stop < self._length else layers.stop)
 
 
 def _span(runs: Sequence[Run], lo: int, hi: int) -> slice:
@@ -74,6 +82,8 @@ class Padding:
         """Do everything, after the exchange."""
         margins = self._margins(rank)
         done = [m.arrived if self.corners else m.interior for m in margins]
+        if self.corners and any(m.walls for m in margins):  # other axes repeat the wall cells too
+            done = [m.with_ends(m.arrived) for m in margins]
         repeats = self._repeat(margins, range(len(margins)), done, on_gpu)
         return [self._interior_and_constants(margins), *repeats]
 
@@ -87,10 +97,14 @@ class Padding:
         return [first, *repeats]
 
     def whole_planes(self, rank: int, on_gpu: bool) -> _Steps:
-        """Repeat a slab's planes beyond its walls, after the exchange."""
+        """Repeat a slab's planes beyond its ends, or complete its walls, after the exchange."""
         margins = self._margins(rank)
         done = [margins[0].arrived, *[slice(None)] * len(margins[1:])]
-        return self._repeat(margins, [0], done, on_gpu)
+        steps = self._repeat(margins, [0], done, on_gpu)
+        for wall in margins[0].walls:
+            done = [wall, *(m.interior for m in margins[1:])]
+            steps += self._repeat(margins, range(1, len(margins)), done, on_gpu)
+        return steps
 
     def _margins(self, rank: int) -> list[_Margins]:
         return list(map(_Margins, self.axes, self.layout.box(rank) or ()))
@@ -123,7 +137,8 @@ class Padding:
             choices = [[_Layers(layers, layers)] for layers in done]
             for axis in together:
                 choices[axis] += margins[axis].copies
-                done[axis] = margins[axis].repeated
+                before, after = done[axis], margins[axis].repeated
+                done[axis] = slice(min(before.start, after.start), max(before.stop, after.stop))
             steps.append([_copy(box) for box in combinations(choices, self.corners)])
         return steps
 

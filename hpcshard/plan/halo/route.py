@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...layout.dtypes import DType
-from ...layout.layout import Layout, grid_of
+from ...layout.layout import Ints, Layout, grid_of
 from ...layout.placements import Replicate
 from ..moves import Move
 from ..steps import Route
@@ -26,7 +26,7 @@ _LARGE_PLANE = 128 << 10  # bytes
 
 def halo_route(layout: Layout, dtype: DType, sides: Sides, corners: bool) -> Route:
     """Plan the filling of padded local arrays."""
-    axes = [Axis(edges[0], *pair) for (_, edges), pair in zip(grid_of(layout), sides, strict=True)]
+    axes = axes_of(layout, sides)
     fetched = [len(axis.wanted(axis.edges[:1], axis.edges[1:2])) for axis in axes]
     regions = (math.prod if corners else sum)(fetched) + sum(len(axis.local) for axis in axes)
     if regions > MOST_REGIONS:
@@ -34,12 +34,10 @@ def halo_route(layout: Layout, dtype: DType, sides: Sides, corners: bool) -> Rou
             f"a halo has at most {MOST_REGIONS} regions, but around shape {layout.shape} a width "
             f"of {[(low.width, high.width) for low, high in sides]} has more"
         )
-    # Each replica of the array has messages of its own.
-    replicated = [dim for dim, p in enumerate(layout.placements) if p == Replicate()]
-    shards, padding = table_of(layout, INPUT, replicated), Padding(layout, dtype, axes, corners)
+    shards, padding = shards_of(layout), Padding(layout, dtype, axes, corners)
     plane = [axis.low.width + axis.length + axis.high.width for axis in axes[1:]]
     is_large = math.prod(plane) * dtype.itemsize > _LARGE_PLANE
-    if not (is_large and corners and all(map(_is_filled_locally, axes[1:]))):
+    if not (is_large and corners) or any(axis.is_split or axis.has_walls for axis in axes[1:]):
         return Route([_exchange(shards, dtype, axes, corners)], finish=padding.all_axes)
 
     hi, shift = shards.hi.copy(), shards.shift.copy()
@@ -50,9 +48,15 @@ def halo_route(layout: Layout, dtype: DType, sides: Sides, corners: bool) -> Rou
     return Route([move], begin=padding.within_planes, finish=padding.whole_planes)
 
 
-def _is_filled_locally(axis: Axis) -> bool:
-    has_gap = any(side.width and side.boundary == "none" for side in (axis.low, axis.high))
-    return not (axis.is_split or has_gap)
+def axes_of(layout: Layout, sides: Sides) -> list[Axis]:
+    """Pair each axis's cuts with its two sides."""
+    return [Axis(edges[0], *pair) for (_, edges), pair in zip(grid_of(layout), sides, strict=True)]
+
+
+def shards_of(layout: Layout) -> Table:
+    """Make the table of the ranks' parts. Each replica of the array has messages of its own."""
+    replicated = [dim for dim, p in enumerate(layout.placements) if p == Replicate()]
+    return table_of(layout, INPUT, replicated)
 
 
 @dataclass(frozen=True)
@@ -68,12 +72,18 @@ class _Exchange(Move):
 
 def _exchange(shards: Table, dtype: DType, axes: Sequence[Axis], corners: bool) -> Move:
     ranges = [axis.wanted(shards.lo[:, k], shards.hi[:, k]) for k, axis in enumerate(axes)]
-    boxes = combinations(ranges, corners)
-    ends = np.array(boxes, np.int64).reshape(len(boxes), len(axes), 3, len(shards))
-    lo, hi, shift = ends.transpose(2, 0, 3, 1).reshape(3, len(boxes) * len(shards), len(axes))
-    wanted = shards.take(np.tile(np.arange(len(shards)), len(boxes)), lo=lo, hi=hi, shift=shift)
-    largest = [int(np.diff(axis.edges).max()) for axis in axes]
-    given = [n + axis.most_given() for n, axis in zip(largest, axes, strict=True)]
-    most_sent = math.prod(given) - math.prod(largest)
+    largest = math.prod(axis.largest for axis in axes)
+    given = math.prod(axis.largest + axis.most_given() for axis in axes)
+    return halo_move(shards, dtype, combinations(ranges, corners), given - largest)
+
+
+def halo_move(
+    held: Table, dtype: DType, boxes: Sequence[Sequence[tuple[Ints, Ints, Ints]]], most_sent: int
+) -> Move:
+    """Fill boxes of the padded arrays. Each has, for each axis, all ranks' lo, hi and shift."""
+    count, ndim = held.lo.shape
+    ends = np.array(boxes, np.int64).reshape(len(boxes), ndim, 3, count)
+    lo, hi, shift = ends.transpose(2, 0, 3, 1).reshape(3, len(boxes) * count, ndim)
+    wanted = held.take(np.tile(np.arange(count), len(boxes)), lo=lo, hi=hi, shift=shift)
     halos = replace(wanted, array=OUTPUT).filled()
-    return _Exchange(shards.filled(), halos, dtype, copies=None, most_sent=most_sent)
+    return _Exchange(held.filled(), halos, dtype, copies=None, most_sent=most_sent)
