@@ -1,6 +1,8 @@
 """Real torch models: FSDP2, tensor parallelism and both, with their optimizers."""
 
+import ast
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -100,6 +102,71 @@ def test_a_run_resumes_under_any_other_parallelism(torch, meshes, shared, saved)
         assert [second.step(), second.step()] == pytest.approx(losses, rel=1e-9)
 
 
+def named_state(model, optimizer):
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def resume(path, model, optimizer):
+    """Follow the manual."""
+    from torch.distributed.checkpoint.state_dict import set_state_dict
+
+    state = hs.load_into(path, named_state(model, optimizer))
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+
+
+def test_a_fresh_fused_adamw_resumes_with_tensor_parallelism_added(torch, meshes, shared):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    def build(kind, rate):
+        torch.manual_seed(0)
+        nn = torch.nn
+        model = nn.Sequential(nn.Linear(4, 24), nn.Tanh(), nn.Linear(24, 4)).double()
+        if kind == "both":
+            plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+            parallel.parallelize_module(model, meshes[kind]["tp"], plan)
+        if kind != "plain":
+            fully_shard(model, mesh=meshes[kind]["dp"])
+        return model, torch.optim.AdamW(model.parameters(), rate, fused=True)
+
+    def train(model, optimizer, steps):
+        for step in steps:
+            x = (torch.arange(40.0).reshape(10, 4) * (step + 1)).cos().double()
+            (loss := (model(x) - x.square()).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item()
+
+    expected = list(train(*build("plain", 0.05), range(7)))
+    before, after = build("fsdp", 0.05), build("both", 1.0)
+    losses = list(train(*before, range(3)))
+    hs.save(shared / "a.h5", named_state(*before))
+    resume(shared / "a.h5", *after)
+    assert [*losses, *train(*after, range(3, 7))] == pytest.approx(expected, rel=1e-9)
+
+
+@ranks(2)
+def test_the_advice_for_batch_norm_works_on_any_rank_count(torch, shared):
+    def build(shift):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.BatchNorm1d(3))
+        model(torch.randn(5, 3) * (shift + 1) + shift)
+        return model
+
+    with pytest.raises(hs.RankError, match=r"running_mean.*first=\[") as error:
+        hs.save(shared / "a.h5", build(RANK).state_dict())
+    advice = ast.literal_eval(re.search(r"first=(\[.*?\])", str(error.value))[1])
+    hs.save(shared / "a.h5", build(RANK).state_dict(), first=advice)
+    for count in range(1, SIZE + 1):
+        if count > RANK:
+            hs.load_into(shared / "a.h5", (model := build(99)).state_dict(), group=line(count))
+            same(model.state_dict(), build(0).state_dict())
+
+
 @pytest.mark.parametrize("kind", [*KINDS, "narrow"])
 def test_like_torch_is_what_a_model_and_a_fresh_optimizer_take(torch, meshes, shared, kind):
     first, second = (Run(torch, meshes, kind, seed, "bfloat16") for seed in (0, 1))
@@ -192,11 +259,11 @@ def test_copies_on_slices_of_a_mesh_must_be_equal(torch, meshes, shared):
     def full(value):
         return dt.full((5,), value, device_mesh=column, placements=[dt.Shard(0)])
 
-    with pytest.raises(
-        hs.RankError, match="'b' is a DTensor on each of several meshes.*differ"
-    ):
+    with pytest.raises(hs.RankError, match="'b' is a DTensor on each of several meshes.*differ"):
         hs.save(shared / "a.h5", {"a": full(1.0), "b": full(float(place))})
     assert not (shared / "a.h5").exists()
+    hs.save(shared / "a.h5", {"b": full(place + 1.0)}, first="b")
+    same(hs.load_into(shared / "a.h5", {"b": torch.zeros(5)})["b"], torch.ones(5))
     hs.save(shared / "a.h5", {f"stage{place}": full(float(place))})
     state = hs.load_into(shared / "a.h5", {f"stage{place}": full(-1.0)})
     same(state[f"stage{place}"].full_tensor(), torch.full((5,), float(place)))
