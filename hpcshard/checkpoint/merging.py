@@ -150,7 +150,7 @@ class Merger:
             summaries = [f"{text} (version {k})" for k, text in enumerate(summaries, start=1)]
         advice = plain_advice(operation, entries[0])
         if any(isinstance(entry, ArrayEntry) and entry.layout for entry in entries):
-            advice = "give tensors on different meshes different keys, or use different groups"
+            advice = "give the different tensors different keys, or use different groups"
         differences = list_differences(dict(zip(summaries, texts.values(), strict=True)))
         return Difference(f"ranks disagree on {shown(keys)}: {differences}", advice)
 
