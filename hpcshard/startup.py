@@ -82,7 +82,7 @@ def _start(
         devices.agree(job)
         job.devices = devices
         if devices.gpu is not None:
-            job.engine.prepare_thread = devices.gpu.make_current
+            job.engine.prepare_thread = devices.gpu.prepare_thread
         job.transports = Transports(job)
     except (RuntimeError, ValueError):  # these steps raise on all ranks or on none
         job.stop(for_good=True)

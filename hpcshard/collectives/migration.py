@@ -29,6 +29,7 @@ from ..plan.whole_arrays import WholeArrays
 from ..runtime.agreement import object_to
 from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
+from ..transport.seam import wait_for_inputs
 from .groups import Group, GroupLike, as_group
 
 T = TypeVar("T")
@@ -121,8 +122,9 @@ def _as_rows(thing: Any, name: str, count: int) -> tuple[Array, DType]:
 
 
 def _take(array: Array, order: Ints) -> Array:
-    xp = device_of(array).xp
-    return xp.take(array, xp.asarray(order), axis=0)
+    device = device_of(array)
+    with device.current():
+        return device.xp.take(array, device.xp.asarray(order), axis=0)
 
 
 class _Migration(Procedure):
@@ -159,11 +161,17 @@ class _Migration(Procedure):
         most_rows = np.array([sent.sum(), received.sum()])
         received[self._me] = len(self._staying)
         try:
-            pairs = zip(self._columns, arrays[1::2], strict=True)
-            results = [self._result(column, staying, worker) for column, staying in pairs]
+            results = [
+                device_of(staying).empty((int(received.sum()), *column.row), column.dtype)
+                for column, staying in zip(self._columns, arrays[1::2], strict=True)
+            ]
         except MemoryError as error:
             yield from object_to(self.channel, self.name, error)
+        worker.follow_current_stream()
         yield from self._bound.steps([most_rows, most_rows], None, HOST, async_op)
+        yield from wait_for_inputs(worker)
+        for staying, target in zip(arrays[1::2], results, strict=True):
+            self._keep(staying, target, worker)
 
         legs, parts = [], list[Array]()
         for column, source, target in sorted(zip(self._columns, arrays[::2], results, strict=True)):
@@ -177,18 +185,14 @@ class _Migration(Procedure):
         call = Call(self.facts, self.channel, legs)
         return (yield from call.steps(parts, result, worker, async_op))
 
-    def _result(self, column: _Column, staying: Array, worker: Worker) -> Array:
-        """Make a column's result, with the rows that stay in their place."""
-        device = device_of(staying)
-        result = device.empty((int(self._received.sum()), *column.row), column.dtype)
+    def _keep(self, staying: Array, result: Array, worker: Worker) -> None:
+        """Put the rows that stay into their place in a column's result."""
         start = int(self._received[: self._me].sum())
         own = result[start : start + len(self._staying)]
-        if device is HOST:
+        if device_of(staying) is HOST:
             staying.take(self._staying, axis=0, out=own, mode="clip")  # "raise" would buffer it
         else:
-            worker.follow_current_stream()
             worker.do(Work([Copy(Region(0, (...,)), Region(1, (...,)))]), [own, staying])
-        return result
 
     def _route(
         self, dtype: DType, source: Array, target: Array, most_rows: Ints

@@ -69,6 +69,21 @@ def combine(ufunc: Any, inputs: Sequence[Any], out: DistTensor | None = None) ->
     if tensors[0].local is None:
         return out if out is not None else DistTensor(None, layout, dtype, device)
 
+    with device.current():
+        local = _compute(ufunc, operands, layout, dtype, device, out)
+    return out if out is not None else DistTensor(local, layout, dtype, device)
+
+
+def _compute(
+    ufunc: Any,
+    operands: Sequence[tuple[Any, DType | None]],
+    layout: Layout,
+    dtype: DType,
+    device: Device,
+    out: DistTensor | None,
+) -> Array:
+    """Work out this rank's part of a result, in ``out`` if that is given."""
+    name = ufunc.__name__
     # A GPU computes in bfloat16 itself only where all operands and the result have that dtype.
     alike = name if all(d is None or d == dtype for _, d in operands) else None
     is_narrow = (
@@ -85,16 +100,13 @@ def combine(ufunc: Any, inputs: Sequence[Any], out: DistTensor | None = None) ->
     if function is None:
         raise TypeError(f"CuPy has no {name}; wrap a function of your own in shard_op")
     if out is not None and out.dtype == dtype == device.computable(dtype, alike):
-        function(*parts, out=out.local)
-        return out
+        return function(*parts, out=out.local)
     local = device.xp.asarray(function(*parts))
     local = device.cast(local, local.dtype, dtype if out is None else out.dtype)
     if out is not None:
         copy_into(out.local, local)
-        return out
-    if not local.flags.c_contiguous:
-        local = copy_to(device, local, dtype)
-    return DistTensor(local, layout, dtype, device)
+        return out.local
+    return local if local.flags.c_contiguous else copy_to(device, local, dtype)
 
 
 def assign(target: DistTensor, value: Any) -> None:
@@ -125,7 +137,8 @@ def assign(target: DistTensor, value: Any) -> None:
     part = _part(value, dtype, layout, device)
     if same_view(part, target.local):  # as at the end of x[1:] += 1
         return
-    part = device.cast(part, dtype, target.dtype)
+    with device.current():
+        part = device.cast(part, dtype, target.dtype)
     if overlap(part, target.local):
         part = copy_to(device, part, target.dtype)
     copy_into(target.local, part)
@@ -141,7 +154,8 @@ def astype(x: DistTensor, dtype: Any) -> DistTensor:
     check_dtype(x.layout, to)
     local = None
     if x.local is not None:
-        local = home_of(x).cast(x.local, x.dtype, to)
+        with home_of(x).current():
+            local = home_of(x).cast(x.local, x.dtype, to)
         if local is x.local or not local.flags.c_contiguous:
             local = copy_to(home_of(x), local, to)
     return DistTensor(local, x.layout, to, home_of(x))

@@ -64,7 +64,8 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
     layout = layout_of(shape, mesh, _placements(splits, result_labels, mesh.ndim, Partial()))
     wide, local = accumulator(dtype) if pending_op(layout) else dtype, None
     if a.local is not None:
-        local = device.matmul(a.local, b.to(a.device).local, (a.dtype, b.dtype), wide)
+        with device.current():
+            local = device.matmul(a.local, b.to(a.device).local, (a.dtype, b.dtype), wide)
         local = local if local.flags.c_contiguous else copy_to(device, local, wide)
     product = DistTensor(local, layout, wide, device)
     if wide != dtype:  # narrow floats are added up first, since their terms could overflow

@@ -63,7 +63,8 @@ def random(
     for box, place in multiplied(own_runs(x.layout, current_job().rank)):
         own_steps = strides_with(steps, box.repeats)
         first = sum(at * step for at, step in zip(box.start, own_steps, strict=True))
-        fill_box(box_in(x.local, place), kind, (first, own_steps), keys, bits)
+        with target.current():
+            fill_box(box_in(x.local, place), kind, (first, own_steps), keys, bits)
     return x
 
 

@@ -47,9 +47,10 @@ def reduce_axes(
     layout = layout_of(shape, x.mesh, placements)
     local = None
     if x.local is not None:
-        local = _reduce_part(device, x.local, x.dtype, op, axes, wide).reshape(
-            [1 if k in axes else x.local.shape[k] for k in kept]
-        )
+        with device.current():
+            local = _reduce_part(device, x.local, x.dtype, op, axes, wide).reshape(
+                [1 if k in axes else x.local.shape[k] for k in kept]
+            )
     terms = DistTensor(local, layout, wide, device)
     total = move(operation, terms, x.mesh, resolved(placements))
     if name == "mean":

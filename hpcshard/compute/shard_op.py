@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..device.selection import device_named
 from ..execute.operation import Ranks, together
 from ..layout import pytorch
 from ..layout.dist_attr import DistAttr
@@ -13,7 +14,7 @@ from ..layout.mesh import ProcessMesh, as_mesh
 from ..layout.placements import Partial, Placement, Shard
 from ..runtime.job import current_job
 from ..tensor.creation import dtensor_from_local, shard_tensor
-from ..tensor.dist_tensor import DistTensor, adopted, is_known
+from ..tensor.dist_tensor import DistTensor, adopted, home_of, is_known
 from ..tensor.reshard import move
 
 Spec = Sequence[Placement] | None
@@ -71,7 +72,8 @@ def shard_op(
         if current_job().rank not in mesh:
             return _handles(mesh, outs or [default] * len(out_shapes or [None]), out_shapes)
 
-        with told_if_possible():
+        device = home_of(tensors[0]) if tensors else device_named(None)
+        with told_if_possible(), device.current():
             returned = fn(*map(_local, placed), **{k: _local(v) for k, v in named.items()})
             results = list(returned) if isinstance(returned, tuple | list) else [returned]
             for what, given in (("out_placements", outs), ("out_shapes", out_shapes)):

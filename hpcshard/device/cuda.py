@@ -9,51 +9,28 @@ from typing import Any
 import cupy
 import numpy as np
 
-from ..layout import pytorch
 from ..layout.dtypes import DTYPES, EXTENDED, FLOAT32, DType, accumulator, as_bits
 from ..layout.values import Shape
 from . import kernels
+from .card import Card
 from .seam import Array, Buffers
 
 _BFLOAT16 = DTYPES["bfloat16"]
 _LOST_BITS = 14  # of a float32, they matter to bfloat16 and float8 only as "some are set"
 
 
-class Cuda:
+class Cuda(Card):
     """This rank's GPU, as a `Device`."""
 
     name = "cuda"
     xp: Any = cupy
 
     def __init__(self, index: int) -> None:
-        self.index = index
+        super().__init__(index)
         self.spare: dict[bool, list[Buffers]] = {False: [], True: []}
         """Idle buffers, by whether their wire is on the GPU."""
         self._spare_pinned: list[Any] = []
         self._tables: dict[DType, tuple[Array, Array]] = {}
-        self.make_current()
-        self.task_stream = cupy.cuda.Stream(non_blocking=True)
-        """Where tasks do their work, so that it does not queue behind the user's later kernels."""
-
-    def make_current(self) -> None:
-        """Make it this thread's GPU."""
-        cupy.cuda.Device(self.index).use()
-        cupy.cuda.runtime.free(0)  # creates the context, which some transports look for in MPI_Init
-
-    def follow_torch(self) -> int | None:
-        """If torch works on another stream, make the current one wait for it, and return it."""
-        theirs = pytorch.cuda_stream(self.index)
-        if theirs is None or theirs == (ours := cupy.cuda.get_current_stream(self.index).ptr):
-            return None
-        self.order(theirs, ours)
-        return theirs
-
-    def order(self, first: int, then: int) -> None:
-        """Make a stream wait for what another has been given so far. Both are handles."""
-        with cupy.cuda.Device(self.index):
-            event = cupy.cuda.Event(disable_timing=True)
-            cupy.cuda.runtime.eventRecord(event.ptr, first)
-            cupy.cuda.runtime.streamWaitEvent(then, event.ptr)
 
     def storage(self, dtype: DType) -> DType:
         return self._bfloat16 if dtype == _BFLOAT16 else as_bits(dtype)
@@ -66,7 +43,7 @@ class Cuda:
         return FLOAT32 if dtype in EXTENDED else dtype
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
-        with cupy.cuda.Device(self.index):  # a new thread starts on GPU 0
+        with self.current():
             return cupy.empty(shape, self.storage(dtype))
 
     def cast(self, array: Array, dtype: DType, to: DType) -> Array:
@@ -107,8 +84,7 @@ class Cuda:
         bits: int,
     ) -> None:
         """Fill a box with the values of `hpcshard.random`; ``bits`` is 0 for normal ones."""
-        with cupy.cuda.Device(self.index):
-            kernels.launch_random(target, dtype, indices, keys, bits, self.float8_tables(dtype))
+        kernels.launch_random(target, dtype, indices, keys, bits, self.float8_tables(dtype))
 
     def float8_tables(self, dtype: DType | None) -> tuple[int, int]:
         """Return the addresses of the tables with which kernels convert a float8, else zeros."""
@@ -119,8 +95,7 @@ class Cuda:
 
     def download_all(self, arrays: Sequence[Array], targets: Sequence[Array]) -> None:
         """Copy arrays into contiguous host arrays, with one wait for all."""
-        with cupy.cuda.Device(self.index):
-            self.follow_torch()
+        with self.current():
             for array, target in zip(arrays, targets, strict=True):
                 dense(as_integers(array)).get(out=as_integers(target), blocking=False)
             cupy.cuda.get_current_stream().synchronize()
@@ -131,7 +106,7 @@ class Cuda:
         if memory is None or memory.size < nbytes:
             memory = None  # freed first, so that there never are both
             try:
-                with cupy.cuda.Device(self.index):
+                with self.current():
                     memory = cupy.cuda.PinnedMemory(nbytes)
             except cupy.cuda.runtime.CUDARuntimeError:  # a system may limit what is pinned
                 return np.empty(nbytes, np.uint8)
@@ -146,7 +121,8 @@ class Cuda:
     def _bfloat16(self) -> DType:
         """CuPy has bfloat16 since version 14, and no float8."""
         try:
-            return DTYPES[cupy.empty(0, _BFLOAT16).dtype.name]
+            with self.current():
+                return DTYPES[cupy.empty(0, _BFLOAT16).dtype.name]
         except (TypeError, ValueError):
             return DTYPES["uint16"]
 
@@ -164,8 +140,7 @@ class Cuda:
     @functools.cached_property
     def _multiplies_bfloat16(self) -> bool:
         """cuBLAS does that from compute capability 8.0 on."""
-        capability = int(cupy.cuda.Device(self.index).compute_capability)
-        return capability >= 80 and self._computes_bfloat16
+        return self.capability >= 80 and self._computes_bfloat16
 
     def _table(self, dtype: DType) -> tuple[Array, Array]:
         """Return the float32 of every bit pattern of ``dtype``, and the way back."""

@@ -8,7 +8,7 @@ event of the current one. MPI and other ranks know nothing of streams, so the ex
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
@@ -18,6 +18,7 @@ from ..plan.boxes import block_shape, blocks
 from ..plan.rounds.schedule import Schedule
 from ..plan.steps import ALIGN, Copy, Fill, Reduce, Span, Work, bytes_of, slices
 from . import kernels
+from .card import Streams
 from .cuda import Cuda, as_integers, bytes_in, dense
 from .host import HOST
 from .recipes import Recipe, Recipes, on_host
@@ -27,22 +28,33 @@ _CROSSING_BYTES = 1 << 20  # at a time, between the host and the GPU, where eith
 _COLOUR = 0xFF3B7DD8
 
 
+class Fence(NamedTuple):
+    """A place in a stream."""
+
+    gpu: Cuda
+    event: Any
+
+    @property
+    def done(self) -> bool:
+        """Whether all work before it is done."""
+        return self.gpu.has_passed(self.event)
+
+
 class CudaWorker:
     """The `Worker` of one call that has arrays on the GPU, and perhaps some on the host."""
 
     def __init__(self, gpu: Cuda, is_task: bool) -> None:
         self._gpu = gpu
-        self._stream = cupy.cuda.get_current_stream(gpu.index)
-        self._torchs_stream = gpu.follow_torch()
+        self._streams = Streams(gpu.task_stream) if is_task else gpu.users_streams()
+        self._stream = self._streams.own
         self._mpi_sees_gpu = False
         self._staging: Array = None
         self._busy = True  # with the user's own kernels, at first
         self._is_task = is_task
         self._earlier: list[Any] = []
         """The events that a task's work has to follow, until they are known to be over."""
+        gpu.prepare_thread()
         self.follow_current_stream()
-        if is_task:  # it ends with a fence, so no stream has to wait for it
-            self._stream, self._torchs_stream = gpu.task_stream, None
 
     def reserve(self, schedule: Schedule, mpi_sees_gpu: bool) -> Buffers:
         staging_bytes = 0 if mpi_sees_gpu else schedule.round_bytes
@@ -91,24 +103,21 @@ class CudaWorker:
             if recipe.with_host:
                 self._do_with_host(recipe.with_host, arrays, places)
             self._launch(recipe, addresses, places)
-        if self._torchs_stream is not None:
-            self._gpu.order(self._stream.ptr, self._torchs_stream)
 
     def follow_current_stream(self) -> None:
         if self._is_task:
-            with cupy.cuda.Device(self._gpu.index):
+            with self._gpu.current():
                 event = cupy.cuda.Event(disable_timing=True)
                 self._earlier.append(cupy.cuda.get_current_stream().record(event))
 
     def has_its_inputs(self) -> bool:
-        # Asked on the host: a wait in the tasks' stream would hold up the tasks before this one.
-        while self._earlier and self._earlier[-1].done:
+        while self._earlier and self._gpu.has_passed(self._earlier[-1]):
             self._earlier.pop()
         return not self._earlier
 
-    def fence(self) -> Any:
+    def fence(self) -> Fence | None:
         was_busy, self._busy = self._busy, False
-        return self._event() if was_busy else None
+        return Fence(self._gpu, self._event()) if was_busy else None
 
     @contextlib.contextmanager
     def labelled(self, name: str) -> Iterator[None]:
@@ -123,14 +132,11 @@ class CudaWorker:
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
-        """Make the call's GPU and stream current: any later wait may advance this call."""
-        with cupy.cuda.Device(self._gpu.index):
-            previous = cupy.cuda.get_current_stream()
-            self._stream.use()  # leaving "with stream" would undo the user's own use()
-            try:
-                yield
-            finally:
-                previous.use()
+        """Make the call's GPU and stream current: any thread's wait may advance this call."""
+        with self._gpu.current(self._streams):
+            for event in self._earlier:
+                self._stream.wait_event(event)
+            yield
 
     def _event(self) -> Any:
         with self._current():
@@ -176,7 +182,6 @@ class CudaWorker:
                 HOST.reduce(total, terms, op.reduction)
                 if total is not target:
                     _copy_across(target, total)
-        self._stream.synchronize()  # uploads from pinned arrays go on, and the user may change them
 
 
 def _like(array: Array, op: Reduce) -> Array:
@@ -203,7 +208,7 @@ def _copy_across(target: Array, source: Array) -> None:
     elif target.shape != source.shape:
         cupy.copyto(target, _uploaded(source))
     elif target.flags.c_contiguous and source.flags.c_contiguous and target.dtype == source.dtype:
-        source.get(out=target) if on_host(target) else target.set(source)
+        source.get(out=target) if on_host(target) else _upload(target, source)
     else:
         block = block_shape(target.shape, _CROSSING_BYTES // target.dtype.itemsize)
         for box in blocks(target.shape, block):
@@ -216,5 +221,11 @@ def _copy_across(target: Array, source: Array) -> None:
 
 def _uploaded(source: Array) -> Array:
     copy = cupy.empty(source.shape, source.dtype.newbyteorder("="))
-    copy.set(source.astype(copy.dtype, order="C", copy=False))
+    _upload(copy, source.astype(copy.dtype, order="C", copy=False))
     return copy
+
+
+def _upload(target: Array, source: Array) -> None:
+    """CUDA may read the host array after ``set`` has returned, and so after it is freed."""
+    target.set(source)
+    cupy.cuda.get_current_stream().synchronize()

@@ -42,6 +42,9 @@ class Host:
     def __reduce__(self) -> str:
         return "HOST"
 
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def storage(self, dtype: DType) -> DType:
         return dtype
 

@@ -17,6 +17,7 @@ from .tables import THREADS, Variant, float_kind
 # Contracting a product and a sum would round otherwise than the host does.
 OPTIONS = "--std=c++17", "--fmad=false"
 
+_TAKES_VOID = np.lib.NumpyVersion(cupy.__version__) >= "14.1.0"
 _ENTRY_POINTS = {"boxes.cu": "boxes", "random.cu": "random_values"}
 _RANDOM_REQUEST = np.dtype(
     [
@@ -36,9 +37,10 @@ def source_of(file: str, variant: Variant) -> str:
     return macros + "".join((folder / name).read_text() for name in ("values.cu", file))
 
 
-def launch(file: str, variant: Variant, blocks: int, argument: np.void) -> None:
-    """Queue a kernel on the current stream."""
-    _compiled(file, variant)((blocks,), (THREADS,), (argument,))
+def launch(file: str, variant: Variant, blocks: int, argument: Array) -> None:
+    """Queue a kernel on the current stream. Its argument is the bytes of an array's one element."""
+    # A scalar launches three times as fast as an array, but CuPy takes it only since 14.1.
+    _compiled(file, variant)((blocks,), (THREADS,), (argument[0] if _TAKES_VOID else argument,))
 
 
 def random_variant(dtype: DType) -> Variant:
@@ -62,7 +64,7 @@ def launch_random(
     request["step"][0, :axes] = target.strides
     request["keys"][0, : len(keys)] = np.array(keys, np.uint64)
     request["float8"], request["axes"], request["bits"] = float8, axes, bits
-    argument = request.view(f"V{request.itemsize}")[0]
+    argument = request.view(f"V{request.itemsize}")
     launch("random.cu", random_variant(dtype), math.ceil(target.size / THREADS), argument)
 
 

@@ -32,11 +32,17 @@ class PlainArrays(list[Array]):
 
 
 class Device(Protocol):
-    """Makes and converts arrays. It may keep a dtype that it lacks as unsigned integers."""
+    """Makes and converts arrays. It may keep a dtype that it lacks as unsigned integers.
+
+    All that computes with its arrays, through ``xp`` or its own methods, does so within `current`.
+    """
 
     name: str
     xp: Any
     """The ``numpy`` or ``cupy`` module."""
+
+    def current(self) -> AbstractContextManager[None]:
+        """Have the work of a block run on this device, in order with the user's, in any thread."""
 
     def storage(self, dtype: DType) -> DType:
         """Return the dtype of this device's arrays that hold values of ``dtype``."""
@@ -76,7 +82,10 @@ class Worker(Protocol):
         """Have a task wait for the current stream too, whose kernels may still use new memory."""
 
     def has_its_inputs(self) -> bool:
-        """Tell whether all that the user had queued before a task is done."""
+        """Tell whether all that the user had queued before a task is done.
+
+        A task's work waits for that in any case, but then it holds up the other tasks.
+        """
 
     def fence(self) -> Any:
         """Return None if all work so far is done, else an object whose ``done`` tells when."""

@@ -87,8 +87,8 @@ class Devices:
 
             try:  # a GPU other than the first can only be the user's own choice
                 self.gpu = Cuda(cupy.cuda.runtime.getDevice() or local_rank % count)
-            except RuntimeError as error:
-                self.missing = f"the GPU cannot be opened ({error})"
+            except (RuntimeError, ImportError, OSError) as error:  # the last two for want of NVRTC
+                self.missing = f"the GPU cannot be used ({error})"
 
 
 def device_named(name: str | None) -> Device:

@@ -146,12 +146,11 @@ class Table:
         """Give the addresses of the conversion tables of ``dtype``."""
         self._record["float8"] = tables
 
-    def argument(self, addresses: Ints) -> np.void:
-        """Return the table for these bases, as plain bytes: they launch three times as fast."""
+    def argument(self, addresses: Ints) -> Any:
+        """Return the table for these bases, as an array of one element of plain bytes."""
         places, bases, offsets, raw = self._for_launching
         np.add(addresses[bases], offsets, out=places)
-        argument: np.void = raw[0]
-        return argument
+        return raw
 
     @functools.cached_property
     def _for_launching(self) -> tuple[Ints, Ints, Ints, Any]:

@@ -1,6 +1,12 @@
 // How values are stored and combined. This goes before boxes.cu and random.cu.
 // None of the three needs a header, and all compile as plain C++ too.
 
+// Cards before Volta lack this hint that a kernel's argument needs no copy for each thread.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#undef __grid_constant__
+#define __grid_constant__
+#endif
+
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;

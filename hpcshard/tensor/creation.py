@@ -131,7 +131,8 @@ def dtensor_from_fn(
     layout = checked_layout(mesh, placements, shape)
     local_shape = layout.local_shape(current_job().rank)
     asked = (0,) * len(layout.shape) if local_shape is None else local_shape
-    array, dtype = as_data(fn(asked, **kwargs), "the result of fn")
+    with device_named(None).current():
+        array, dtype = as_data(fn(asked, **kwargs), "the result of fn")
     check_dtype(layout, dtype)
     if array.shape != asked:
         raise ValueError(f"fn was asked for shape {asked}, but returned {array.shape}")
@@ -155,7 +156,8 @@ def fromfunction(
     ``fn`` gets one integer array for each axis, shaped to broadcast as by `numpy.ogrid`.
     """
     layout, target = checked_layout(mesh, placements, shape), device_named(device)
-    values, dtype = as_data(fn(*global_indices(layout, target)), "the result of fn")
+    with target.current():
+        values, dtype = as_data(fn(*_global_indices(layout, target)), "the result of fn")
     x = allocate(layout.shape, layout.mesh, layout.placements, dtype, target)
     if x.local is not None and not fill_if_idle(x):
         if not _broadcasts(values.shape, x.local.shape):
@@ -213,7 +215,7 @@ def checked_layout(mesh: Any, placements: Any, shape: Any) -> Layout:
     return layout
 
 
-def global_indices(layout: Layout, device: Device) -> list[Array]:
+def _global_indices(layout: Layout, device: Device) -> list[Array]:
     """Return the global index of this rank's elements along each axis, shaped to broadcast."""
     grids, cycles = [], cycles_of(layout)
     for axis, spans in enumerate(spans_of(layout, current_job().rank)):
@@ -239,7 +241,8 @@ def own_part(array: Array, axis: int, layout: Layout, layout_axis: int) -> Array
     shape[axis] = sum(span.stop - span.start for span in spans)
     by_axis = [[(Run(0, length), Run(0, length))] for length in array.shape]
     by_axis[axis] = own_runs(layout, rank)[layout_axis]
-    part = device_of(array).xp.empty(tuple(shape), array.dtype)
+    with device_of(array).current():
+        part = device_of(array).xp.empty(tuple(shape), array.dtype)
     _copy_runs(part, array, by_axis)
     return part
 

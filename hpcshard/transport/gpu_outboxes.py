@@ -105,11 +105,11 @@ class GpuOutboxes:
             self.blocks.free()
 
     def _attempt(self, action: Any, *args: Any) -> str:
-        """Return what went wrong. CUDA's errors are RuntimeErrors."""
+        """Return what went wrong. Whatever it is, messages will do instead."""
         try:
             with self._lock:
                 action(*args)
-        except (RuntimeError, MemoryError) as error:
+        except Exception as error:
             return f"{type(error).__name__}: {error}"
         return ""
 

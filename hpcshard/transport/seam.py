@@ -80,6 +80,12 @@ def settle(worker: Worker) -> Steps[None]:
         yield NOTHING
 
 
+def wait_for_inputs(worker: Worker) -> Steps[None]:
+    """Wait on the host for the user's stream, so that the other tasks can go on meanwhile."""
+    while not worker.has_its_inputs():
+        yield NOTHING
+
+
 def run_in_array(message: Message, arrays: Sequence[Array]) -> tuple[int, int] | None:
     """If a message is one run of an array in C order, return the array and the run's first byte."""
     if not message.regions:

@@ -91,7 +91,7 @@ class FFTPlan:
             layout = pencil.after
         self._backward = [step.reverse() for step in reversed(self._forward)]
         self._spectrum = layout
-        self._buffers: dict[tuple[Device, int], Array] = {}
+        self._buffers: dict[int, Array] = {}
 
     @property
     def spectrum(self) -> Layout:
@@ -162,22 +162,26 @@ class FFTPlan:
             raise ValueError(f"out shares memory with {what}, but this FFT does not work in place")
         # The first step must not overwrite x. Later ones get a new target only if they need it.
         moves = [k for k, step in enumerate(steps) if k == 0 or not step.works_in_place]
-        tensors = [x]
+        # A GPU's pool reuses memory itself, and knows which stream may still be reading it.
+        tensors, buffers = [x], self._buffers if home_of(x) is HOST else {}
         for k, step in enumerate(steps):
             if k == moves[-1]:
                 tensors.append(result)
             elif k in moves:
-                tensors.append(self._buffer(home_of(x), moves.index(k) % 2, *step.target))
+                tensors.append(_buffer(buffers, moves.index(k) % 2, home_of(x), *step.target))
             else:
                 tensors.append(tensors[-1])
         return tensors
 
-    def _buffer(self, device: Device, number: int, layout: Layout, dtype: DType) -> DistTensor:
-        shape = _local_shape(layout)
-        nbytes, memory = math.prod(shape) * dtype.itemsize, self._buffers.get((device, number))
-        if memory is None or len(memory) < nbytes:
-            memory = self._buffers[device, number] = device.empty((nbytes,), DTYPES["uint8"])
-        return DistTensor(memory[:nbytes].view(dtype).reshape(shape), layout, dtype, device)
+
+def _buffer(
+    buffers: dict[int, Array], number: int, device: Device, layout: Layout, dtype: DType
+) -> DistTensor:
+    shape = _local_shape(layout)
+    nbytes, memory = math.prod(shape) * dtype.itemsize, buffers.get(number)
+    if memory is None or len(memory) < nbytes:
+        memory = buffers[number] = device.empty((nbytes,), DTYPES["uint8"])
+    return DistTensor(memory[:nbytes].view(dtype).reshape(shape), layout, dtype, device)
 
 
 class _Reshard:
@@ -221,7 +225,8 @@ class _Transform:
         else:
             lengths = [(target if self.inverse else source).shape[axis] for axis in self.axes]
             transform = getattr(home_of(source).xp.fft, name)
-            result[...] = transform(given, s=lengths, axes=self.axes, norm=self.norm)
+            with home_of(source).current():
+                result[...] = transform(given, s=lengths, axes=self.axes, norm=self.norm)
 
 
 _Step = _Reshard | _Transform

@@ -7,6 +7,7 @@ all have finished reading it.
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import threading
@@ -26,6 +27,7 @@ ROOM = 512 << 10
 PITCH = ROOM + 320
 """From one rank's room to the next. An odd number of cache lines spreads them over the cache."""
 
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _MARKS = 255
 _LOOKS = range(24)  # together they take about as long as a turn of the engine's loop
 
@@ -104,7 +106,10 @@ def create_memory(token: int, count: int) -> int:
 
     It has no name in any file system, so it goes with its last process, however that ends.
     """
-    descriptor = os.memfd_create(_name(token))
+    # conda-forge's Pythons lack os.memfd_create, since they are built for older C libraries.
+    descriptor: int = ctypes.CDLL(None).memfd_create(_name(token).encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError("memfd_create failed")
     try:
         os.ftruncate(descriptor, _head(count) + 2 * count * PITCH)
     except OSError:

@@ -59,17 +59,17 @@ class Links:
         return None
 
     def agree_on_board(self, channel: Channel, most: int) -> Steps[Board | None]:
-        """Make a board, unless a member cannot map it or has ``most`` of them already."""
+        """Make a board, unless a member has ``most`` of them, or fails to for whatever reason."""
         board, address = None, [0, 0, 0]
         with contextlib.ExitStack() as while_mapping:
             if channel.position == 0 and len(self._boards) < most:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(Exception):
                     token = secrets.randbits(62)
                     address = [os.getpid(), create_memory(token, channel.size), token]
                     while_mapping.callback(os.close, address[1])
             address = yield from _largest(channel, address)
             if address[0] and len(self._boards) < most:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(Exception):
                     board = Board(map_memory(*address), channel.members.tolist(), channel.position)
             (has_failed,) = yield from _largest(channel, [board is None])
         if board is None or has_failed:
