@@ -7,12 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 TESTS = Path(__file__).parent
 RANK = int(os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or 0)
-STANDINS = "standin-staged", "standin-aware", "standin-aware-blocking", "standin-mixed"
-DEVICES = "cpu", *STANDINS, "gpu", "gpu-staged"
+EMULATED = "emulator", "emulator-aware", "emulator-aware-blocking", "emulator-mixed"
+DEVICES = "cpu", *EMULATED, "gpu", "gpu-staged"
 
 
 def pytest_addoption(parser):
@@ -46,20 +47,18 @@ def start_on(device):
     if device.startswith("gpu"):  # an error without a GPU, so that nothing passes in its absence
         hs.init(device="cuda", cuda_aware=False if device == "gpu-staged" else None)
         return
-    from mpi4py import MPI
+    import emulator
 
-    sys.path.insert(0, str(TESTS / "standin"))
-    if device == "standin-mixed" and MPI.COMM_WORLD.rank % 2:
-        os.environ["STANDIN_GPUS"] = "0"
-    if device == "standin-aware":
-        os.environ["STANDIN_BFLOAT16"] = "0"
-    if device == "standin-aware-blocking":
-        os.environ["STANDIN_BFLOAT16"] = "stored"
+    if device == "emulator-mixed" and RANK % 2:
+        emulator.settings.cards = 0
     os.environ.setdefault("HPCSHARD_GPU_OUTBOX_MIB", "2")  # so that calls take several rounds
-    hs.init()
-    # Any MPI can use the stand-in's pointers, though none says so.
-    current_job().devices.aware = device in ("standin-aware", "standin-aware-blocking")
-    current_job().devices.aware_without_blocking = device == "standin-aware"
+    hs.init(device=None if device == "emulator-mixed" else "cuda")
+    if device == "emulator-aware":  # and as CuPy 13, which has no bfloat16
+        emulator.make_mpi_cuda_aware(without_blocking=True)
+        current_job().devices.gpu._bfloat16 = np.dtype("uint16")
+    if device == "emulator-aware-blocking":
+        emulator.make_mpi_cuda_aware(without_blocking=False)
+        emulator.compiler.has_bfloat16_headers = False
 
 
 def pytest_runtest_logreport(report):
@@ -96,6 +95,23 @@ def shared():
         world.Barrier()
         if world.rank == 0:
             shutil.rmtree(folder)
+
+
+@pytest.fixture
+def cupy(request):
+    """CuPy, for tests that need a GPU on every rank."""
+    if request.config.getoption("device") in ("cpu", "emulator-mixed"):
+        pytest.skip("it needs a GPU on every rank; make test runs it on the emulator")
+    import cupy
+
+    yield cupy
+    cupy.cuda.Device().synchronize()
+
+
+@pytest.fixture
+def emulator(cupy):
+    """The emulator; None on a real card."""
+    return sys.modules.get("emulator")
 
 
 @pytest.fixture

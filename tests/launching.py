@@ -10,7 +10,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
-STANDIN = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests' / 'standin'}", "HPCSHARD_DEVICE": "cuda"}
+AUTOSTART = ROOT / "tests" / "emulator" / "autostart"
+EMULATOR = {"PYTHONPATH": f"{ROOT}:{AUTOSTART}", "HPCSHARD_DEVICE": "cuda"}
+ONE_RANK = "if os.environ.get('PMI_RANK', os.environ.get('OMPI_COMM_WORLD_RANK')) == '1': "
 PRELUDE = "import os, signal, sys, threading, time\nimport numpy as np\nimport hpcshard as hs\n"
 
 

@@ -140,6 +140,11 @@ def test_boxes_too_large_to_count_in_32_bits_are_cut(monkeypatch):
     assert_both_do_the_same(*reductions(np.random.default_rng(4), DTYPES["int8"], "sum", [2] * 9))
 
 
+def test_the_table_may_be_an_array_as_cupy_13_needs(cupy, monkeypatch):
+    monkeypatch.setattr("hpcshard.device.kernels._TAKES_VOID", False)
+    assert_both_do_the_same(*reductions(np.random.default_rng(5), DTYPES["int8"], "sum", [2] * 50))
+
+
 def test_tables_are_built_once_and_serve_other_arrays(monkeypatch):
     built, add = [], tables.Table.add
     monkeypatch.setattr(tables.Table, "add", lambda *args: built.append(1) or add(*args))

@@ -8,11 +8,11 @@ import numpy as np
 import oracle
 import pytest
 import safetensors.numpy
-from launching import ROOT, STANDIN, code, launch, succeed
+from launching import EMULATOR, ROOT, code, launch, succeed
 
 JOBS = ROOT / "jobs"
 DEVICES = pytest.mark.parametrize(
-    "env", [{}, pytest.param(STANDIN, marks=pytest.mark.cupy)], ids=["cpu", "standin"]
+    "env", [{}, pytest.param(EMULATOR, marks=pytest.mark.emulator)], ids=["cpu", "emulator"]
 )
 
 

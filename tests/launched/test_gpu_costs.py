@@ -3,28 +3,28 @@
 import json
 
 import pytest
-from launching import STANDIN, code, succeed
+from launching import EMULATOR, code, succeed
 
-pytestmark = pytest.mark.cupy
+pytestmark = pytest.mark.emulator
 
 COUNTING = """
-    import cupy, json
-    from hpcshard.runtime.job import current_job
-    mesh, counts, found = hs.create_mesh({"x": -1}), cupy._memory.counts, {}
-    current_job().devices.aware = current_job().devices.aware_without_blocking = %s
+    import cupy, emulator, json
+    mesh, counts, found = hs.create_mesh({"x": -1}), emulator.counts, {}
+    if %s:
+        emulator.make_mpi_cuda_aware(without_blocking=True)
     S0, S1, P, R = hs.Shard(0), hs.Shard(1), hs.Partial(), hs.Replicate()
 
     def count(name, call):
         hs.all_reduce(cupy.zeros(1, "int8"), "max")  # the first call tries out CUDA IPC
         counts.clear()
         call()
-        found[name] = dict(counts, waits=counts["fences"] + counts["synchronisations"])
+        found[name] = dict(counts.as_dict(), waits=counts.fences + counts.synchronisations)
 """
 REPORT = "\n    if hs.get_rank() == 0: print(json.dumps(found))"
 
 
 def costs(ranks, text, transport="auto", aware=False):
-    env = STANDIN | {"HPCSHARD_TRANSPORT": transport}
+    env = EMULATOR | {"HPCSHARD_TRANSPORT": transport}
     return json.loads(succeed(ranks, *code(COUNTING % aware + text + REPORT), env=env, seconds=200))
 
 
@@ -44,10 +44,10 @@ def test_a_transpose_of_1_gib(transport, aware):
     found = costs(2, text, transport, aware)["transpose"]
     assert found["waits"] <= 8 and found["launches"] <= 12
     assert found["device_switches"] <= 3 * found["waits"] + 3
-    assert found.get("to_host", 0) == (256 << 20 if transport == "messages" else 0)
-    assert found.get("allocated", 0) <= 256 << 20
+    assert found["to_host"] == (256 << 20 if transport == "messages" else 0)
+    assert found["allocated"] <= 256 << 20
     if transport == "auto":
-        assert (found["waits"], found["launches"], found.get("to_device", 0)) == (3, 4, 0)
+        assert (found["waits"], found["launches"], found["to_device"]) == (3, 4, 0)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -60,7 +60,7 @@ def test_a_halo_in_three_dimensions(ranks):
             count(f"{placements} {boundary}", lambda: hs.exchange_halo(x, 1, boundary=boundary))
     """
     for found in costs(ranks, text).values():
-        assert found["launches"] <= 4 and found["waits"] <= 2 and "to_host" not in found
+        assert found["launches"] <= 4 and found["waits"] <= 2 and not found["to_host"]
 
 
 def test_300_small_tensors():
@@ -76,4 +76,4 @@ def test_300_small_tensors():
     assert (feeds["299"].get() == 2).all()
     """
     for name, found in costs(2, text).items():
-        assert found["launches"] <= 40 and found["waits"] <= 6 and "to_host" not in found, name
+        assert found["launches"] <= 40 and found["waits"] <= 6 and not found["to_host"], name

@@ -3,12 +3,12 @@
 import re
 
 import pytest
-from launching import ROOT, STANDIN, code, launch, succeed
+from launching import EMULATOR, ROOT, code, launch, succeed
 
 COLLECTIVES = {"HPCSHARD_TRANSPORT": "collectives"}
 
 
-@pytest.mark.cupy
+@pytest.mark.emulator
 def test_sums_of_many_terms_have_the_same_bits_on_hosts_and_gpus():
     text = """
         import hashlib
@@ -21,14 +21,15 @@ def test_sums_of_many_terms_have_the_same_bits_on_hosts_and_gpus():
         print(digest.hexdigest()) if hs.get_rank() == 0 else None
     """
     assert (
-        len({succeed(17, *code(text), env=e, seconds=200) for e in ({}, COLLECTIVES, STANDIN)}) == 1
+        len({succeed(17, *code(text), env=e, seconds=200) for e in ({}, COLLECTIVES, EMULATOR)})
+        == 1
     )
 
 
-@pytest.mark.cupy
+@pytest.mark.emulator
 def test_the_round_trip_goes_through_cuda_ipc(tmp_path):
     args = ROOT / "jobs/roundtrip.py", "save", tmp_path / "a.h5"
-    assert re.search("resharded.*\n  transport: shared", succeed(4, *args, env=STANDIN))
+    assert re.search("resharded.*\n  transport: shared", succeed(4, *args, env=EMULATOR))
 
 
 @pytest.mark.parametrize(

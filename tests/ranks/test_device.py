@@ -1,8 +1,5 @@
 """What is special about GPUs: streams, fences, and which memory MPI sees."""
 
-import os
-import time
-
 import numpy as np
 import oracle
 import pytest
@@ -15,18 +12,10 @@ SIZES = pytest.mark.parametrize("length", [5, 1_500_000])
 
 
 @pytest.fixture
-def cupy(request):
-    if request.config.getoption("device") in ("cpu", "standin-mixed"):
-        pytest.skip("it needs a GPU on every rank; make test runs it on the stand-in")
-    yield current_job().devices.gpu.xp
-    current_job().devices.gpu.xp.cuda.get_current_stream().synchronize()
-
-
-@pytest.fixture
-def counts(cupy):
-    if not hasattr(cupy, "_memory"):
-        pytest.skip("only the stand-in counts copies")
-    return cupy._memory.counts
+def counts(emulator):
+    if emulator is None:
+        pytest.skip("only the emulator counts launches, waits and copies")
+    return emulator.counts
 
 
 def uses_only_ipc():
@@ -96,6 +85,20 @@ def test_a_pinned_array_of_the_users_may_change_once_it_is_uploaded(cupy):
     check_tensor(x, np.ones(5))
 
 
+def test_strided_and_big_endian_arrays_are_uploaded_before_their_copies_go(cupy):
+    whole = oracle.numbered((900, 700), "float64")
+    for data in whole.T, whole.astype(">f8"), whole[::2, ::-3]:
+        check_tensor(hs.shard_tensor(data, line(), [R]), data.astype("float64"))
+
+
+@pytest.mark.parametrize("protocol", ["__dlpack__", "__cuda_array_interface__"])
+def test_other_libraries_gpu_arrays_are_used_in_place(cupy, protocol):
+    array = put(np.arange(12.0))[::2]
+    names = [protocol, "__dlpack_device__"] if protocol == "__dlpack__" else [protocol]
+    hs.all_reduce(type("Theirs", (), {name: getattr(array, name) for name in names})())
+    check(array, np.arange(12.0)[::2] * SIZE)
+
+
 def test_conversion_tables_made_on_one_stream_serve_another(cupy):
     current_job().devices.gpu._tables.clear()
     whole = np.arange(4.0, dtype="float32")
@@ -117,41 +120,43 @@ def test_payload_crosses_to_the_host_only_if_mpi_needs_that(counts, dtype):
                 hs.reshard(x, line(), [R])
                 hs.reshard(x, line(), [S1])
     if current_job().devices.aware or uses_only_ipc():
-        assert counts["to_host"] == counts["to_device"] == 0
+        assert counts.to_host == counts.to_device == 0
     else:
-        assert counts["to_device"] <= sum(call.bytes_received for call in calls)
-        assert counts["to_host"] > 0 or SIZE == 1
-    assert bool(counts["to_mpi"]) == (
-        current_job().devices.aware and not uses_only_ipc() and SIZE > 1
-    )
-    assert counts["synchronisations"] == counts["pinned_allocations"] == 0
+        assert counts.to_device <= sum(call.bytes_received for call in calls)
+        assert counts.to_host > 0 or SIZE == 1
+    assert bool(counts.to_mpi) == (current_job().devices.aware and not uses_only_ipc() and SIZE > 1)
+    assert counts.synchronisations == counts.pinned_allocations == 0
 
 
-def test_staging_goes_in_rounds_that_fit_the_budget_with_one_wait_each(counts):
+def test_staging_goes_in_rounds_that_fit_the_budget_with_one_wait_each(cupy, emulator):
     x = hs.zeros((SIZE * 1024, 1024), line(), [S0])
     dst = hs.Layout(x.shape, line(), [S1])
     plan = hs.plan_reshard(x.layout, dst, "float32", max_buffer_bytes=4 << 20)
     out = hs.reshard(x, plan)
     for spare in current_job().devices.gpu.spare.values():
         spare.clear()
-    counts.clear()
-    hs.reshard(x, plan, out=out)
-    assert counts["allocated"] <= 4 << 20
-    if SIZE == 2 and current_job().transports.gpu_outboxes is None:
-        assert counts["to_host"] == (0 if current_job().devices.aware else plan.bytes_sent(RANK))
-        assert counts["fences"] == 3  # 2 MiB out and 2 in, through buffers of 1.75
+    if emulator:
+        emulator.counts.clear()
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        hs.reshard(x, plan, out=out)
+    assert pool.total_bytes() <= 4 << 20
+    if emulator and SIZE == 2 and current_job().transports.gpu_outboxes is None:
+        staged = 0 if current_job().devices.aware else plan.bytes_sent(RANK)
+        assert emulator.counts.to_host == staged
+        assert emulator.counts.fences == 3  # 2 MiB out and 2 in, through buffers of 1.75
 
 
 @ranks(2)
 @pytest.mark.parametrize("length", [1000, 1_500_000], ids=["one round", "many"])
-def test_an_outbox_is_left_alone_until_its_readers_are_done(counts, cupy, monkeypatch, length):
+def test_an_outbox_is_left_alone_until_its_readers_are_done(cupy, emulator, monkeypatch, length):
     if not uses_only_ipc():
         pytest.skip("it needs CUDA IPC between all ranks")
     hs.all_reduce(put(np.ones(3)))
     whole = oracle.numbered((length,))
-    array, run = put(whole * (RANK == 0)), cupy.cuda.Stream._run
-    if RANK:  # the readers' kernels are late
-        monkeypatch.setattr(cupy.cuda.Stream, "_run", lambda *args: time.sleep(0.02) or run(*args))
+    array = put(whole * (RANK == 0))
+    if RANK and emulator:  # the readers' kernels are late
+        monkeypatch.setattr(emulator.settings, "delay_us", 20_000)
     hs.broadcast(array, 0)
     current_job().transports.gpu_outboxes.blocks.own[256:].fill(255)
     if RANK == 0:
@@ -189,31 +194,33 @@ def test_send_and_recv_between_any_devices(cupy, on_gpu, length):
         assert calls[0].transport == ("shared" if on_gpu[1:] and length > 10_000 else "messages")
 
 
-def test_host_arrays_take_the_hosts_paths(counts):
-    counts.clear()
+def test_host_arrays_take_the_hosts_paths(cupy, emulator):
+    before = emulator and emulator.counts.as_dict()
     with hs.trace() as calls:
         hs.reshard(hs.zeros((SIZE * 256,) * 2, line(), [S0], device="cpu"), line(), [S1])
-    assert not counts and (calls[0].transport == "shared" or not uses_only_ipc() or SIZE == 1)
+    assert calls[0].transport == "shared" or not uses_only_ipc() or SIZE == 1
+    assert not emulator or emulator.counts.as_dict() == before
 
 
-def test_an_async_save_keeps_its_pinned_memory_for_the_next(cupy, shared):
+def test_an_async_save_keeps_its_pinned_memory_for_the_next(cupy, shared, monkeypatch):
     whole = oracle.numbered((300, 7), "float32")
     x, strided = hs.shard_tensor(whole, line(), [S0]), put(whole)[:, ::2]
-    allocations = getattr(cupy, "_memory", None) and cupy._memory.counts
+    pinned, pin = [], cupy.cuda.PinnedMemory
+    monkeypatch.setattr(cupy.cuda, "PinnedMemory", lambda size: pinned.append(size) or pin(size))
     for turn in range(3):
-        before = allocations and allocations["pinned_allocations"]
+        pinned.clear()
         state = {"x": x + turn, "y": (x + turn).astype("bfloat16"), "strided": strided}
         task = hs.save(shared / f"{turn}.h5", state, async_op=True)
         state["x"].local.fill(-1)
         task.wait()
-        assert not turn or before == (allocations and allocations["pinned_allocations"])
+        assert not turn or not pinned
         state = hs.load(shared / f"{turn}.h5", device="cpu")
         check_tensor(state["x"], whole + turn)
         check_tensor(state["y"], (whole + turn).astype("bfloat16"))
         check(state["strided"], whole[:, ::2])
 
 
-def test_bfloat16_is_computed_in_cupys_own_type_where_it_can_be(counts):
+def test_bfloat16_is_computed_in_cupys_own_type_where_it_can_be(cupy, emulator, request):
     whole = oracle.values((8, 8), "bfloat16")
     x, weights = hs.shard_tensor(whole, line(), [S0]), hs.shard_tensor(whole, line(), [R])
     wide = x.astype("float32")
@@ -225,24 +232,35 @@ def test_bfloat16_is_computed_in_cupys_own_type_where_it_can_be(counts):
         (lambda: wide.astype("bfloat16"), whole),
     ):
         compute()
-        counts.clear()
+        before = emulator and emulator.counts.launches
         result = compute()
-        assert counts["launches"] == 1 or "STANDIN_BFLOAT16" in os.environ
+        if request.config.getoption("device") == "emulator":  # the other modes lack bfloat16
+            assert emulator.counts.launches == before + 1
         check_tensor(result, expected)
 
 
 def test_random_is_one_launch(counts):
     counts.clear()
     hs.random((SIZE * 3, 700, 600), line(), [S0], seed=1, distribution="normal")
-    assert counts["launches"] == 1
+    assert counts.launches == 1
 
 
-def test_a_profiler_sees_each_call(counts, cupy):
-    cupy.cuda.nvtx._ranges.clear()
+def test_a_profiler_sees_each_call(cupy, monkeypatch):
+    nvtx, names, open_ranges = cupy.cuda.nvtx, [], []
+
+    def start(name, colour, start=nvtx.RangeStart):
+        names.append(name)
+        open_ranges.append(start(name, colour))
+        return open_ranges[-1]
+
+    monkeypatch.setattr(nvtx, "RangeStart", start)
+    monkeypatch.setattr(
+        nvtx, "RangeEnd", lambda n, end=nvtx.RangeEnd: end(n) or open_ranges.remove(n)
+    )
     task = hs.all_reduce(put(np.ones(3)), async_op=True)
     hs.reshard(hs.zeros(8, line(), [S0]), line(), [R])
     task.wait()
-    assert cupy.cuda.nvtx._ranges == [["hpcshard.all_reduce", False], ["hpcshard.reshard", False]]
+    assert names == ["hpcshard.all_reduce", "hpcshard.reshard"] and not open_ranges
 
 
 def test_strided_downloads_keep_to_the_calls_stream(cupy, shared):

@@ -6,7 +6,7 @@ import re
 import textwrap
 
 import pytest
-from launching import ROOT, STANDIN, code, succeed
+from launching import EMULATOR, ROOT, code, succeed
 
 PAGES = [ROOT / "README.rst", *sorted((ROOT / "docs").glob("*.rst"))]
 
@@ -31,6 +31,7 @@ def test_the_examples_in_docstrings():
     assert results and all(attempted and not failed for failed, attempted in results)
 
 
-def test_the_gpu_benchmark_runs_on_the_stand_in():
+@pytest.mark.emulator
+def test_the_gpu_benchmark_runs_on_the_emulator():
     text = "from benchmarks.gpu import gpu; assert len(list(gpu(side=32, rounds=1))) == 13"
-    succeed(2, *code(text), env=STANDIN)
+    succeed(2, *code(text), env=EMULATOR)

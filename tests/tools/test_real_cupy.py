@@ -1,48 +1,23 @@
-"""The real CuPy has every name and argument that hpcshard uses, or that the stand-in offers.
+"""What the installed CuPy and NVRTC can show without a card or the emulator.
 
-And the real NVRTC compiles every variant of the kernels.
+CI runs this with the newest CuPy, and with the lowest that setup.cfg allows.
 """
 
 import ast
 import concurrent.futures
 import functools
 import inspect
-import json
 import re
 
 import oracle
 import pytest
-from launching import ROOT, STANDIN, code, launch, succeed
+from launching import ROOT, code, launch, succeed
 
 from hpcshard.device import tables
 from hpcshard.layout.dtypes import DTYPES, accumulator
 from hpcshard.plan.steps import Reduction
 
 pytestmark = pytest.mark.cupy
-
-OFFERED = """
-    import inspect, json, types
-    import cupy, cupyx
-
-    EXCEPTIONS = "CUDARuntimeError CompileException".split()
-    OWNERS = "ndarray cuda runtime Stream Event Device nvtx compiler function Module".split()
-
-    def names(owner, path):
-        for name, value in vars(owner).items():
-            stranger = getattr(value, "__module__", "cupy").split(".")[0] not in ("cupy", "numpy")
-            if (name[0] == "_" and not name.startswith("__")) or name in EXCEPTIONS:
-                continue
-            if inspect.isfunction(value) and not stranger:
-                own = [p for p in inspect.signature(value).parameters.values() if p.kind == 1]
-                plain = name[0] == "_" and name != "__init__"
-                yield f"{path}.{name}", [] if plain else [p.name for p in own if p.name != "self"]
-            elif isinstance(value, property):
-                yield f"{path}.{name}", []
-            elif name in OWNERS:
-                yield from names(value, f"{path}.{name}")
-
-    print(json.dumps(dict([*names(cupy, "cupy"), *names(cupyx, "cupyx")])))
-"""
 
 
 def resolve(path):
@@ -61,14 +36,6 @@ def parameters(function):
         )
     except (TypeError, ValueError):
         return set(re.findall(r"\w+", function.__doc__ or ""))
-
-
-def test_the_stand_in_offers_nothing_that_cupy_lacks():
-    offered = json.loads(succeed(None, *code(OFFERED), env=STANDIN))
-    assert len(offered) > 100
-    for path, arguments in offered.items():
-        real = resolve(path.removesuffix(".__init__"))
-        assert set(arguments) <= parameters(real), path
 
 
 def test_every_name_in_the_source_exists():
@@ -103,24 +70,58 @@ def variants():
             yield "random.cu", random_variant(DTYPES[name])
 
 
-def test_nvrtc_compiles_every_variant_and_keeps_subnormal_values():
+def compile_with_nvrtc(file, variant, capability):
+    """Return the PTX."""
     from cupy.cuda import nvrtc
 
     from hpcshard.device.kernels import OPTIONS, source_of
 
-    def compiled(case):
-        program = nvrtc.createProgram(source_of(*case), case[0], [], [])
-        try:
-            # CuPy adds the last option itself.
-            options = [*OPTIONS, "-arch=sm_80", "--device-as-default-execution-space"]
-            nvrtc.compileProgram(program, options)
-        except nvrtc.NVRTCError:
-            pytest.fail(f"{case}: {nvrtc.getProgramLog(program)}")
-        assert nvrtc.getCUBIN(program) and not nvrtc.getProgramLog(program).strip("\0 \n"), case
-        assert case[0] == "random.cu" or b".ftz" not in nvrtc.getPTX(program), case
+    program = nvrtc.createProgram(source_of(file, variant), file, [], [])
+    try:
+        # CuPy adds the last option itself.
+        options = [*OPTIONS, f"-arch=sm_{capability}", "--device-as-default-execution-space"]
+        nvrtc.compileProgram(program, options)
+    except nvrtc.NVRTCError:
+        pytest.fail(f"{file} {variant}: {nvrtc.getProgramLog(program)}")
+    log = nvrtc.getProgramLog(program).strip("\0 \n").splitlines()
+    assert nvrtc.getCUBIN(program) and all("deprecated" in line for line in log), variant
+    return nvrtc.getPTX(program)
 
+
+def test_nvrtc_compiles_every_variant_and_keeps_subnormal_values():
+    cases = list(set(variants()))
     with concurrent.futures.ThreadPoolExecutor(2) as threads:
-        assert len(list(threads.map(compiled, set(variants())))) > 50
+        compiled = threads.map(lambda case: compile_with_nvrtc(*case, 80), cases)
+    for (file, variant), ptx in zip(cases, compiled, strict=True):
+        assert file == "random.cu" or b".ftz" not in ptx, variant
+    assert len(cases) > 50
+
+
+@pytest.mark.parametrize("capability", [50, 61, 70, 120])
+def test_nvrtc_compiles_for_the_oldest_cards_and_the_newest(capability):
+    from hpcshard.device.kernels import random_variant
+
+    adding = Reduction("sum", DTYPES["float16"], 2)
+    for case in (
+        ("boxes.cu", tables.variant_of(4, adding)),
+        ("random.cu", random_variant(adding.dtype)),
+    ):
+        assert b".entry" in compile_with_nvrtc(*case, capability)
+
+
+def test_cupy_takes_the_kernels_arguments():
+    """It converts them before it calls CUDA, which then fails for want of a card or a kernel."""
+    text = """
+        import cupy
+        from hpcshard.device import kernels, tables
+        function = cupy.cuda.function.Function
+        kernels._compiled = lambda *_: function.__new__(function)
+        box = tables.Box((4,), [tables.View(0, offset, (4,), 4) for offset in (0, 16)])
+        (table,) = tables.Launches([box], [0]).tables
+        kernels.launch("boxes.cu", table.variant, table.blocks, table.argument(np.zeros(1, int)))
+    """
+    status, output = launch(None, *code(text))
+    assert status and re.search("CUDA(Runtime|Driver)Error", output.splitlines()[-1]), output
 
 
 def test_installed_cupy_changes_nothing_on_a_machine_without_a_gpu():

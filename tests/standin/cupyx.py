@@ -1,5 +1,0 @@
-"""The stand-in for cupyx."""
-
-from cupy._memory import empty_pinned
-
-__all__ = ["empty_pinned"]
