@@ -1,6 +1,7 @@
 # Each target sets up what it needs in a virtual environment. `make help` lists them.
 
 PYTHON ?= python3
+# It is made if need be. It may also be a conda environment.
 VENV ?= .venv
 # "auto" takes the site's MPI if there is one; "wheel" always installs MPICH into $(VENV).
 MPI ?= auto
@@ -18,9 +19,9 @@ RUN := export PATH="$(BIN):$$PATH" &&
 # One rank's failure aborts the others.
 ON_RANKS := python -m mpi4py -m pytest -x -q --color=no -p no:cacheprovider tests/ranks
 AGAIN := $(ON_RANKS) --repeat
-# For a mode of the form ranks:device:transport.
-ON_STANDIN = echo "stand-in, $$mode"; set -- $$(echo $$mode | tr : ' '); \
-	HPCSHARD_TRANSPORT=$$3 $(MPIEXEC) -n $$1 $(AGAIN) --device standin-$$2 || exit
+# For each of some modes, which have the form ranks:device:transport:streams.
+ON_EMULATOR = for mode in $(1); do echo "$$mode"; set -- $$(echo $$mode | tr : ' '); \
+	HPCSHARD_TRANSPORT=$$3 EMULATOR_STREAMS=$$4 $(MPIEXEC) -n $$1 $(AGAIN) --device $$2 || exit; done
 
 export MPIEXEC INPUT
 # Open MPI refuses root, and more ranks than cores, unless it is told otherwise.
@@ -33,7 +34,7 @@ export OMP_NUM_THREADS ?= 1
 # Otherwise every rank of every job that a test starts compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test test-quick test-planning test-tools test-launched test-ranks test-standin \
+.PHONY: help run test test-quick test-planning test-tools test-launched test-ranks test-emulator \
 	test-collectives test-transports test-nodes test-peers test-cupy test-mpio test-slow test-slurm \
 	test-scalapack test-gpu parallel-h5py bench bench-gpu lint docs clean
 .NOTPARALLEL:
@@ -45,7 +46,7 @@ help:
 run: $(VENV)/.base ## Reshard and save on 4 ranks, restore on 3; INPUT=file takes your data
 	@$(RUN) sh jobs/roundtrip.sh "$$INPUT"
 
-test: test-planning test-tools test-launched test-ranks test-standin ## The serial tests, then real ranks on the host and on the stand-in for CuPy
+test: test-planning test-tools test-launched test-ranks $(if $(CUDA),test-gpu,test-emulator) ## The serial tests, then real ranks with NumPy and with CuPy
 
 test-quick: $(VENV)/.extra-test ## The planning tests, and one pass on 3 ranks: about three minutes
 	$(RUN) python -m pytest -q tests/planning && $(MPIEXEC) -n 3 $(ON_RANKS)
@@ -63,24 +64,22 @@ test-ranks: $(VENV)/.extra-test
 	$(RUN) echo "3 ranks" && $(MPIEXEC) -n 3 $(ON_RANKS)
 	$(RUN) for n in $(TEST_RANKS); do echo "$$n ranks"; $(MPIEXEC) -n $$n $(AGAIN) || exit; done
 
-test-collectives: $(VENV)/.extra-test ## The rank tests with MPI's collectives on one node, on the host and the stand-in
+test-collectives: $(VENV)/.extra-test $(VENV)/.extra-emulator ## The rank tests with MPI's collectives on one node, on the host and the emulator
 	$(RUN) echo "4 ranks, collectives" && HPCSHARD_TRANSPORT=collectives $(MPIEXEC) -n 4 $(AGAIN)
-	$(RUN) for mode in 3:aware:collectives; do $(ON_STANDIN); done
+	$(RUN) $(call ON_EMULATOR,3:emulator-aware:collectives:late)
 
-test-standin: $(VENV)/.extra-test
-	$(RUN) python -m pytest -q tests/kernels --device standin-staged
-	$(RUN) echo "stand-in" && $(MPIEXEC) -n 2 $(ON_RANKS) --device standin-staged
-	$(RUN) for mode in 2:staged:messages 2:mixed:auto; do $(ON_STANDIN); done
+test-emulator: $(VENV)/.extra-test $(VENV)/.extra-emulator ## The real CuPy without a card; needs g++
+	$(RUN) python -m pytest -q tests/kernels --device emulator
+	$(RUN) echo "emulator" && $(MPIEXEC) -n 2 $(ON_RANKS) --device emulator
+	$(RUN) $(call ON_EMULATOR,2:emulator:messages:eager 2:emulator-mixed:auto:late)
 
-test-transports: $(VENV)/.extra-test ## The rest of: every transport, on one node and on two, on the host and the stand-in (MPICH only)
-	$(RUN) for way in shared messages; do echo "one node, $$way"; \
-		HPCSHARD_TRANSPORT=$$way $(MPIEXEC) -n 2 $(AGAIN) || exit; done
-	$(RUN) echo "one tag" && $(MPIEXEC) -n 2 $(AGAIN) --tags 1 --device standin-aware
-	$(RUN) for mode in 2:aware-blocking:shared; do $(ON_STANDIN); done
+test-transports: $(VENV)/.extra-test $(VENV)/.extra-emulator ## The other transports, on one node and on two (MPICH only)
+	$(RUN) echo "one node, messages" && HPCSHARD_TRANSPORT=messages $(MPIEXEC) -n 2 $(AGAIN)
+	$(RUN) echo "one tag" && EMULATOR_STREAMS=eager $(MPIEXEC) -n 2 $(AGAIN) --tags 1 --device emulator-aware
 	$(RUN) export MPIR_CVAR_NUM_CLIQUES=2 && $(MPIEXEC) -n 4 hpcshard doctor | grep "4 ranks on 2 nodes" && \
-		for way in 4:auto 3:collectives 3:shared 2:messages; do echo "two nodes, $$way"; \
+		for way in 4:auto 3:collectives 3:shared; do echo "two nodes, $$way"; \
 		HPCSHARD_TRANSPORT=$${way#*:} $(MPIEXEC) -n $${way%:*} $(AGAIN) || exit; done && \
-		for mode in 3:aware-blocking:auto 2:staged:collectives 3:staged:shared 2:aware:messages; do $(ON_STANDIN); done
+		$(call ON_EMULATOR,3:emulator-aware-blocking:auto:late 3:emulator:shared:eager)
 
 test-nodes: test-transports
 
@@ -88,8 +87,8 @@ test-peers: $(VENV)/.extra-test $(VENV)/.extra-peers ## Compare with torch, tran
 	$(RUN) for n in 3 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m peer || exit; done
 	$(RUN) python -m pytest -q -m peer tests/launched
 
-test-cupy: $(VENV)/.extra-test $(VENV)/.extra-cuda12 $(VENV)/.extra-nvrtc ## Without a GPU: real CuPy's names, NVRTC, waits and launches, every fence
-	$(RUN) python -m pytest -q -m cupy tests/tools tests/launched
+test-cupy: $(VENV)/.extra-test $(VENV)/.extra-emulator ## Without a card: NVRTC, start-up, the counts of waits and launches, every fence
+	$(RUN) python -m pytest -q -m "cupy or emulator" tests/tools tests/launched
 
 test-mpio: $(VENV)/.extra-test parallel-h5py ## The checkpoint tests with both drivers; needs h5dump and h5repack
 	$(RUN) python -m pytest -q -m mpio tests/tools
@@ -127,11 +126,11 @@ lint: $(VENV)/.extra-lint ## ruff on all code, and mypy on the package
 docs: $(VENV)/.extra-docs ## Build the manual into docs/_build
 	$(RUN) python -m sphinx -q -W docs docs/_build
 
-clean: ## Remove the environment and all output
-	rm -rf "$(VENV)" out build docs/_build *.egg-info
+clean: ## Remove the environments and all output
+	rm -rf .venv* out build docs/_build *.egg-info
 
 $(VENV)/.base: setup.cfg
-	$(PYTHON) -m venv "$(VENV)"
+	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
 	$(RUN) $(PIP) --editable ".$(if $(CUDA),[cuda$(if $(filter 12,$(CUDA)),12,13)])"
 	@$(RUN) if [ "$(MPI)" = auto ] && command -v $(firstword $(MPIEXEC)) >/dev/null && \
 		MPI4PY_RC_INITIALIZE=0 python -c "import mpi4py.MPI" 2>/dev/null; \

@@ -31,7 +31,7 @@ from ..runtime.process.abort import abort_if_others_wait
 from ..runtime.tasks import Steps, Task
 from ..runtime.watch import NOTHING
 from ..transport.negotiation import ON_GPU, Negotiator
-from ..transport.seam import settle
+from ..transport.seam import settle, wait_for_inputs
 from ..transport.with_check import WithCheckByMail, WithCheckOnBoard, letter_bytes
 from .executor import Executor
 from .tracing import Tally, open_traces, tally_for
@@ -169,8 +169,7 @@ class Call(Procedure):
         """A rank whose peers are ahead never waits, and would do a whole task in its start."""
         if self.channel.engine.background and schedule.rounds.moved_bytes > _SHORT_TASK:
             yield NOTHING
-        while not worker.has_its_inputs():
-            yield NOTHING
+        yield from wait_for_inputs(worker)
 
     @functools.cached_property
     def _negotiates(self) -> bool:

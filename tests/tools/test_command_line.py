@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import safetensors.numpy
-from launching import ROOT, STANDIN, code, launch, succeed
+from launching import EMULATOR, ROOT, code, launch, succeed
 
 import hpcshard as hs
 from hpcshard.cli import main
@@ -136,8 +136,9 @@ def test_convert_arrays_of_many_stretches_among_small_ones(tmp_path, ranks):
         oracle.assert_same(found[name], whole)
 
 
+@pytest.mark.emulator
 def test_doctor(tmp_path):
-    found = json.loads(succeed(2, *COMMAND, "doctor", "--json", env=STANDIN, cwd=tmp_path))
+    found = json.loads(succeed(2, *COMMAND, "doctor", "--json", env=EMULATOR, cwd=tmp_path))
     assert [found[name]["status"] for name in ("MPI", "launcher", "GPU", "exchange", "write")] == [
         "ok"
     ] * 5
