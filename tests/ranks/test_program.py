@@ -273,3 +273,29 @@ def test_open_lengths_that_do_not_fit_are_errors_on_all_ranks():
         hs.all_gather_into_tensor(program.input("fixed", (SIZE, 2), "float64"), part)
     with pytest.raises(ValueError, match="at least -1"):
         program.input("negative", (-2,), "float64")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # NumPy's, for setting these
+@pytest.mark.parametrize("is_tensor", [False, True])
+@pytest.mark.parametrize("change", ["read-only", "dtype", "shape"])
+def test_an_array_that_changes_between_runs_is_an_error_on_all_ranks(change, is_tensor):
+    program, array = hs.Program(), np.ones(4, "float32")
+    if is_tensor:
+        fed = hs.dtensor_from_local(array, line(), [R], shape=4)
+        x = hs.shard_tensor(array, line(), [S0], device="cpu")
+        source = program.input("x", x.layout, "float32")
+        hs.reshard(source, line(), [R], out=program.input("g", fed.layout, "float32"))
+        feeds, array = {"g": fed, "x": x}, fed.local
+    else:
+        hs.all_reduce(program.input("g", 4, "float32"), "max")
+        feeds = {"g": array}
+    program.run(feeds)
+    array[...] = RANK + 2
+    if RANK == LAST and change == "read-only":
+        array.flags.writeable = False
+    elif RANK == LAST:
+        setattr(array, change, {"dtype": np.int32, "shape": (2, 2)}[change])
+    before = array.tobytes()
+    with pytest.raises((ValueError, hs.RankError), match="input 'g' is"):
+        program.run(feeds)
+    assert array.tobytes() == before
