@@ -7,8 +7,10 @@ import numpy as np
 
 from ..device.arrays import as_data, copy_into, copy_to, overlap, same_view
 from ..device.host import HOST
+from ..device.meaning import check_data
 from ..device.seam import Array, Device
 from ..device.selection import device_of
+from ..device.torch_memory import mark_written
 from ..layout.dtypes import EXTENDED, DType, accumulator, as_dtype
 from ..layout.layout import Layout, check_dtype, layout_of, pending_op, same_split
 from ..layout.placements import (
@@ -71,6 +73,8 @@ def combine(ufunc: Any, inputs: Sequence[Any], out: DistTensor | None = None) ->
 
     with device.current():
         local = _compute(ufunc, operands, layout, dtype, device, out)
+    if out is not None:
+        mark_written((out.local,), name)
     return out if out is not None else DistTensor(local, layout, dtype, device)
 
 
@@ -117,7 +121,11 @@ def assign(target: DistTensor, value: Any) -> None:
     if not all(map(is_known, tensors)):
         return
     layout = target.layout
-    value, dtype = _as_operand(value)
+    if isinstance(value, list | tuple | range):  # NumPy refuses numbers that are out of range
+        check_data(value, "the value")
+        dtype = None
+    else:
+        value, dtype = _as_operand(value)
     if dtype is None:
         value, dtype = np.asarray(value, target.dtype), target.dtype
     while value.ndim > target.ndim and value.shape[0] == 1:
@@ -132,7 +140,10 @@ def assign(target: DistTensor, value: Any) -> None:
         _pending(value.layout) != _pending(layout) or not _keeps_terms(dtype, target.dtype)
     ):
         raise ValueError(needs_value("assignment", value))
-    if target.local is None or (not are_terms and fill_if_idle(target)):
+    if target.local is None:
+        return
+    if not are_terms and fill_if_idle(target):
+        mark_written((target.local,), "assignment")
         return
     part = _part(value, dtype, layout, device)
     if same_view(part, target.local):  # as at the end of x[1:] += 1
@@ -142,6 +153,7 @@ def assign(target: DistTensor, value: Any) -> None:
     if overlap(part, target.local):
         part = copy_to(device, part, target.dtype)
     copy_into(target.local, part)
+    mark_written((target.local,), "assignment")
 
 
 def astype(x: DistTensor, dtype: Any) -> DistTensor:

@@ -1,19 +1,23 @@
 """Taking in the arrays that users hand over, without copying them."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..layout import pytorch
 from ..layout.dtypes import EXTENDED, NAMES, DType, as_bits, as_dtype
+from ..layout.exact import exact_array
 from ..plan.steps import Copy, Fill, Region, Work, aligned
 from .host import HOST
-from .meaning import check_exporter, check_nested, check_numpy, warn_of_class
+from .meaning import check_data, check_exporter, check_numpy, check_subclass, check_torch
 from .seam import Array, Device
 from .selection import device_named, device_of, worker_for
+from .torch_memory import link, link_result
 
 _DLPACK_HOST = 1, 3  # kDLCPU, kDLCUDAHost
+_DLPACK_CUDA = 2
 _OVERLAP_EFFORT = 10_000
 _FIRST, _SECOND = Region(0, (...,)), Region(1, (...,))
 
@@ -43,19 +47,30 @@ def as_data(thing: Any, what: str) -> tuple[Array, DType]:
     """Like `as_array`, for input that may as well be a list or a number."""
     if thing is None:
         raise TypeError(f"{what} must be an array, not None")
-    if isinstance(thing, list | tuple):
-        check_nested(thing, what)
-    return as_array(thing if is_array(thing) else np.asanyarray(thing), what)
+    if is_array(thing):
+        return as_array(thing, what)
+    check_data(thing, what)
+    try:
+        array = exact_array(thing)
+    except ValueError as error:
+        raise ValueError(f"{what} cannot be made an array: {error}") from None
+    return as_array(array, what)
 
 
-def as_torch(array: Array, dtype: DType) -> Any:
-    """See an array that holds values of ``dtype`` as a torch tensor."""
+def as_torch(array: Array, dtype: DType, wrap: Callable[[Any], Any] | None = None) -> Any:
+    """See an array that holds values of ``dtype`` as a torch tensor; ``wrap`` makes a DTensor."""
     if not array.dtype.isnative or any(step < 0 for step in array.strides):
         raise ValueError(
             "torch cannot share memory that has negative strides or another byte order; "
             "copy it first, as with astype"
         )
-    return pytorch.tensor_on(array.view(as_bits(dtype)), NAMES[dtype])
+    with device_of(array).current():
+        view = array.view(as_bits(dtype))
+        tensor = pytorch.tensor_on(view, NAMES[dtype])
+        link_result(view, tensor)
+        if wrap is not None:
+            link_result(view, tensor := wrap(tensor))
+    return tensor
 
 
 def copy_into(target: Array, source: Array) -> None:
@@ -149,49 +164,61 @@ def _adopt(thing: Any, what: str) -> tuple[Array, DType]:
     if isinstance(thing, np.ndarray):
         check_numpy(thing, what)
         return np.asarray(thing), as_dtype(thing.dtype)
+    # CuPy's DLPack methods would make a context on card 0 in a new thread.
+    if (cupy := sys.modules.get("cupy")) and isinstance(thing, cupy.ndarray):
+        if type(thing) is not cupy.ndarray:
+            check_subclass(thing, what, "x.view(type=cupy.ndarray)")
+        if thing.size:
+            _check_card(thing.device.id, what)
+        return thing, as_dtype(thing.dtype)
     if not is_array(thing):
         raise TypeError(
             f"{what} must be a NumPy or CuPy array or a DLPack exporter, not {type(thing).__name__}"
         )
-    dtype = None
-    if pytorch.is_tensor(thing):
-        pytorch.check_tensor(thing, what)
-        if pytorch.is_subclassed(thing):
-            warn_of_class(thing, what, "x.as_subclass(torch.Tensor)")
-        dtype = as_dtype(pytorch.dtype_name(thing.dtype))
-        thing = pytorch.exportable(thing, NAMES[as_bits(dtype)])  # NumPy's DLPack lacks the rest
+    if not pytorch.is_tensor(thing):
+        array = _shared(thing, what)
+        return array, as_dtype(array.dtype)
+    check_torch(thing, what)
+    dtype = as_dtype(pytorch.dtype_name(thing.dtype))
+    array = _shared(pytorch.exportable(thing, NAMES[as_bits(dtype)]), what)  # DLPack lacks the rest
+    link(array, thing)
+    return array.view(device_of(array).storage(dtype)) if dtype in EXTENDED else array, dtype
+
+
+def _shared(thing: Any, what: str) -> Array:
     try:
-        array = _exchange(thing, what)
+        return _exchange(thing, what)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{what} cannot be shared through DLPack: {error}") from error
-    if dtype is None or dtype not in EXTENDED:
-        return array, as_dtype(array.dtype)
-    return array.view(device_of(array).storage(dtype)), dtype
 
 
 def _exchange(thing: Any, what: str) -> Array:
-    if hasattr(thing, "__dlpack_device__") and thing.__dlpack_device__()[0] in _DLPACK_HOST:
-        check_exporter(thing, what)
+    check_exporter(thing, what)
+    kind, card = thing.__dlpack_device__() if hasattr(thing, "__dlpack_device__") else (None, 0)
+    if kind in _DLPACK_HOST:
         array = np.from_dlpack(thing)
         if array.flags.owndata and array.size:  # given a null pointer, NumPy allocates
             raise BufferError("it has no memory of its own; pass an array that holds its values")
         if array.flags.writeable or _has_versions(thing):
             return array
         return np.asarray(_Writable(array))
+    if kind == _DLPACK_CUDA:  # torch exports only from the current card
+        _check_card(card, what)
     gpu: Any = device_named("cuda")
-    if isinstance(thing, gpu.xp.ndarray):
-        if type(thing) is not gpu.xp.ndarray:
-            warn_of_class(thing, what, "x.view(type=cupy.ndarray)")
-        array = thing
-    else:
-        check_exporter(thing, what)
+    with gpu.current():
         array = gpu.xp.from_dlpack(thing) if hasattr(thing, "__dlpack__") else gpu.xp.asarray(thing)
-    if array.size and array.device.id != gpu.index:
+    if array.size:
+        _check_card(array.device.id, what)
+    return array
+
+
+def _check_card(card: int, what: str) -> None:
+    gpu: Any = device_named("cuda")
+    if card != gpu.index:
         raise ValueError(
-            f"{what} is on GPU {array.device.id}, but this rank works on GPU {gpu.index}; "
+            f"{what} is on GPU {card}, but this rank works on GPU {gpu.index}; "
             "call hpcshard.init() before making arrays"
         )
-    return array
 
 
 def _has_versions(exporter: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from numpy.typing import ArrayLike
 
 from ..device.seam import Array, Worker
+from ..device.torch_memory import tensors_by_owner, writing
 from ..runtime.agreement import Facts, agree, object_to
 from ..runtime.channel import Channel, channel_among
 from ..runtime.job import current_job
@@ -96,6 +97,9 @@ def submit(
         again = functools.partial(build, *map_symbols(lambda symbol: symbol, args))
         recording_of(arrays).operations.append((name, ranks, operation, again))
     elif operation.call is not None:
+        if tensors_by_owner and operation.written:
+            with writing([arrays[k] for k in operation.written], name):
+                return operation.call.run(arrays, operation.result, async_op)
         return operation.call.run(arrays, operation.result, async_op)
     return Task(operation.result) if async_op else operation.result
 

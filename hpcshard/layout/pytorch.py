@@ -3,6 +3,7 @@
 Whoever passes one of torch's objects has imported torch, so recognising them imports nothing.
 """
 
+import functools
 import importlib
 import sys
 from collections.abc import Sequence
@@ -41,9 +42,17 @@ def is_tensor(thing: object) -> bool:
 
 
 def is_subclassed(tensor: Any) -> bool:
-    """Tell whether a tensor's class may give its numbers a meaning."""
-    torch = sys.modules["torch"]
-    return type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+    """Tell whether a tensor's class may give its numbers a meaning.
+
+    That of a Parameter does not, unless it changes torch's functions or packs values in integers.
+    """
+    torch, kind = sys.modules["torch"], type(tensor)
+    if kind in (torch.Tensor, torch.nn.Parameter):
+        return False
+    is_parameter = kind.__torch_function__ is torch.nn.Parameter.__torch_function__
+    return not (
+        is_parameter and issubclass(kind, torch.nn.Parameter) and tensor.is_floating_point()
+    )
 
 
 def is_dtensor(thing: object) -> bool:
@@ -183,6 +192,58 @@ def dtensor_on(local: Any, device_mesh: Any, specs: Sequence[Spec], shape: Shape
     )
 
 
+def version_of(tensor: Any) -> Any:
+    """Return a tensor that shares the version counter of another, but holds none of its memory."""
+    alias = tensor.detach()
+    if is_dtensor(alias):
+        alias._local_tensor = version_of(alias._local_tensor)
+    else:
+        alias.data = alias.new_empty(0)
+    return alias
+
+
+def mark_written(tensor: Any, call: str) -> None:
+    """Do the bookkeeping of an in-place operation that has no derivative.
+
+    Its new version stops a backward pass that needs the old values. A leaf stays a leaf, as in
+    ``load_state_dict``. A computed tensor gets a node in its graph that raises.
+    """
+    torch, base = sys.modules["torch"], tensor if tensor._base is None else tensor._base
+    if tensor.output_nr:  # torch cannot give a new node to the later views from unbind or split
+        tensor = base
+    if not torch.is_grad_enabled() or (base.is_leaf and base.requires_grad) or tensor.is_leaf:
+        torch.autograd.graph.increment_version(tensor)
+    elif tensor is base:
+        _overwritten().apply(tensor, call)
+    else:
+        _mark_view(tensor, call)
+
+
+def _mark_view(view: Any, call: str) -> None:
+    """torch refuses writes to some views, such as a DTensor's full_tensor() and to_local().
+
+    It fears wrong gradients. But none passes the new node, and a loss must stay usable for logging.
+    """
+    torch = sys.modules["torch"]
+    autograd = torch._C._autograd
+    origin = autograd._get_creation_meta(view)
+    autograd._set_creation_meta(view, autograd.CreationMeta.DEFAULT)
+    if view._base.requires_grad:
+        _overwritten().apply(view, call)
+    else:  # the base has no graph to put a node in, so the view's new node gets a hook
+        torch.autograd.graph.increment_version(view)
+        view.grad_fn.register_prehook(lambda _: _refuse_backward(call))
+        autograd._set_creation_meta(view, origin)
+
+
+def _refuse_backward(call: str) -> None:
+    raise RuntimeError(
+        f"backward has reached a tensor that hpcshard's {call} has written, which has no "
+        "derivative; make that call after backward, on x.detach().clone(), or in a "
+        "torch.autograd.Function with a backward of your own"
+    )
+
+
 def cuda_stream(index: int) -> int | None:
     """Return the handle of torch's current stream on a GPU; None unless torch uses CUDA."""
     cuda = sys.modules.get("torch.cuda")
@@ -193,6 +254,22 @@ def cuda_stream(index: int) -> int | None:
 
 def _is(thing: object, module: str, name: str) -> bool:
     return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+
+
+@functools.cache
+def _overwritten() -> Any:
+    class OverwrittenByHpcshard(require().autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, tensor: Any, call: str) -> Any:
+            context.mark_dirty(tensor)
+            context.call = call
+            return tensor
+
+        @staticmethod
+        def backward(context: Any, gradient: Any) -> None:
+            _refuse_backward(context.call)
+
+    return OverwrittenByHpcshard
 
 
 def _placement(spec: Spec) -> Any:

@@ -97,6 +97,8 @@ class Batch:
         self.entries = entries
         self.results = [pair for entry in entries for pair in entry.results if pair[1].number < 0]
         """The source and the result of each reshard or halo whose result is no input."""
+        self.written = [symbol.number for entry in entries for symbol in entry.written]
+        self.name = f"{' or '.join(dict.fromkeys(entry.name for entry in entries))} in a Program"
         self._open = sorted({s.number for e in entries for s in e.operands if s.open_axes})
         self._with_shapes = functools.lru_cache(_MOST_SIZES)(self._rebuilt)
         calls: list[Any] = [entry.operation.call for entry in entries]

@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from ..device.seam import Array
 from ..device.selection import device_named, device_of
+from ..device.torch_memory import tensors_by_owner, writing
 from ..execute.call import Call
 from ..execute.operation import Ranks, agreed
 from ..execute.symbols import Recording, Symbol
@@ -146,6 +147,9 @@ class _Run:
         try:
             if self._cause:
                 task = batch.ranks.refuse(_NAME, self._cause, is_task)
+            elif tensors_by_owner:
+                with writing(map(self.values.__getitem__, batch.written), batch.name):
+                    task = batch.call.run(arrays, None, is_task)
             else:
                 task = batch.call.run(arrays, None, is_task)
             if is_task:

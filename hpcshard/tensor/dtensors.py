@@ -8,6 +8,7 @@ from ..device.arrays import as_array, as_torch
 from ..device.host import HOST
 from ..device.seam import Array, Device
 from ..device.selection import device_named, device_of
+from ..device.torch_memory import link
 from ..layout import pytorch
 from ..layout.chunks import from_specs
 from ..layout.dtypes import DType, as_dtype
@@ -42,6 +43,7 @@ def parts_of(dtensor: Any) -> tuple[Array | None, Layout, DType, Device]:
             f"{list(dtensor.placements)}, but holds {local.shape}; for parts of other sizes than "
             "torch's, pass its to_local() to hpcshard.dtensor_from_local"
         )
+    link(local, dtensor)  # which has a version and a graph of its own
     return local, layout, dtype, device_of(local)
 
 
@@ -67,7 +69,9 @@ def dtensor_of(local: Array | None, layout: Layout, dtype: DType, device_mesh: A
             f"the tensor is on {device_of(local).name}, but device_mesh is for {wanted}; "
             f"copy it there with x.to({wanted!r})"
         )
-    return pytorch.dtensor_on(as_torch(local, dtype), device_mesh, specs, layout.shape)
+    return as_torch(
+        local, dtype, lambda part: pytorch.dtensor_on(part, device_mesh, specs, layout.shape)
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..device.seam import Worker
 from ..device.selection import device_named, workers_of_a_task
+from ..device.torch_memory import writing
 from ..execute.operation import Operation, Ranks
 from ..layout import pytorch
 from ..layout.dist_attr import DistAttr
@@ -122,7 +123,8 @@ def _learn_and_run(
     assert call is not None
     worker = worker_for(arrays)
     worker.follow_current_stream()
-    return (yield from call.steps(arrays, operation.result, worker, True))
+    with writing([arrays[k] for k in operation.written], name):
+        return (yield from call.steps(arrays, operation.result, worker, True))
 
 
 def _bystanders_result(x: DistTensor | None, target: Any, placements: Any) -> DistTensor:

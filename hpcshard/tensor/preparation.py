@@ -42,7 +42,7 @@ def reshard_operation(
         x = adopted(x)
         prepared = prepared_plan(plan_for(x, mesh, placements, max_buffer_bytes))
         arrays, result = prepared.operands(x, out, device)
-        return Operation(prepared.call(name, lane), arrays, result)
+        return Operation(prepared.call(name, lane), arrays, result, (1,))
     if type(x) is not Symbol or device is not None:
         raise TypeError("a recorded reshard takes a Program's value as x, and no device")
     plan = plan_for(x, mesh, placements, max_buffer_bytes)

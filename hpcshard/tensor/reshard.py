@@ -125,7 +125,8 @@ def reshard_many(
         if outs and any(a % 2 or b % 2 for a, b in overlapping_pairs(arrays)):
             raise ValueError("a tensor in out shares memory with another tensor of the call")
         named = tuple(zip(map(label, keys), plans, strict=True))
-        return Operation(call_for_many(named, budgets, lane) if keys else None, arrays, results)
+        call = call_for_many(named, budgets, lane) if keys else None
+        return Operation(call, arrays, results, range(1, len(arrays), 2))
 
     moves = {k: (tensors.get(k, ...), *pairs.get(k, (None, None))) for k in {*tensors, *targets}}
     return submit("reshard_many", ReshardRanks(moves, tag), async_op, build)

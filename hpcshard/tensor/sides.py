@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..device.meaning import check_data
 from ..layout.dtypes import DType, accumulator
 from ..layout.values import Shape, as_int, as_shape
 from ..plan.halo.axes import BOUNDARIES, REPEATING, Side, Sides
@@ -46,6 +47,8 @@ def describe_sides(sides: Sides, dtype: DType) -> dict[str, str]:
 
 def _frozen(value: Any) -> Any:
     """Turn lists and arrays into tuples, which can be looked up in a cache."""
+    if type(value) not in (tuple, list, *_SIMPLE):
+        check_data(value, "width or fill")
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, tuple | list):

@@ -13,6 +13,7 @@ from ...device.arrays import as_array, copy_to, overlap, same_view
 from ...device.host import HOST
 from ...device.seam import Array, Device
 from ...device.selection import device_named, device_of
+from ...device.torch_memory import mark_written
 from ...execute.operation import Ranks, agreed
 from ...layout.dtypes import DTYPES, NAMES, DType, as_dtype
 from ...layout.layout import Layout, pending_op, ranges_of
@@ -146,6 +147,7 @@ class FFTPlan:
         tensors = agreed(name, self._ranks, prepare)
         for step, (source, target) in zip(steps, itertools.pairwise(tensors), strict=True):
             step.run(source, target)
+        mark_written((tensors[-1].local,), name)
         return tensors[-1]
 
     def _tensors(self, steps: Sequence["_Step"], x: DistTensor, what: str, out: Any) -> list[Any]:
