@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..layout.dtypes import accumulator, as_dtype, is_supported
+from .contents import ArrayEntry, Contents
+from .encoder import Encoder
 
 TEXT = "str"
 
@@ -67,6 +69,18 @@ class Extras:
     """By the path of an array or a group. That of the file is empty."""
     compression: str | None = None
     max_file_bytes: int | None = None
+    encoders: dict[str, Encoder] = field(default_factory=dict)
+    """By the path of each array whose values are not stored as they are. All exports take them."""
+
+    def encoded(self, entry: ArrayEntry) -> ArrayEntry:
+        """Give an array the dtype that its encoder makes."""
+        encoder = self.encoders.get(entry.path)
+        return entry if encoder is None else entry._replace(dtype=encoder.dtype)
+
+    def all_encoded(self, contents: Contents) -> Contents:
+        """Give all arrays the dtypes that their encoders make."""
+        entries = [self.encoded(e) if isinstance(e, ArrayEntry) else e for e in contents.entries]
+        return replace(contents, entries=entries)
 
     def to_text(self) -> str:
         """Write the dimension names and the attributes as JSON."""

@@ -40,6 +40,7 @@ class Sink(contextlib.ExitStack):
         self.path, self.contents, self.extras = path, contents, extras
         self.locations: dict[str, Location] = {}
         self._file: BlockFile | None = None
+        self._mode: int | None = None  # of the files that it replaces under other names
 
     @staticmethod
     def holds(entry: Entry, name: str, attribute: Attribute) -> bool:
@@ -50,9 +51,9 @@ class Sink(contextlib.ExitStack):
         """Make the file under a temporary name, which closing removes. Return what `open` needs."""
         target = os.path.realpath(self.path) if self.follows_link else self.path
         striping = default_striping(os.path.dirname(target))
-        sizes = [entry.nbytes for entry in self.contents.arrays]
+        sizes = [self.stored(entry).nbytes for entry in self.contents.arrays]
         size, pieces, offsets = self._lay_out(STRIPE if striping else best_alignment(sizes))
-        self._draft = self.enter_context(Draft(target))
+        self._draft = self.enter_context(Draft(target, mode=self._mode))
         self._draft.create(striping, sum(sizes))
         self._draft.reserve(size)
         self._draft.write(pieces)
@@ -67,19 +68,19 @@ class Sink(contextlib.ExitStack):
 
     def stored(self, entry: ArrayEntry) -> ArrayEntry:
         """Describe an array as the file has it."""
+        entry = self.extras.encoded(entry)
         return entry._replace(dtype=FLOAT32) if entry.dtype in self.widens else entry
 
     def encode(self, entry: ArrayEntry, block: Block, data: Bytes) -> Bytes:
-        """Return the bytes to store for a block."""
-        if entry.dtype not in self.widens:
-            return data
-        with np.errstate(invalid="ignore"):  # signalling NaNs
-            return data.view(entry.dtype).astype("<f4").view(np.uint8)
+        """Return what `write` is to get for a block."""
+        return data
 
     def write(self, entry: ArrayEntry, block: Block, encoded: Bytes) -> None:
         """Store a block. Another thread may encode the next ones meanwhile."""
         assert self._file is not None
-        self._file.write(encoded, self.locations[entry.path].offset_of(self.stored(entry), block))
+        # Converted only now, since the blocks that wait for the disk would be larger if widened.
+        offset = self.locations[entry.path].offset_of(self.stored(entry), block)
+        self._file.write(self._converted(entry, encoded), offset)
 
     def finish(self) -> bytes:
         """Make this process's writes durable, and return its notes on its blocks."""
@@ -93,6 +94,20 @@ class Sink(contextlib.ExitStack):
     def commit(self) -> None:
         """Give the file its name."""
         self._draft.commit()
+
+    def _converted(self, entry: ArrayEntry, data: Bytes) -> Bytes:
+        """Return the bytes that the file has for some values of an array."""
+        encoder = self.extras.encoders.get(entry.path)
+        if encoder is None and entry.dtype not in self.widens:
+            return data
+        values = data.view(entry.dtype)
+        numbers = np.empty(len(values), self.stored(entry).dtype)
+        if encoder is None:
+            with np.errstate(invalid="ignore"):  # signalling NaNs
+                numbers[...] = values
+        else:
+            encoder.encode(values, numbers)
+        return numbers.view(np.uint8)
 
     def _open_file(self, temporary: str) -> None:
         self.temporary = temporary

@@ -20,15 +20,16 @@ class Draft(contextlib.ExitStack):
 
     Args:
         head: The file whose next writer is to clear this one away after a kill, if not ``target``.
+        mode: The permissions to have, if there is no ``target`` yet to take them from.
     """
 
-    def __init__(self, target: str, head: str | None = None) -> None:
+    def __init__(self, target: str, head: str | None = None, mode: int | None = None) -> None:
         super().__init__()
-        self.target, self._head = target, head or target
+        self.target, self._head, self._mode = target, head or target, mode
 
     def create(self, striping: Striping | None = None, nbytes: int = 0) -> None:
         """Make the file, empty. On Lustre, with the default ``striping``, suit it to ``nbytes``."""
-        folder, mode = os.path.dirname(self.target), None
+        folder, mode = os.path.dirname(self.target), self._mode
         with contextlib.suppress(FileNotFoundError):
             mode = check_regular(self.target)
         if not os.path.isdir(folder):

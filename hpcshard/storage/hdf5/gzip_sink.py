@@ -39,10 +39,9 @@ class GzipSink(NetcdfSink, CompressingSink):
         self._places: dict[tuple[int, int], int] = {}
 
     def encode(self, entry: ArrayEntry, block: Block, data: Bytes) -> Bytes:
-        data = super().encode(entry, block, data)
         if not _is_chunked(entry):
             return data
-        itemsize = self.stored(entry).dtype.itemsize
+        data, itemsize = self._converted(entry, data), self.stored(entry).dtype.itemsize
         if block.shape != entry.block:  # a chunk at the edge has the full shape too
             padded = np.zeros((*entry.block, itemsize), np.uint8)
             padded[slices((0,) * len(block.shape), block.shape)] = data.reshape(*block.shape, -1)

@@ -12,13 +12,16 @@ from ..extras import TEXT, Attribute, Extras
 from ..sink import Sink
 from .image import Maker, SparseImage, hdf5_type, new_file
 from .library import h5py
-from .schema import FILL, Names, Schema, Variable, netcdf_attributes, number_type
-
-_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable.{:10d}"
-_COMPLEX_TYPES = {  # as netCDF4-python names them
-    DTYPES["complex64"]: b"_PFNC_FLOAT_COMPLEX_TYPE",
-    DTYPES["complex128"]: b"_PFNC_DOUBLE_COMPLEX_TYPE",
-}
+from .schema import (
+    BARE_DIMENSION,
+    COMPLEX_TYPES,
+    FILL,
+    Names,
+    Schema,
+    Variable,
+    netcdf_attributes,
+    number_type,
+)
 
 
 class NetcdfSink(Sink):
@@ -29,7 +32,7 @@ class NetcdfSink(Sink):
 
     def __init__(self, path: str, contents: Contents, extras: Extras) -> None:
         super().__init__(path, contents, extras)
-        self._schema = Schema(contents, extras)
+        self._schema = Schema(extras.all_encoded(contents), extras)
 
     @staticmethod
     def holds(entry: Entry, name: str, attribute: Attribute) -> bool:
@@ -66,7 +69,7 @@ class NetcdfSink(Sink):
         maker.creation.set_attr_creation_order(in_order)
         provenance = Attribute(TEXT, f"version=2,hpcshard=1,hdf5={h5py.version.hdf5_version}")
         maker.annotate(file["/"].id, {"_NCProperties": provenance})
-        kinds = {dtype: _kind(file, dtype) for dtype in {e.dtype for e in self.contents.arrays}}
+        kinds = {dtype: _kind(file, dtype) for dtype in {v.entry.dtype for v in schema.variables}}
         for names, attrs in schema.groups.items():
             group = file.create_group("/".join(names), track_order=True) if names else file["/"]
             maker.annotate(group.id, attrs)
@@ -92,9 +95,9 @@ class NetcdfSink(Sink):
 def _kind(file: Any, dtype: Any) -> Any:
     """Return a variable's HDF5 type. netCDF knows a compound only if the file has it by name."""
     kind = hdf5_type(raw_dtype(number_type(dtype)))
-    if dtype in _COMPLEX_TYPES:
+    if dtype in COMPLEX_TYPES:
         kind = kind.copy()
-        kind.commit(file.id, _COMPLEX_TYPES[dtype])
+        kind.commit(file.id, COMPLEX_TYPES[dtype].encode())
     return kind
 
 
@@ -103,5 +106,5 @@ def _bare_dimension(maker: Maker, names: Names, length: int) -> Any:
     creation = maker.creation.copy()
     creation.set_alloc_time(h5py.h5d.ALLOC_TIME_LATE)
     dataset = maker.dataset("/".join(names), (length,), hdf5_type(np.dtype(">f4")), creation)
-    h5py.h5ds.set_scale(dataset, _BARE_DIMENSION.format(length).encode())
+    h5py.h5ds.set_scale(dataset, f"{BARE_DIMENSION}.{length:10d}".encode())
     return dataset

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...layout.dtypes import DType, accumulator
+from ...layout.dtypes import DTYPES, DType, accumulator
 from ..contents import ArrayEntry, Contents
 from ..extras import TEXT, Attribute, Attributes, Extras
 from ..names import RESERVED, plain, shown
@@ -20,12 +20,19 @@ BOOKKEEPING = frozenset(
     ("CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS", "_nc3_strict")
 ) | {"_NCProperties", "_Netcdf4Dimid", "_Netcdf4Coordinates", "_SuperblockVersion", "_IsNetcdf4"}
 """The attributes in which HDF5 and netCDF keep their own notes."""
-FILL = "_FillValue"
+FILL, MISSING = "_FillValue", "missing_value"
+BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+COMPLEX_TYPES = {  # as netCDF4-python names them
+    DTYPES["complex64"]: "_PFNC_FLOAT_COMPLEX_TYPE",
+    DTYPES["complex128"]: "_PFNC_DOUBLE_COMPLEX_TYPE",
+}
 
 _NAME = re.compile("[0-9A-Za-z_\x80-\U0010ffff][^/\x00-\x1f\x7f]*(?<! )")
 _LONGEST_NAME = 255  # bytes
 _MOST_AXES = 32
-_LIKE_THE_DATA = FILL, "missing_value"
+_TAKEN = {(RESERVED,), *((name,) for name in COMPLEX_TYPES.values())}
+_HIDDEN_ATTRIBUTE = re.compile("_Format|_Codecs|_ARRAY_DIMENSIONS|(?i:_nczarr_.*)")
+_QUANTIZATION = re.compile("_Quantize.*NumberOfSignificant(Digits|Bits)")
 
 
 class Variable(NamedTuple):
@@ -51,7 +58,7 @@ class Schema:
         arrays: dict[Names, ArrayEntry] = {}
         for entry in contents.entries:
             names = tuple(_checked(plain(key), f"the key {key!r}") for key in entry.keys)
-            if names in arrays or names in self.groups or names == (RESERVED,):
+            if names in arrays or names in self.groups or names in _TAKEN:
                 raise ValueError(f"the name of {shown(entry.keys)} is taken; choose another key")
             if isinstance(entry, ArrayEntry):
                 arrays[names] = entry
@@ -60,6 +67,13 @@ class Schema:
                 self.groups[names] = netcdf_attributes(attrs, shown(names) if names else "the file")
         axes = _axis_names(arrays, extras)
         self._define(arrays, axes, extras)
+        for variable in self.variables:
+            if not _is_name(self.dataset_path(variable).rpartition("/")[2]):
+                raise ValueError(
+                    f"{shown(variable.names)} is named like a dimension whose coordinate it is "
+                    f"not, and such a name has at most {_LONGEST_NAME - len(NOT_A_COORDINATE)} "
+                    "bytes; rename it"
+                )
 
     def dataset_path(self, variable: Variable) -> str:
         """Return a variable's path in HDF5, where its name may be a dimension's too."""
@@ -94,6 +108,8 @@ class Schema:
                         f"{shown(first)} and {length} in {shown(names)}; give those axes "
                         "different names in dims"
                     )
+                if dim in _TAKEN:
+                    raise ValueError(f"the name of the dimension {shown(dim)} is taken; rename it")
                 if dim in self.groups:
                     raise ValueError(
                         f"{shown(dim)} names both a dimension and a group; rename one of them"
@@ -115,7 +131,7 @@ def number_type(dtype: DType) -> DType:
     return np.dtype(np.int8) if dtype.kind == "b" else accumulator(dtype)
 
 
-def _like_the_data(attribute: Attribute, dtype: DType) -> Attribute | None:
+def like_the_data(attribute: Attribute, dtype: DType) -> Attribute | None:
     """Convert numbers to the type that netCDF has for ``dtype``; return None if they do not fit."""
     if attribute.dtype == TEXT or dtype.kind == "c":
         return None
@@ -132,7 +148,9 @@ def _like_the_data(attribute: Attribute, dtype: DType) -> Attribute | None:
 def _checked(text: str, what: str) -> str:
     """Return a name in the form in which netCDF looks it up."""
     name = unicodedata.normalize("NFC", text)
-    if not _is_name(name) or name.startswith(NOT_A_COORDINATE):
+    if name.startswith((NOT_A_COORDINATE, BARE_DIMENSION)):
+        raise ValueError(f"{what} has a name that netCDF-4 keeps for itself; rename it")
+    if not _is_name(name):
         raise ValueError(
             f"{what} is not a netCDF name, which starts with a letter, a digit or _, has at most "
             f"{_LONGEST_NAME} bytes, no / or control character, and no space at its end; rename it"
@@ -170,18 +188,26 @@ def netcdf_attributes(attrs: Attributes, owner: str, dtype: DType | None = None)
     checked = {}
     for name, attribute in attrs.items():
         what = f"the attribute {name!r} of {owner}"
-        if name in BOOKKEEPING:
+        if name in BOOKKEEPING or _HIDDEN_ATTRIBUTE.fullmatch(name):
             raise ValueError(f"{what} has a name that netCDF-4 keeps for itself; rename it")
         if attribute.dtype != TEXT:
             attribute = attribute._replace(value=attribute.numbers().ravel().tolist())
-        if dtype is not None and name in _LIKE_THE_DATA:
-            cast = _like_the_data(attribute, dtype)
+        if _QUANTIZATION.fullmatch(name) and (
+            "int" not in attribute.dtype or len(attribute.value) != 1
+        ):
+            raise ValueError(f"{what} must be one integer, or netCDF-4 cannot open the file")
+        if dtype is not None and name in (FILL, MISSING):
+            cast = like_the_data(attribute, dtype)
             if name == FILL and (cast is None or len(cast.value) != 1):
                 raise ValueError(
                     f"{what} must be one real number that {dtype} holds, not {attrs[name].value!r}"
                 )
             attribute = cast or attribute
-        checked[_checked(name, what)] = attribute
-    if dtype is not None and dtype.kind == "b":  # by which xarray turns the bytes back
-        checked["dtype"] = Attribute(TEXT, "bool")
+        if (name := _checked(name, what)) in checked:
+            raise ValueError(f"{what} is another's name in netCDF's form of Unicode; rename it")
+        checked[name] = attribute
+    if dtype is not None and dtype.kind == "b":
+        mark = Attribute(TEXT, "bool")  # by which xarray turns the bytes back
+        if checked.setdefault("dtype", mark) != mark:
+            raise ValueError(f"the attribute 'dtype' of {owner} has to mark it as bool; rename it")
     return checked
