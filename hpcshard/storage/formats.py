@@ -18,8 +18,9 @@ from .npy import NpyReader, NpySink
 from .reader import Reader
 from .sink import Sink
 from .weights.folders import file_in
-from .weights.index import INDEX_SUFFIX, IndexSink
-from .weights.safetensors import IndexReader, SafetensorsReader, SafetensorsSink
+from .weights.index import IndexSink, SingleFileSink
+from .weights.model_files import INDEX_SUFFIX
+from .weights.safetensors import IndexReader, SafetensorsReader
 
 READERS: dict[str, type[Reader]] = {
     "hpcshard": NativeReader,
@@ -31,7 +32,7 @@ READERS: dict[str, type[Reader]] = {
 EXPORTS: dict[str, type[Sink]] = {
     **dict.fromkeys((".nc", ".nc4", ".h5", ".hdf5"), NetcdfSink),
     ".npy": NpySink,
-    ".safetensors": SafetensorsSink,
+    ".safetensors": SingleFileSink,
     INDEX_SUFFIX: IndexSink,
 }
 """The formats for other programs, by the end of a new file's name."""
@@ -53,7 +54,7 @@ def export_suffix(path: str) -> str:
 
 def sink_for(path: str) -> type[Sink]:
     """Return the sink with which `save` writes a file of some name."""
-    return SafetensorsSink if export_suffix(path) == ".safetensors" else NativeSink
+    return SingleFileSink if export_suffix(path) == ".safetensors" else NativeSink
 
 
 def exporting_sink(path: str, contents: Contents, extras: Extras) -> Sink:

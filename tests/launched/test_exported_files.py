@@ -28,9 +28,10 @@ WRITING = """
     hs.export("bare.nc", {"u": u}, compression=described["compression"])
     hs.export("complex.nc", {"c": u * 1j, "none": np.empty((0, 2))}, **described)
     attrs["time"] = {"units": "hours since 2000-01-01"}
-    series = hs.Series("out", attrs=attrs, **described)
-    for hour in (0, 1, 2, 3, 2, 10):
-        series.append(hour, {"u": u + hour}, async_op=True)
+    for hours in ((0, 1, 2, 3), (2, 10)):
+        series = hs.Series("out", attrs=attrs, **described)
+        for hour in hours:
+            series.append(hour, {"u": u + hour}, async_op=True)
 """
 
 
@@ -129,35 +130,121 @@ def test_a_kill_leaves_every_earlier_time_whole(tmp_path):
 
 
 EXPORTING = """
-    def export(value, most):
-        state = {name: np.full(100, value) for name in "abcd"}
-        hs.export("model.safetensors.index.json", state, max_file_bytes=most)
+    import errno, itertools, shutil
 
+    def export(version, files):
+        state = hs.load(f"{version}/model.safetensors")
+        most = sum(x.nbytes for x in state.values()) // files + 64 if files else None
+        name = "live/model.safetensors" + ".index.json" * bool(files)
+        hs.export(name, state, max_file_bytes=most)
+
+    steps, changes = itertools.count(), ("os.rename", "os.link", "os.remove")
+    os.makedirs("live", exist_ok=True)
+"""
+KILLING = """
     def die_at_the_step(event, arguments):
-        if event in ("os.rename", "os.link") and next(steps) == last:
+        if event in changes and next(steps) == last:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    steps, (most, last) = iter(range(100)), map(int, sys.argv[1:])
-    export(1, 1600)
-    print(*sorted(os.listdir()), flush=True)
+    old, new, last = map(int, sys.argv[1:])
+    export("old", old)
+    print(len(os.listdir("live")), flush=True)
     sys.addaudithook(die_at_the_step)
-    export(2, most)
+    export("new", new)
+"""
+COPYING = """
+    def copy_the_folder(event, arguments=()):
+        if case and event in changes:
+            shutil.copytree("live", f"states/{case}/{next(steps):03}")
+        if event == "os.link" and "without links" in sys.argv:
+            raise OSError(errno.ENOTSUP, "as on a file system that has none")
+
+    case = None
+    sys.addaudithook(copy_the_folder)
+    for old, new in itertools.product((0, 1, 2), repeat=2):
+        export("old", old)
+        case = f"{old} to {new} files"
+        export("new", new)
+        copy_the_folder(changes[0])
+        case = None
 """
 
 
-@pytest.mark.parametrize("most", [1600, 3200], ids=["same names", "other names"])
-def test_no_kill_leaves_an_index_of_two_exports(tmp_path, most):
-    """The process dies before each link and each rename in turn."""
-    values, status = [], 1
-    while status:
-        status, output = launch(None, *code(EXPORTING), most, len(values), cwd=tmp_path)
-        assert status in (0, -signal.SIGKILL), output
-        assert output.split()[:3] == [
-            *(f"model-0000{number}-of-00002.safetensors" for number in (1, 2)),
-            "model.safetensors.index.json",
-        ], "an export clears away what the killed one has left"
-        index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
-        arrays = [safetensors.numpy.load_file(tmp_path / index[name])[name] for name in "abcd"]
-        (value,) = np.unique(arrays)
-        values.append(value)
-    assert values == sorted(values) and (values[:2], values[-1]) == ([1, 1], 2)
+def two_models(folder):
+    for value, version in enumerate(("old", "new")):
+        (folder / version).mkdir()
+        weights = {key: np.full(100, value) for key in "abcd"}
+        safetensors.numpy.save_file(weights, folder / version / "model.safetensors")
+
+
+def is_new(folder):
+    """Read a model as transformers does, and check that it is all old or all new."""
+    names = ["model.safetensors"]
+    if not (folder / names[0]).exists():
+        index = json.loads((folder / "model.safetensors.index.json").read_text())
+        names = set(index["weight_map"].values())
+    items = [item for name in names for item in safetensors.numpy.load_file(folder / name).items()]
+    assert sorted(key for key, _ in items) == list("abcd")
+    (value,) = np.unique([array for _, array in items])
+    return bool(value)
+
+
+def check_states(folder, is_new):
+    """Each replacement goes from the old model to the new one, with nothing else between."""
+    cases = list((folder / "states").iterdir())
+    assert len(cases) == 9
+    for case in cases:
+        found = list(map(is_new, sorted(case.iterdir())))
+        assert found == sorted(found) and (found[0], found[-1]) == (False, True), case
+
+
+@pytest.mark.parametrize(("old", "new"), [(0, 1), (1, 0)], ids=["to an index", "to one file"])
+def test_a_killed_export_leaves_one_model_and_the_next_tidies_up(tmp_path, old, new):
+    """The process dies before each link, rename and removal in turn, until the model is new."""
+    two_models(tmp_path)
+    found = []
+    while found.count(True) < 2:
+        status, output = launch(
+            None, *code(EXPORTING + KILLING), old, new, len(found), cwd=tmp_path
+        )
+        assert (status, output.split()[0]) == (-signal.SIGKILL, str(old + 1)), output
+        found.append(is_new(tmp_path / "live"))
+    assert found == sorted(found) and not found[1]
+
+
+@pytest.mark.parametrize("links", ["with links", "without links"])
+def test_every_step_of_a_replacement_leaves_one_model(tmp_path, links):
+    two_models(tmp_path)
+    succeed(None, *code(EXPORTING + COPYING), links, cwd=tmp_path)
+    check_states(tmp_path, is_new)
+    if links == "with links":
+        reading = """
+            import glob
+            for state in sorted(glob.glob("states/*/*")):
+                print(*np.unique([x.local for x in hs.load(state).values()]))
+        """
+        expected = [str(int(is_new(state))) for state in sorted(tmp_path.glob("states/*/*"))]
+        assert succeed(None, *code(reading), cwd=tmp_path).splitlines() == expected
+
+
+@pytest.mark.peer
+@pytest.mark.filterwarnings("ignore")
+def test_transformers_loads_every_step_of_a_replacement(tmp_path):
+    import torch
+    from transformers import GPT2Config, GPT2Model
+
+    config = GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1)
+    models = {version: GPT2Model(config).eval() for version in ("old", "new")}
+    for version, model in models.items():
+        model.save_pretrained(tmp_path / version)
+    config.save_pretrained(tmp_path / "live")
+    succeed(None, *code(EXPORTING + COPYING), cwd=tmp_path)
+    words = torch.tensor([[1, 2, 3]])
+
+    def loads_new(folder):
+        found = GPT2Model.from_pretrained(folder)(words).last_hidden_state
+        old, new = (torch.equal(found, m(words).last_hidden_state) for m in models.values())
+        assert old != new
+        return new
+
+    check_states(tmp_path, loads_new)

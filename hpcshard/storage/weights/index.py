@@ -1,44 +1,115 @@
-"""Writing a model as Hugging Face does: numbered safetensors files, and an index of their arrays.
+"""Writing a model as Hugging Face does: as one safetensors file, or as several and an index.
 
-The index is the commit. Whenever it exists, the files that it names are all of one export.
+Either form replaces both. That takes several steps, and after each of them the folder has one whole
+model. An index only ever names the files of one export. While a single file lies beside it, the
+index names a hard link to that file, so it does not matter which of the two a reader prefers.
 """
 
 import contextlib
 import errno
 import json
 import os
-import re
-import secrets
+from collections.abc import Sequence
 
 from ..blocks import Block, Bytes, Location
 from ..contents import ArrayEntry, Contents
-from ..disk.draft import Draft, quietly, sync_folder
+from ..disk.draft import Draft, Pieces, quietly, sync_folder
 from ..disk.lustre import default_striping
 from ..extras import Extras
-from .safetensors import SafetensorsSink, dotted_name
-
-INDEX_SUFFIX = ".safetensors.index.json"
+from .model_files import ModelFiles
+from .safetensors import SafetensorsReader, SafetensorsSink, dotted_name
 
 _DEFAULT_FILE_BYTES = 5 * 10**9
-_NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
+_NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV
 
 
-class IndexSink(SafetensorsSink):
+class _ModelSink(SafetensorsSink):
+    """What the two forms share."""
+
+    def __init__(self, path: str, contents: Contents, extras: Extras) -> None:
+        super().__init__(path, encoded := extras.all_encoded(contents), extras)
+        self.contents, self._arrays = contents, encoded.arrays
+        self._model = ModelFiles(path)
+
+    def _index(self, paths: list[str], parts: Sequence[Sequence[ArrayEntry]]) -> Draft:
+        """Draft an index that puts each list of arrays into one of these files."""
+        files = zip(map(os.path.basename, paths), parts, strict=True)
+        index = {
+            "metadata": {"total_size": sum(entry.nbytes for arrays in parts for entry in arrays)},
+            "weight_map": {dotted_name(entry): name for name, arrays in files for entry in arrays},
+        }
+        draft = self.enter_context(Draft(self._model.index, mode=self._mode))
+        draft.create()
+        draft.write([(0, json.dumps(index, indent=2, sort_keys=True).encode() + b"\n")])
+        draft.sync()
+        return draft
+
+    def _index_links(self, files: list[str], parts: Sequence[Sequence[ArrayEntry]]) -> set[str]:
+        """Commit an index of new hard links to some files. Return those, if there can be any."""
+        links = self._model.part_paths(len(files), unique=True)
+        with contextlib.ExitStack() as on_failure:
+            index = self._index(links, parts)
+            try:
+                for file, link in zip(files, links, strict=True):
+                    os.link(file, link, follow_symlinks=False)
+                    on_failure.callback(quietly, os.unlink, link)
+            except OSError as error:
+                if error.errno not in _NO_LINKS:
+                    raise
+                return set()
+            sync_folder(self._model.folder)
+            on_failure.pop_all()
+        index.commit()
+        return set(links)
+
+    def _unlink(self, path: str) -> None:
+        os.unlink(path)
+        sync_folder(self._model.folder)
+
+
+class SingleFileSink(_ModelSink):
+    """Writes one file, and removes the index of that name with its files."""
+
+    def create(self) -> str:
+        self._mode = self._model.mode()
+        return super().create()
+
+    def commit(self) -> None:
+        model = self._model
+        old = model.old_parts()
+        if os.path.isfile(model.index):
+            if os.path.isfile(model.single):  # the old model, for transformers
+                self._unlink(model.index)
+            else:
+                old |= self._index_links([self._draft.path], [self._arrays])
+        super().commit()
+        if os.path.isfile(model.index):
+            self._unlink(model.index)
+        # The single file may be a symbolic link to one of them.
+        model.remove({path for path in old if os.path.realpath(path) != self._draft.target})
+
+    def _lay_out(self, alignment: int) -> tuple[int, Pieces, list[int]]:
+        return self._lay_out_file(self._arrays)
+
+
+class IndexSink(_ModelSink):
     """Writes the files. A link among them is replaced, as its target may be in a cache."""
 
     takes = ("attrs", "max_file_bytes")
 
     def __init__(self, path: str, contents: Contents, extras: Extras) -> None:
         super().__init__(path, contents, extras)
-        self._folder, self._stem = os.path.split(path[: -len(INDEX_SUFFIX)])
-        self._parts = _split(contents.arrays, extras.max_file_bytes or _DEFAULT_FILE_BYTES)
+        self._parts = _split(self._arrays, extras.max_file_bytes or _DEFAULT_FILE_BYTES)
+        self._paths = self._model.part_paths(len(self._parts))
 
     def create(self) -> str:
-        self._draft = self._index(self._names())
-        self._drafts, places, striping = [], [], default_striping(self._folder)
-        for name, arrays in zip(self._names(), self._parts, strict=True):
+        self._model.check_unshared([*self._paths, self._model.single])
+        self._mode = self._model.mode()
+        self._draft = self._index(self._paths, self._parts)
+        self._drafts, places, striping = [], [], default_striping(self._model.folder)
+        for path, arrays in zip(self._paths, self._parts, strict=True):
             size, pieces, offsets = self._lay_out_file(arrays)
-            draft = self.enter_context(Draft(os.path.join(self._folder, name), self.path))
+            draft = self.enter_context(Draft(path, self.path, self._mode))
             draft.create(striping, size)
             draft.reserve(size)
             draft.write(pieces)
@@ -64,58 +135,40 @@ class IndexSink(SafetensorsSink):
             draft.sync()
 
     def commit(self) -> None:
-        if any(os.path.lexists(draft.target) for draft in self._drafts):
-            self._release_names()
+        model = self._model
+        old = model.old_parts() | self._single_file_to_index()
+        if any(map(os.path.lexists, self._paths)):  # the index may name them
+            links = self._index_links([draft.path for draft in self._drafts], self._parts)
+            if not links:
+                self._take_unique_names()
+            old |= links
         for draft in self._drafts:
             draft.commit()
         self._draft.commit()
-        ours = re.escape(self._stem) + r"-\d{5,}-of-\d{5,}(\.[0-9a-f]{12})?\.safetensors"
-        for name in set(os.listdir(self._folder)).difference(self._names()):
-            if re.fullmatch(ours, name):
-                quietly(os.unlink, os.path.join(self._folder, name))
+        if os.path.isfile(model.single):
+            self._unlink(model.single)
+        model.remove(old.difference(self._paths))
 
-    def _names(self, mark: str = "") -> list[str]:
-        count = len(self._parts)
-        return [
-            f"{self._stem}-{number:05d}-of-{count:05d}{mark}.safetensors"
-            for number in range(1, count + 1)
-        ]
+    def _single_file_to_index(self) -> set[str]:
+        """Turn an old single file into an index of one hard link. Return that, if it was made."""
+        path = self._model.single
+        try:
+            if not os.path.isfile(path):
+                return set()
+            with SafetensorsReader(path) as reader:
+                reader.scan(reader.hold(path), thorough=False)
+        except OSError:  # it is no model that a reader could take
+            return set()
+        if links := self._index_links([path], [reader.contents.arrays]):
+            self._unlink(path)
+        return links
 
-    def _index(self, names: list[str]) -> Draft:
-        """Draft an index that gives the files these names."""
-        parts = zip(names, self._parts, strict=True)
-        index = {
-            "metadata": {"total_size": sum(entry.nbytes for entry in self.contents.arrays)},
-            "weight_map": {dotted_name(entry): name for name, arrays in parts for entry in arrays},
-        }
-        draft = self.enter_context(Draft(self.path))
-        draft.create()
-        draft.write([(0, json.dumps(index, indent=2, sort_keys=True).encode() + b"\n")])
-        draft.sync()
-        return draft
-
-    def _release_names(self) -> None:
-        """Have the index name no file that is about to be replaced, as that takes several steps.
-
-        For that moment it names the new files by second names, or is gone if they can have none.
-        """
-        names = self._names(f".{secrets.token_hex(6)}")
-        with contextlib.ExitStack() as on_failure:
-            index = self._index(names)
-            try:
-                for draft, name in zip(self._drafts, names, strict=True):
-                    os.link(draft.path, link := os.path.join(self._folder, name))
-                    on_failure.callback(quietly, os.unlink, link)
-            except OSError as error:
-                if error.errno not in _NO_LINKS:
-                    raise
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(self.path)
-                sync_folder(self._folder)
-                return
-            sync_folder(self._folder)
-            on_failure.pop_all()
-        index.commit()
+    def _take_unique_names(self) -> None:
+        """Without hard links, the files cannot pass from one set of names to another at once."""
+        self._paths = self._model.part_paths(len(self._parts), unique=True)
+        self._draft = self._index(self._paths, self._parts)
+        for draft, path in zip(self._drafts, self._paths, strict=True):
+            draft.target = path
 
 
 def _split(arrays: list[ArrayEntry], most: int) -> list[list[ArrayEntry]]:
