@@ -65,6 +65,7 @@ def main() -> int:
     mesh = hs.create_mesh({"x": rows, "y": -1})
     state = {"u": exact(shape, mesh, 0), "step": 0}
     manager.restore(into=state)
+    series.rewind(state["step"] * dt)  # a killed run may have written output after its checkpoint
     say(f"starting at step {state['step']} on {mesh}")
 
     u = state["u"]

@@ -20,7 +20,7 @@ import hpcshard as hs
 once = pytest.mark.once
 PACKINGS = pytest.mark.parametrize("compression", [None, "gzip"])
 FIELD = oracle.numbered((5, 7), "float32")
-INDEX = "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def split(whole, placement=S1):
@@ -71,7 +71,7 @@ def test_a_file_describes_itself(shared, async_op):
         coords={"y": y, "x": split(np.arange(7), S0)},
         attrs={
             "*": {"units": "1", "source": "a test"},
-            "u": {"units": "m s⁻¹", "scale_factor": np.float32(2), "_FillValue": -1},
+            "u": {"units": "m s⁻¹", "accuracy": np.float32(2), "_FillValue": -1},
             "y": {"range": [0.0, 1.0], "comment": ""},
             "/": {"history": history, "restarted": True},
         },
@@ -90,7 +90,7 @@ def test_a_file_describes_itself(shared, async_op):
         assert vars(file) == {"history": ["made", "tested"], "restarted": 1}
         assert vars(file["v"]) == {"units": "1", "source": "a test"}
         assert (file["u"].units, file["u"].source) == ("m s⁻¹", "a test")
-        assert file["u"].scale_factor.dtype == file["u"]._FillValue.dtype == np.float32
+        assert file["u"].accuracy.dtype == file["u"]._FillValue.dtype == np.float32
         assert (file["y"].range.tolist(), file["y"].comment) == ([0, 1], "")
     check_tensor(hs.load(shared / "a.h5", line(), [S0], keys=["v"])["v"], -FIELD)
 
@@ -237,12 +237,88 @@ def test_an_index_leaves_the_targets_of_links_alone(shared):
     assert (shared / "other").read_text() == "a blob in a cache"
 
 
+def write_index(path, *names):
+    path.write_text(json.dumps({"metadata": {}, "weight_map": {name: name for name in names}}))
+
+
+@pytest.mark.parametrize("write", [hs.export, hs.save])
+def test_either_form_replaces_the_other(shared, write):
+    hs.export(shared / SINGLE, model())
+    if RANK == 0:
+        (shared / SINGLE).chmod(0o600)
+    hs.export(shared / INDEX, model(1), max_file_bytes=1000)
+    assert {path.stat().st_mode & 0o777 for path in shared.iterdir()} == {0o600}
+    assert len(check_model(shared, model(1))) == 4
+    write(shared / SINGLE, model(2))
+    assert listing(shared) == [SINGLE] and (shared / SINGLE).stat().st_mode & 0o777 == 0o600
+    check_tensor(hs.load(shared)["huge"], model(2)["huge"])
+
+
 @once
-def test_a_single_file_that_would_hide_the_index(shared):
-    hs.export(shared / "model.safetensors", model())
-    with pytest.warns(UserWarning, match="transformers would load that file instead") as caught:
+@pytest.mark.parametrize("name", [SINGLE, INDEX])
+def test_only_that_models_files_are_removed(shared, name):
+    """Its index names some of the others, and a second index names one of its numbered files."""
+    ours = ["model.safetensors-00001-of-00002.safetensors", "model-00002-of-00007.safetensors"]
+    named = ["config.json", "vision.safetensors", "base-00001-of-00001.safetensors"]
+    named += ["model-00001-of-00003.safetensors", "sub/model-00001-of-00002.safetensors"]
+    unnamed = ["model-v2-00001-of-00002.safetensors", "model.fp16-00001-of-00002.safetensors"]
+    unnamed += ["model.fp16.safetensors", "model-1-of-2.safetensors", f"best{INDEX[5:]}"]
+    if RANK == 0:
+        (shared / "sub").mkdir()
+        for other in ours + named + unnamed:
+            (shared / other).touch()
+        write_index(shared / INDEX, ours[0], *named)
+        write_index(shared / unnamed[-1], "model-00001-of-00003.safetensors")
+    hs.export(shared / name, model())
+    new = {name, "model-00001-of-00001.safetensors"} if name == INDEX else {name}
+    left = {str(path.relative_to(shared)) for path in shared.rglob("*.*")}
+    assert left == {*named, *unnamed, *new}
+
+
+@once
+@pytest.mark.parametrize("part", [SINGLE, "model-00001-of-00001.safetensors"])
+def test_a_file_that_another_index_names_is_not_replaced(shared, part):
+    hs.export(shared / part, model())
+    if RANK == 0:
+        write_index(shared / "best.safetensors.index.json", part)
+    with pytest.raises(hs.CheckpointError, match=r"which 'best\.safetensors\.index\.json' names"):
         hs.export(shared / INDEX, model(1))
-    assert caught[0].filename == __file__
+    assert listing(shared) == ["best.safetensors.index.json", part]
+
+
+@once
+def test_a_single_file_that_is_a_link_to_its_only_part(shared):
+    hs.export(shared / INDEX, model())
+    if RANK == 0:
+        (shared / SINGLE).symlink_to("model-00001-of-00001.safetensors")
+    hs.export(shared / SINGLE, model(1))
+    check_tensor(hs.load(shared)["huge"], model(1)["huge"])
+    hs.export(shared / INDEX, model(2))
+    check_model(shared, model(2))
+
+
+@once
+def test_lists_keep_their_integers(shared):
+    ids = [1, 2**63 + 1]
+    arrays = {"id": ids, "deep": [(np.int8(1), np.uint64(ids[1]))], "real": [0.5, 2**63]}
+    hs.export(shared / "a.nc", arrays, coords={"x": ids}, attrs={"id": {"range": ids}})
+    with opened(shared / "a.nc") as file:
+        found = file["id"][...], file["deep"][0], file["x"][...], file["id"].range
+        assert [(array.dtype, array.tolist()) for array in found] == [("uint64", ids)] * 4
+        assert file["real"][...].tolist() == [0.5, 2**63]
+
+
+@ranks(2)
+def test_replicas_that_differ(shared):
+    layout = hs.Layout(FIELD.shape, line(), [hs.Replicate()])
+    arrays = {"u": tensor(FIELD + RANK, layout, FIELD.dtype), "seed": RANK + 7}
+    with pytest.raises(hs.RankError, match=r"replicas differ.*first=\['seed', 'u'\]"):
+        hs.export(shared / "a.nc", arrays, first="seed")
+    assert listing(shared) == []
+    hs.export(shared / "a.nc", arrays, first=["u", "s*"])
+    with opened(shared / "a.nc") as file:
+        oracle.assert_same(file["u"][...], FIELD)
+        assert file["seed"][...] == 7
 
 
 U = {"u": FIELD}
@@ -283,6 +359,19 @@ U = {"u": FIELD}
         ("a.nc", U, {"attrs": {"u": {"a": "x\0y"}}}, "NUL"),
         ("a.nc", U, {"attrs": {"u": {"NAME": "x"}}}, "keeps for itself"),
         ("a.nc", {"n": [1]}, {"attrs": {"n": {"_FillValue": np.nan}}}, "that int64 holds, not nan"),
+        ("a.nc", U, {"attrs": {"u": {"_Format": "x"}}}, "keeps for itself"),
+        ("a.nc", U, {"attrs": {"/": {"_nczarr_attr": "x"}}}, "keeps for itself"),
+        ("a.nc", U, {"attrs": {"u": {"_QuantizeBitRoundNumberOfSignificantBits": "x"}}}, "integer"),
+        ("a.nc", U, {"attrs": {"u": {"e\u0301": 1, "\u00e9": 2}}}, "another's name"),
+        ("a.nc", {"b": [True]}, {"attrs": {"b": {"dtype": "flag"}}}, "mark it as bool"),
+        ("a.nc", U, {"dims": ("y", "_hpcshard")}, "the dimension '_hpcshard' is taken"),
+        ("a.nc", {"_PFNC_FLOAT_COMPLEX_TYPE": 1}, {}, "is taken"),
+        ("a.nc", {"This is a netCDF dimension but not a netCDF variable": 1}, {}, "for itself"),
+        ("a.nc", {"x" * 250: FIELD}, {"dims": ("y", "x" * 250)}, "at most 240 bytes"),
+        ("a.npy", [-1, 2**63 + 1], {}, "float64 would round 9223372036854775809"),
+        ("a.nc", U, {"coords": {"x": [0.5, 2**53 + 1]}}, "would round"),
+        ("a.nc", U, {"attrs": {"u": {"a": [0.5, 2**53 + 1]}}}, "'a' of 'u'.*would round"),
+        ("a.nc", U, {"attrs": {"u": {"a": np.ma.array([1], mask=True)}}}, "mask would be lost"),
         ("a.nc", {"a/b": FIELD}, {}, "the key 'a/b' is not a netCDF name"),
         ("a.nc", {"1": FIELD, 1: FIELD}, {}, "is taken"),
         ("a.nc", {"_hpcshard": FIELD}, {}, "is taken"),

@@ -8,25 +8,31 @@ import numpy as np
 import xxhash
 
 from ...device.arrays import as_data
+from ...layout.dtypes import as_dtype
+from ...layout.exact import exact_array
 from ...layout.values import as_int
 from ...runtime.agreement import Facts
 from ...storage.contents import DEEPEST, Keys
-from ...storage.extras import Attribute, Attributes
+from ...storage.extras import TEXT, Attribute, Attributes
 from ...storage.formats import EXPORTS, export_suffix
+from ...storage.hdf5.schema import FILL, MISSING
 from ...storage.names import shown
 from ...tensor.dist_tensor import DistTensor, adopted
 from ..state import as_key, has_data
+from .encodings import OFFSET, SCALE, UNSIGNED, Encoding
 
 _LONGEST_FACT = 200
 _NUMBERS = int, float, complex, np.number, np.bool_
+_ENCODING_KEYS = "dtype", SCALE, OFFSET, FILL, MISSING, UNSIGNED
 
 
 class Request(NamedTuple):
-    """All that is asked for beside the arrays. ``dims`` and ``attrs`` are by name or pattern."""
+    """All that is asked for beside the arrays. The dicts, but coords, are by name or pattern."""
 
     dims: dict[str, tuple[str, ...]]
     coords: dict[str, Any]
     attrs: dict[str, Attributes]
+    encoding: dict[str, Encoding]
     compression: str | None
     max_file_bytes: int | None
 
@@ -34,6 +40,7 @@ class Request(NamedTuple):
         """Return what the ranks must agree on. Coordinates are compared as the arrays are."""
         attrs = {text: dict(sorted(found.items())) for text, found in self.attrs.items()}
         texts = self._asdict() | {"coords": sorted(self.coords), "attrs": attrs}
+        texts["encoding"] = {text: repr(tuple(found)) for text, found in self.encoding.items()}
         return {name: _brief(json.dumps(value)) for name, value in texts.items()}
 
     def check_suits(self, path: str) -> None:
@@ -43,8 +50,16 @@ class Request(NamedTuple):
                 f"a file's name gives its format, but {path!r} ends in none of "
                 f"{', '.join(EXPORTS)}; for a checkpoint under any name, use save"
             )
-        for name, value in self._asdict().items():
-            needed = "dims" if name == "coords" else name
+        packing = [key for found in self.encoding.values() for key in found.attrs]
+        asked = [
+            ("dims", "dims", any(self.dims.values())),
+            ("coords", "dims", self.coords),
+            ("attrs", "attrs", any(self.attrs.values())),
+            *((f"{key} in encoding", "dims", True) for key in packing),
+            ("compression", "compression", self.compression),
+            ("max_file_bytes", "max_file_bytes", self.max_file_bytes),
+        ]
+        for name, needed, value in asked:
             if value and needed not in EXPORTS[suffix].takes:
                 others = [end for end, sink in EXPORTS.items() if needed in sink.takes]
                 raise ValueError(
@@ -54,7 +69,7 @@ class Request(NamedTuple):
 
 
 def request_of(
-    dims: Any, coords: Any, attrs: Any, compression: Any, max_file_bytes: Any = None
+    dims: Any, coords: Any, attrs: Any, encoding: Any, compression: Any, max_file_bytes: Any = None
 ) -> Request:
     """Check the options, and copy the attributes."""
     if compression is not None and not (isinstance(compression, str) and compression == "gzip"):
@@ -63,10 +78,13 @@ def request_of(
         max_file_bytes = as_int(max_file_bytes, "max_file_bytes", least=1)
     if isinstance(dims, list | tuple):
         dims = {"*": dims}
+    all_axes = _items(dims, "dims", "{'u': ('y', 'x')}")
+    encodings = _items(encoding, "encoding", "{'u': {'dtype': 'float32'}}")
     return Request(
-        {name: _axes(name, axes) for name, axes in _items(dims, "dims", "{'u': ('y', 'x')}")},
+        {name: _axes(name, axes) for name, axes in all_axes if axes is not None},
         {name: _coordinate(name, v) for name, v in _items(coords, "coords", "{'x': [0.0, 0.5]}")},
         {name: _attributes(name, a) for name, a in _items(attrs, "attrs", "{'u': {'units': 'm'}}")},
+        {name: _encoding(name, given) for name, given in encodings},
         compression,
         max_file_bytes,
     )
@@ -96,7 +114,7 @@ def _as_arrays(item: Any, keys: Keys) -> Any:
         return item
     if _is_numbers(item, DEEPEST):
         try:
-            return as_data(item, "it")[0]
+            return _plain_array(item)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{shown(keys)}: {error}") from None
     if isinstance(item, list | tuple):
@@ -105,6 +123,12 @@ def _as_arrays(item: Any, keys: Keys) -> Any:
         f"only arrays and numbers can be exported, but {shown(keys)} is {type(item).__name__}; "
         "give text in attrs, or use save for a whole state"
     )
+
+
+def _plain_array(item: Any) -> Any:
+    """Take in an array, a number or a list. Units and masks are refused, and so is rounding."""
+    array = as_data(item, "it")[0]
+    return exact_array(item) if isinstance(item, list | tuple | range) else array
 
 
 def _is_numbers(item: Any, depth: int) -> bool:
@@ -137,8 +161,10 @@ def _coordinate(name: str, values: Any) -> Any:
     what = f"coords[{name!r}]"
     try:
         values = adopted(values)
-        array = values if isinstance(values, DistTensor) else as_data(values, "it")[0]
-    except (TypeError, ValueError) as error:
+        array = values if isinstance(values, DistTensor) else _plain_array(values)
+    except ValueError as error:
+        raise ValueError(f"{what}: {error}") from None
+    except TypeError as error:
         raise TypeError(
             f"{what} must be plain numbers, with any units, such as 'days since 2000-01-01', or "
             f"labels in attrs: {error}"
@@ -157,20 +183,71 @@ def _attributes(owner: str, given: Any) -> Attributes:
             f"attrs maps names to dicts, but attrs[{owner!r}] is {type(given).__name__}; "
             f"give the file's own as attrs={{'/': {{{owner!r}: ...}}}}"
         )
-    found = {}
-    for name, value in _items(given, f"attrs[{owner!r}]", ""):
-        what, attribute = f"the attribute {name!r} of {owner!r}", Attribute.of(value)
-        if attribute is None or np.ndim(attribute.value) > 1:
-            raise TypeError(
-                f"{what} must be a string, a real number, or a flat list of either, but it is "
-                f"{_brief(repr(value))}; write anything else as text"
-            )
-        if any(
-            "\0" in text for text in np.array(attribute.value, object).flat if type(text) is str
-        ):
+    return {
+        name: _attribute(value, f"the attribute {name!r} of {owner!r}")
+        for name, value in _items(given, f"attrs[{owner!r}]", "")
+    }
+
+
+def _attribute(value: Any, what: str) -> Attribute:
+    attribute = Attribute.of(value)
+    if attribute is None or np.ndim(attribute.value) > 1:
+        raise TypeError(
+            f"{what} must be a string, a real number, or a flat list of either, but it is "
+            f"{_brief(repr(value))}; write anything else as text"
+        )
+    if attribute.dtype == TEXT:
+        if "\0" in "".join(attribute.value):
             raise ValueError(f"{what} has a NUL character, at which readers would cut it")
-        found[name] = attribute
-    return found
+        return attribute
+    try:
+        return Attribute.of(_plain_array(value)) or attribute
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{what}: {error}") from None
+
+
+def _encoding(owner: str, given: Any) -> Encoding:
+    """Check one entry. As in xarray, None stands for nothing."""
+    what = f"encoding[{owner!r}]"
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"encoding maps names to dicts, but {what} is {type(given).__name__}; for all arrays, "
+            f"give encoding={{'*': {{'dtype': ...}}}}"
+        )
+    dtype, factors, attrs = None, {}, {}
+    for key, value in sorted(_items(given, what, ""), key=lambda item: item[0]):
+        if key not in _ENCODING_KEYS:
+            raise ValueError(
+                f"{what} has {key!r}, but it takes only {', '.join(_ENCODING_KEYS)}; give "
+                "attributes in attrs, and compress with compression='gzip'"
+            )
+        if value is None:
+            continue
+        if key == "dtype":
+            try:
+                dtype = as_dtype(value)
+            except TypeError as error:
+                raise TypeError(f"{what}: {error}") from None
+        elif key == UNSIGNED:
+            if (text := str(value).lower()) not in ("true", "false"):
+                raise ValueError(f"the {key} of {what} must be 'true' or 'false', not {value!r}")
+            attrs[key] = Attribute(TEXT, text)
+        else:
+            if key in (SCALE, OFFSET):
+                value = factors[key] = _factor(key, value, f"the {key} of {what}")
+            attrs[key] = _attribute(value, f"the {key} of {what}")
+    return Encoding(dtype, factors, attrs)
+
+
+def _factor(key: str, value: Any, what: str) -> Any:
+    """Return a float, or a NumPy float32 or float64. Integers would make readers' values so too."""
+    attribute = _attribute(value, what)
+    numbers = np.array([]) if attribute.dtype == TEXT else attribute.numbers().ravel()
+    if len(numbers) != 1 or not np.isfinite(numbers[0]) or (key == SCALE and not numbers[0]):
+        other = " other than 0" if key == SCALE else ""
+        raise ValueError(f"{what} must be one finite number{other}, not {value!r}")
+    is_typed = hasattr(value, "dtype") and numbers.dtype.kind == "f"
+    return numbers[0] if is_typed else float(numbers[0])
 
 
 def _brief(text: str) -> str:

@@ -2,17 +2,17 @@
 
 import functools
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...collectives.groups import GroupLike, as_group
+from ...plan.boxes import block_shape
 from ...runtime.tasks import Task
-from ...storage.contents import Contents
+from ...storage.contents import BLOCK_BYTES, Contents
+from ...storage.extras import Extras
 from ...storage.files import as_path
 from ...storage.formats import export_suffix, exporting_sink
 from ...storage.sink import Sink
-from ...storage.weights.index import INDEX_SUFFIX
 from ..moving.ranks import FileRanks
 from ..moving.transfer import WriteOptions
 from ..moving.waves import Part
@@ -28,6 +28,8 @@ def export(
     dims: Mapping[str, Sequence[str]] | Sequence[str] | None = None,
     coords: Mapping[str, Any] | None = None,
     attrs: Mapping[str, Mapping[str, Any]] | None = None,
+    encoding: Mapping[str, Mapping[str, Any]] | None = None,
+    first: str | Iterable[str] = (),
     compression: str | None = None,
     max_file_bytes: int | None = None,
     group: GroupLike = None,
@@ -37,7 +39,8 @@ def export(
     """Write arrays for other programs, in the format that the file's name gives.
 
     Collective over ``group``. As with `save`, all ranks write at once in bounded memory, and the
-    file appears whole or not at all.
+    file appears whole or not at all. In safetensors it replaces the model of that name, whether
+    that was one file or an index of several.
 
     Args:
         path: Ends in ``.nc`` or ``.h5`` for netCDF-4, ``.npy``, ``.safetensors``, or
@@ -46,6 +49,10 @@ def export(
         dims: For names or patterns, the names of the axes: ``{"u": ("y", "x")}``.
         coords: For the name of a dimension, its values.
         attrs: For names or patterns, dicts of attributes. ``"/"`` is the file.
+        encoding: For names or patterns, how values are stored: ``{"*": {"dtype": "bfloat16"}}``.
+            For netCDF-4 also ``scale_factor``, ``add_offset`` and ``_FillValue``, as in xarray.
+            A value that does not fit is a `CheckpointError`.
+        first: Patterns of the arrays whose replicas may differ. The first rank's are stored.
         compression: "gzip", which all ranks do; for netCDF-4.
         max_file_bytes: The most data in each file of an index; by default 5 GB.
         async_op: Copy the arrays, then write them in the background.
@@ -54,16 +61,14 @@ def export(
 
     def order() -> Order:
         target = as_path(path)
-        request = request_of(dims, coords, attrs, compression, max_file_bytes)
+        request = request_of(dims, coords, attrs, encoding, compression, max_file_bytes)
         request.check_suits(target)
-        suffix = export_suffix(target)
-        stem = target[: -len(suffix)]
+        stem = target[: -len(export_suffix(target))]
         named = {os.path.basename(stem): arrays} if is_one_array(arrays) else arrays
         state = state_of(named, request.coords)
-        if suffix == INDEX_SUFFIX:
-            _warn_of_single_file(f"{stem}.safetensors")
         options = WriteOptions(progress=None if progress is None else bool(progress))
-        return Order(state, target, request.facts(), functools.partial(_arrange, request), options)
+        arrange = functools.partial(_arrange, request)
+        return Order(state, target, request.facts(), arrange, options, first=first)
 
     return submit_order("export", as_group(group), async_op, order)
 
@@ -73,13 +78,18 @@ def _arrange(
 ) -> tuple[Sink, list[Part]]:
     if "safetensors" in export_suffix(ranks.path):
         contents.attrs["format"] = "pt"  # transformers refuses a file that names no framework
-    return exporting_sink(ranks.path, contents, extras_of(request, contents, strict=True)), parts
+    return sink_of(ranks.path, contents, extras_of(request, contents, strict=True), parts)
 
 
-def _warn_of_single_file(path: str) -> None:
-    if os.path.exists(path):
-        warnings.warn(
-            f"{path!r} lies beside the index that is being exported, and transformers would load "
-            "that file instead; remove it, or export to another directory",
-            stacklevel=5,
-        )
+def sink_of(
+    path: str, contents: Contents, extras: Extras, parts: list[Part]
+) -> tuple[Sink, list[Part]]:
+    """Make the sink for the parts' entries, with smaller blocks where an encoder widens them."""
+    resized = {}
+    for part in parts:
+        entry, itemsize = part.entry, extras.encoded(part.entry).dtype.itemsize
+        if itemsize > entry.dtype.itemsize:
+            entry = entry._replace(block=block_shape(entry.shape, BLOCK_BYTES // itemsize))
+        resized[entry.keys] = part._replace(entry=entry)
+    contents.entries = [resized[e.keys].entry if e.keys in resized else e for e in contents.entries]
+    return exporting_sink(path, contents, extras), list(resized.values())

@@ -1,4 +1,4 @@
-"""Finding the arrays that ``dims`` and ``attrs`` mean, among those of all ranks."""
+"""Finding the arrays that ``dims``, ``attrs`` and ``encoding`` mean, among those of all ranks."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,14 +6,21 @@ from ...storage.contents import ArrayEntry, Contents, Entry
 from ...storage.extras import Attributes, Extras
 from ...storage.names import Finder, plain, shown
 from .arguments import Request
+from .encodings import NO_ENCODING, Encoding, encoded
 
 
 def extras_of(request: Request, contents: Contents, *, strict: bool) -> Extras:
     """Resolve the names and patterns. If ``strict``, each must mean something."""
     names = _Names(request, contents, strict)
-    return Extras(
-        _dims(request, names), _attrs(request, names), request.compression, request.max_file_bytes
-    )
+    dims, attrs, encoders = _dims(request, names), _attrs(request, names), {}
+    encodings = _encodings(request, names, dims)
+    for entry in contents.arrays:
+        if (path := entry.path) in attrs or path in encodings:
+            encoding = encodings.get(path, NO_ENCODING)
+            attrs[path], encoder = encoded(entry, attrs.get(path, {}), encoding)
+            if encoder is not None:
+                encoders[path] = encoder
+    return Extras(dims, attrs, request.compression, request.max_file_bytes, encoders)
 
 
 class _Names:
@@ -72,6 +79,29 @@ def _attrs(request: Request, names: _Names) -> dict[str, Attributes]:
             for name, attribute in request.attrs[text].items():
                 attrs.setdefault(entry.path, {}).setdefault(name, attribute)
     return attrs
+
+
+def _encodings(
+    request: Request, names: _Names, dims: dict[str, tuple[str, ...]]
+) -> dict[str, Encoding]:
+    """A name comes first; then the first pattern that suits the array. None suits a coordinate."""
+    exact = {t: e for t, e in names.exact(request.encoding) if isinstance(e, ArrayEntry)}
+    encodings = {entry.path: request.encoding[text] for text, entry in exact.items()}
+    for text, encoding in request.encoding.items():
+        matches = [] if text in exact else names.matching(text, "encoding")
+        suited = [
+            entry
+            for entry in matches
+            if encoding.suits(entry.dtype) and dims.get(entry.path) != (plain(entry.keys[-1]),)
+        ]
+        if names.strict and matches and not suited and text.strip("/*"):
+            raise ValueError(
+                f"a pattern in encoding leaves out coordinates and arrays of another kind of "
+                f"dtype, and {text!r} matches only such; give {shown(matches[0].keys)} by its name"
+            )
+        for entry in suited:
+            encodings.setdefault(entry.path, encoding)
+    return encodings
 
 
 def _misfit(text: str, axes: tuple[str, ...], entry: ArrayEntry) -> ValueError:

@@ -1,23 +1,19 @@
 """Series: a simulation's output, as one netCDF-4 file for each time."""
 
-import contextlib
 import functools
-import itertools
-import math
+import json
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...collectives.groups import GroupLike, as_group
+from ...execute.operation import Ranks, agreed
+from ...runtime.agreement import RankError, list_differences
 from ...runtime.tasks import Task
-from ...storage.contents import ArrayEntry, Contents, array_entry
-from ...storage.disk.draft import sync_folder
-from ...storage.files import CheckpointError, as_path, reason
-from ...storage.formats import exporting_sink
-from ...storage.hdf5.foreign import Datasets
+from ...storage.contents import Contents, array_entry
+from ...storage.files import as_path
 from ...storage.names import plain
 from ...storage.sink import Sink
 from ..background import finish_background_work
@@ -26,10 +22,10 @@ from ..moving.transfer import WriteOptions
 from ..moving.waves import Part
 from ..writing import Order, submit_order
 from .arguments import Request, request_of, state_of
+from .export import sink_of
 from .labels import extras_of
-
-_TIME = "time"
-_NAME = re.compile(r"time-(\d{9})\.nc", re.ASCII)
+from .series_files import TIME, SeriesFiles
+from .times import as_time, is_same_time
 
 
 class Series:
@@ -41,8 +37,9 @@ class Series:
 
     Args:
         directory: Where the files go; it is created when needed.
-        dims: As for `export`, without the time. So are ``coords``, ``attrs`` and ``compression``.
-            ``attrs["time"]`` may give the time's units.
+        dims: As for `export`, without the time. So are ``coords``, ``attrs``, ``encoding`` and
+            ``compression``. ``attrs["time"]`` may give the time's units.
+        descending: Whether the run goes backwards, so that each time is less than the one before.
     """
 
     def __init__(
@@ -52,122 +49,149 @@ class Series:
         dims: Mapping[str, Sequence[str]] | Sequence[str] | None = None,
         coords: Mapping[str, Any] | None = None,
         attrs: Mapping[str, Mapping[str, Any]] | None = None,
+        encoding: Mapping[str, Mapping[str, Any]] | None = None,
         compression: str | None = None,
+        descending: bool = False,
         group: GroupLike = None,
     ) -> None:
-        self._directory, self._members = as_path(directory), as_group(group)
-        self._request = _without_time(request_of(dims, coords, attrs, compression))
-        self._known: dict[tuple[int, int, int], float] = {}
+        self._files = SeriesFiles(as_path(directory), descending=bool(descending))
+        self._members = as_group(group)
+        self._request = _without_time(request_of(dims, coords, attrs, encoding, compression))
+        self._has_appended = False
 
     def __repr__(self) -> str:
-        return f"Series({self._directory!r})"
+        return f"Series({self._files.directory!r})"
 
     @property
     def times(self) -> list[float]:
         """The stored times in order, once asynchronous appends have ended. No communication."""
         finish_background_work()
-        return [self._time_of(number) for number in self._numbers()]
+        return self._files.times()
 
-    def append(self, time: float, arrays: Mapping[str, Any], async_op: bool = False) -> Task[None]:
-        """Write the arrays of one time. Collective.
+    def append(
+        self,
+        time: float,
+        arrays: Mapping[str, Any],
+        async_op: bool = False,
+        *,
+        first: str | Iterable[str] = (),
+    ) -> Task[None]:
+        """Write the arrays of one time, which must follow the last stored one. Collective.
 
-        The files of that time and of later ones, which a restarted run finds, get the suffix
-        ``.superseded`` once the new one is written.
+        Only this object's first append may go back, as a restarted run does. The files of that
+        time and of later ones then get the suffix ``.superseded``, once the new one is written.
+
+        Args:
+            async_op: As for `export`. So is ``first``.
         """
 
         def order() -> Order:
-            moment = _as_time(time)
+            moment, directory = as_time(time), self._files.directory
             request = self._request._replace(
-                coords={_TIME: np.array([moment]), **self._request.coords}
+                coords={TIME: np.array([moment]), **self._request.coords}
             )
             options = WriteOptions(
-                before=functools.partial(os.makedirs, self._directory, exist_ok=True),
-                before_commit=functools.partial(self._set_aside, moment),
+                before=functools.partial(os.makedirs, directory, exist_ok=True),
+                before_commit=functools.partial(self._files.set_aside, moment, inclusive=True),
             )
-            facts = {_TIME: repr(moment), **request.facts()}
-            arrange = functools.partial(self._arrange, request, moment)
-            return Order(state_of(arrays, request.coords), self._directory, facts, arrange, options)
+            state = state_of(arrays, request.coords)
+            if self._members.position:  # the ranks' times may differ by roundoff
+                del state[TIME]
+            return Order(
+                state,
+                directory,
+                {"descending": str(self._files.descending), **request.facts()},
+                functools.partial(self._arrange, request, moment),
+                options,
+                on_success=self._note_append,
+                first=first,
+            )
 
         return submit_order("export", self._members, async_op, order)
+
+    def rewind(self, time: float) -> None:
+        """Set aside the times after ``time``, so that appends go on from there. Collective.
+
+        It first waits for asynchronous appends. The files get the suffix ``.superseded``; that of
+        ``time`` itself stays. ``-math.inf`` sets all aside, or ``math.inf`` if the series descends.
+        """
+        if self._members.position < 0:
+            return
+        finish_background_work()
+        files, channel = self._files, self._members.channel
+        facts = {"directory": files.directory, "descending": str(files.descending)}
+        moment = agreed(
+            "rewind",
+            Ranks(channel, always_checked=True),
+            lambda: (as_time(time, infinite=True), facts),
+        )
+        ranks = FileRanks(channel, "rewind", files.directory)
+        _check_same_time(ranks, moment)
+        if problem := ranks.from_leader(files.wrong_direction):
+            raise ValueError(problem)
+        if ranks.leads:
+            with ranks.attempt():
+                files.set_aside(moment, inclusive=False)
+        ranks.check()
+
+    def _note_append(self) -> None:
+        self._has_appended = True
+
+    def _next_path(self, ranks: FileRanks, time: float) -> str:
+        """Have the leader name the file of a time, or refuse that time on all ranks."""
+        files = self._files
+
+        def decide() -> str:
+            problem = files.wrong_direction() or (self._has_appended and files.out_of_order(time))
+            return json.dumps([problem, "" if problem else files.path_for(time)])
+
+        _check_same_time(ranks, time)
+        problem, path = json.loads(ranks.from_leader(decide))
+        if problem:
+            raise ValueError(problem)
+        return str(path)
 
     def _arrange(
         self, request: Request, time: float, ranks: FileRanks, contents: Contents, parts: list[Part]
     ) -> tuple[Sink, list[Part]]:
         """Name the file, and give all arrays but the coordinates their first axis."""
-        ranks.path = ranks.from_leader(lambda: self._path(self._number_for(time)))
-        extras, entries, timed = extras_of(request, contents, strict=False), {}, []
+        ranks.path = self._next_path(ranks, time)
+        extras, timed = extras_of(request, contents, strict=False), []
+        encoder = extras.encoders.pop(TIME, None)  # a time is never NaN, so it needs no fill
+        if encoder and (encoder.dtype != np.float64 or encoder.arithmetic is not None):
+            raise ValueError(
+                "a series stores its times as they are, in float64; leave 'time' out of encoding"
+            )
         for part in parts:
             old = part.entry
             axes = extras.dims.get(old.path, ("",) * len(old.shape))
             if axes != (plain(old.keys[-1]),):
-                extras.dims[old.path] = (_TIME, *axes)
+                extras.dims[old.path] = (TIME, *axes)
                 new = array_entry(old.keys, old.path, old.kind, (1, *old.shape), old.dtype)
                 part = Part(new, (0, *part.selection), part.layout)
-            entries[old.keys] = part.entry
             timed.append(part)
-        contents.entries = [
-            entries[e.keys] if isinstance(e, ArrayEntry) else e for e in contents.entries
-        ]
-        sink = exporting_sink(ranks.path, contents, extras)
+        sink, timed = sink_of(ranks.path, contents, extras, timed)
         sink.follows_link = False  # a link to another run's file is set aside like any other
         return sink, timed
 
-    def _path(self, number: int) -> str:
-        return os.path.join(self._directory, f"time-{number:09d}.nc")
 
-    def _numbers(self) -> list[int]:
-        try:
-            names = os.listdir(self._directory)
-        except FileNotFoundError:
-            return []
-        return sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
-
-    def _time_of(self, number: int) -> float:
-        path = self._path(number)
-        try:
-            status = os.stat(path)
-            if (stamp := (number, status.st_ino, status.st_mtime_ns)) not in self._known:
-                with Datasets(path) as datasets:
-                    self._known[stamp] = float(datasets.file[_TIME][0])
-        except (KeyError, OSError, RuntimeError, TypeError, ValueError, IndexError) as error:
-            raise CheckpointError(
-                f"the time of {path!r} cannot be read ({reason(error)}); move that file away"
-            ) from error
-        return self._known[stamp]
-
-    def _number_for(self, time: float) -> int:
-        """Return the number after that of the last earlier time."""
-        earlier = (n for n in reversed(self._numbers()) if self._time_of(n) < time)
-        return next(earlier, -1) + 1
-
-    def _set_aside(self, time: float) -> None:
-        """Rename from the last file down, so that a kill never leaves a gap."""
-        first = self._number_for(time)
-        for path in [self._path(n) for n in reversed(self._numbers()) if n >= first]:
-            names = (f"{path}.superseded{f'-{k}' if k > 1 else ''}" for k in itertools.count(1))
-            os.rename(path, next(itertools.filterfalse(os.path.lexists, names)))
-            sync_folder(self._directory)
+def _check_same_time(ranks: FileRanks, time: float) -> None:
+    """Raise on all ranks unless they mean one time."""
+    if not ranks.all_have(repr(time)):
+        given = ranks.pool({TIME: repr(time)})[TIME]
+        times = sorted(map(float, given))
+        if not is_same_time(times[0], times[-1]):
+            differences = list_differences(given)
+            raise RankError(f"{ranks.operation}: ranks disagree on time: {differences}")
 
 
 def _without_time(request: Request) -> Request:
     """Drop the time from dimension names that begin with it, and refuse any other use."""
-    dims = {name: axes[axes[:1] == (_TIME,) :] for name, axes in request.dims.items()}
-    if _TIME in request.coords or any(_TIME in axes for axes in dims.values()):
+    dims = {name: axes[axes[:1] == (TIME,) :] for name, axes in request.dims.items()}
+    if TIME in request.coords or any(TIME in axes for axes in dims.values()):
         raise ValueError(
             "a series adds the first dimension, 'time', and its coordinate itself; "
             "leave that name out of dims and coords"
         )
+    dims.pop(TIME, None)
     return request._replace(dims=dims)
-
-
-def _as_time(time: Any) -> float:
-    moment = math.nan
-    if not isinstance(time, str | bytes | np.complexfloating | np.datetime64 | np.timedelta64):
-        with contextlib.suppress(TypeError, OverflowError):
-            moment = float(time)
-    if not math.isfinite(moment) or (isinstance(time, int | np.integer) and moment != int(time)):
-        raise ValueError(
-            f"a time is a finite number that float64 holds, not {time!r}; for dates, count from "
-            "one, as with attrs={'time': {'units': 'seconds since 2000-01-01'}}"
-        )
-    return moment

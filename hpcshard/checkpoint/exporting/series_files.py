@@ -1,0 +1,100 @@
+"""The numbered files of a series and their times, as one process sees them."""
+
+import os
+import re
+
+from ...storage.disk.aside import set_aside
+from ...storage.files import CheckpointError, reason
+from ...storage.hdf5.foreign import Datasets
+from .times import is_same_time
+
+TIME = "time"
+
+_NAME = re.compile(r"time-(\d{9})\.nc", re.ASCII)
+
+
+class SeriesFiles:
+    """A series' directory. "Before" and "after" are meant in the direction of the run."""
+
+    def __init__(self, directory: str, *, descending: bool) -> None:
+        self.directory, self.descending = directory, descending
+        self._known: dict[tuple[int, int, int], float] = {}
+
+    def times(self) -> list[float]:
+        """List the stored times in the order of their files."""
+        return list(map(self._time_of, self._numbers()))
+
+    def wrong_direction(self) -> str:
+        """Say why the stored times cannot be continued, if they run the other way."""
+        last = list(map(self._time_of, self._numbers()[-2:]))
+        if len(last) < 2 or (last[1] < last[0]) == self.descending:
+            return ""
+        return (
+            f"the times in {self.directory!r} end with {last[0]} and {last[1]}, but this series "
+            f"has descending={self.descending}; make it with descending={not self.descending}, "
+            "or give it a directory of its own"
+        )
+
+    def out_of_order(self, time: float) -> str:
+        """Say why a time cannot follow the stored ones, if it cannot."""
+        numbers = self._numbers()
+        if self._count_kept(numbers, time, inclusive=True) == len(numbers):
+            return ""
+        return (
+            f"each time of a series must be {'less' if self.descending else 'greater'} than the "
+            f"one before by more than roundoff, but {time} follows {self._time_of(numbers[-1])} "
+            f"in {self.directory!r}; give all arrays of a time in one append. To write times "
+            "anew, call rewind with the last one to keep. For a run in the other direction, make "
+            f"the Series with descending={not self.descending}"
+        )
+
+    def path_for(self, time: float) -> str:
+        """Name the file after that of the last time before ``time``."""
+        numbers = self._numbers()
+        count = self._count_kept(numbers, time, inclusive=True)
+        return self._path(numbers[count - 1] + 1 if count else 0)
+
+    def set_aside(self, time: float, *, inclusive: bool) -> None:
+        """Rename the files after a time, and if ``inclusive`` its own.
+
+        The last goes first, so that a kill never leaves a gap.
+        """
+        numbers = self._numbers()
+        for number in reversed(numbers[self._count_kept(numbers, time, inclusive=inclusive) :]):
+            set_aside(self._path(number))
+
+    def _count_kept(self, numbers: list[int], time: float, *, inclusive: bool) -> int:
+        """Count the files that `set_aside` leaves. It opens only those near the end, or after."""
+        for place in reversed(range(len(numbers))):
+            stored = self._time_of(numbers[place])
+            around = numbers[max(place - 1, 0) : place] + numbers[place + 1 : place + 2]
+            if is_same_time(time, stored, map(self._time_of, around)):
+                is_kept = not inclusive
+            else:
+                is_kept = (stored > time) == self.descending
+            if is_kept:
+                return place + 1
+        return 0
+
+    def _path(self, number: int) -> str:
+        return os.path.join(self.directory, f"time-{number:09d}.nc")
+
+    def _numbers(self) -> list[int]:
+        try:
+            names = os.listdir(self.directory)
+        except FileNotFoundError:
+            return []
+        return sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
+
+    def _time_of(self, number: int) -> float:
+        path = self._path(number)
+        try:
+            status = os.stat(path)
+            if (stamp := (number, status.st_ino, status.st_mtime_ns)) not in self._known:
+                with Datasets(path) as datasets:
+                    self._known[stamp] = float(datasets.file[TIME][0])
+        except (KeyError, OSError, RuntimeError, TypeError, ValueError, IndexError) as error:
+            raise CheckpointError(
+                f"the time of {path!r} cannot be read ({reason(error)}); move that file away"
+            ) from error
+        return self._known[stamp]
