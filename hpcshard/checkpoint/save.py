@@ -62,7 +62,8 @@ def save(
 
 def save_order(path: Any, state: Any, options: WriteOptions, async_op: bool, first: Any) -> Order:
     """Check this rank's arguments of `save`."""
-    check_checkpoint_name(target := as_path(path))
+    target = as_path(path).rstrip(os.sep) or os.sep  # the format goes by the file's real name
+    check_checkpoint_name(target)
     checked = _checked(options, target, async_op)
     return Order(state, target, {"driver": options.driver}, _arrange, checked, first=first)
 

@@ -200,10 +200,10 @@ def test_a_colon_alone_makes_no_url(shared, monkeypatch):
 
 
 @MODES
-@pytest.mark.parametrize("name", ["x.npy", "x.nc", "m.safetensors.index.json", "model.PT"])
+@pytest.mark.parametrize("name", ["x.npy", "x.nc", "x.zarr/", "m.safetensors.index.json", "m.PT"])
 def test_a_name_that_promises_another_format_is_refused(shared, async_op, name):
     with pytest.raises(ValueError, match="end the name in .h5, or use hpcshard.export"):
-        hs.save(shared / name, GOOD, async_op=async_op).wait()
+        hs.save(f"{shared}/{name}", GOOD, async_op=async_op).wait()
     assert listing(shared) == []
 
 
