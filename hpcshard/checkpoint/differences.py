@@ -63,6 +63,11 @@ class Differences:
                 arrays.pop(keys, None)  # it may even have another shape or dtype
         return items
 
+    @property
+    def drops_values(self) -> bool:
+        """After `merge`, whether a job's last save stores the first rank's values unasked."""
+        return bool(self._found)
+
     def advance(self, fraction: float) -> None:
         """Keep up with the writing, of which this fraction is done."""
         if self._comparison is not None:

@@ -97,7 +97,8 @@ class CheckpointManager:
 
         It first waits for the save before it. If that has failed unnoticed, this one is written,
         and then raises that error. Once `should_stop` has been true, replicas that differ do not
-        keep the step from being written: it has the first rank's values, and the error comes after.
+        keep the step from being written: it has the first rank's values, no older step is removed
+        for it, and the error comes after.
 
         The steps of an abandoned run get the suffix ``.superseded``, and are never removed: those
         that `restore` passed over, and those above this one. If a manager that has neither
@@ -123,8 +124,10 @@ class CheckpointManager:
                 functools.partial(files.after_commit, number),
             )
             given = save_order(files.path(number), state, how, async_op, options.get("first"))
-            is_last = self._stop_reason is not None
-            return given._replace(arrange=_arrange, on_success=on_success, is_last=is_last)
+            if self._stop_reason is not None:  # a file that lacks values displaces no whole one
+                keeping_all = functools.partial(files.set_others_aside, number)
+                given = given._replace(last_resort=given.options._replace(after_commit=keeping_all))
+            return given._replace(arrange=_arrange, on_success=on_success)
 
         task = submit_order("save", self._members, async_op, order)
         self._pending = task if isinstance(task, BackgroundTask) else None

@@ -67,11 +67,15 @@ class StepFiles:
             except OSError:  # the file system has no hard links, or the file is another user's
                 set_aside(path)
 
-    def after_commit(self, step: int) -> None:
-        """Set the steps of other runs aside, and remove the oldest of this run's."""
+    def set_others_aside(self, step: int) -> None:
+        """Set aside the steps of other runs that `before_commit` has found."""
         for other in sorted(self._abandoned - {step}):
             with contextlib.suppress(FileNotFoundError):
                 set_aside(str(self.path(other)))
+
+    def after_commit(self, step: int) -> None:
+        """Set the steps of other runs aside, and remove the oldest of this run's."""
+        self.set_others_aside(step)
         if self._keep is None:
             return
         earlier = [k for k in self.steps() if k < step]

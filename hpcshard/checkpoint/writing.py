@@ -56,8 +56,8 @@ class Order(NamedTuple):
     """For all ranks to call once the file is committed."""
     first: Any = ()
     """The user's patterns of the keys whose replicas may differ. `submit_order` checks them."""
-    is_last: bool = False
-    """Whether the job is stopping. Replicas that differ are then an error only after the commit."""
+    last_resort: WriteOptions | None = None
+    """For a job that is stopping: how to write replicas that differ, before the error is raised."""
 
 
 def submit_order(
@@ -140,11 +140,12 @@ def _write(
 ) -> None:
     """Do the collective part."""
     facts = {"path": order.path, "first": str(order.first), **order.facts}
-    if order.first or order.is_last:  # its order says which rank is the first
+    is_last = order.last_resort is not None
+    if order.first or is_last:  # its order says which rank is the first
         facts["group"] = group.label
     agreed(name, Ranks(channel, always_checked=True), lambda: (None, facts))
     ranks = FileRanks(channel, name, order.path)
-    differences = Differences(ranks, group, order.first, is_last=order.is_last)
+    differences = Differences(ranks, group, order.first, is_last=is_last)
     items = differences.merge(joined(ranks, mine, dtensors), arrays)
     contents, parts = Contents("hpcshard"), []
     for (keys, item), path in zip(items.items(), paths_of(list(items)), strict=True):
@@ -158,6 +159,7 @@ def _write(
         else:
             contents.entries.append(item._replace(keys=keys, path=path))
     sink, parts = order.arrange(ranks, contents, parts)
+    options = order.last_resort if order.last_resort and differences.drops_values else order.options
 
     def portions() -> Iterator[Portion]:
         writing.set()  # the data are first asked for when the file has been created
@@ -165,7 +167,7 @@ def _write(
 
     try:
         with as_one_call(name, channel):
-            write_file(ranks, sink, portions(), order.options, differences)
+            write_file(ranks, sink, portions(), options, differences)
     finally:
         arrays.clear()
     order.on_success()

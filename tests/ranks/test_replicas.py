@@ -160,8 +160,10 @@ def test_a_jobs_last_checkpoint_is_written_before_the_error(shared, async_op):
         assert manager.should_stop()
         with pytest.raises(hs.RankError, match="1 more item.*has been written all the same"):
             manager.save(2, state, first="n", async_op=async_op).wait()
-        assert listing(shared) == [manager.path(2).name]
+        assert listing(shared) == [manager.path(1).name, manager.path(2).name]
         found = manager.restore()
+        manager.save(3, state, first="*", async_op=async_op).wait()
+        assert listing(shared) == [manager.path(3).name]
     check_tensor(found["x"], whole)
     check_tensor(found["same"], whole)
     assert (found["seed"], found["n"]) == (0, 0)
@@ -178,3 +180,18 @@ def test_comparing_copies_no_array_and_moves_none(shared):
     tracemalloc.stop()
     assert peak < padded.nbytes / 4
     assert [(call.name, call.bytes_sent) for call in trace] == [("save", 0)]
+
+
+@MODES
+def test_a_gpu_downloads_its_replicas_once_for_the_comparison(emulator, shared, async_op):
+    if emulator is None:
+        pytest.skip("only the emulator counts the bytes")
+
+    def downloaded(placement):
+        x = hs.zeros((SIZE, 1 << 20), line(), [placement], dtype="float32")
+        emulator.counts.clear()
+        hs.save(shared / "a.h5", {"x": x}, async_op=async_op).wait()
+        return WORLD.allreduce(emulator.counts.to_host) / (SIZE << 22)
+
+    assert downloaded(S0) == 1
+    assert downloaded(R) == (SIZE if async_op else SIZE + 1)
