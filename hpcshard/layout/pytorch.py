@@ -161,6 +161,10 @@ def check_tensor(tensor: Any, what: str) -> None:
         )
     if tensor.is_neg():  # DLPack would drop the sign
         raise TypeError(f"{what} is a negated view; call resolve_neg() first")
+    if tensor.is_conj():
+        raise TypeError(f"{what} is a conjugated view; call resolve_conj() first")
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise TypeError(f"{what} is a dual tensor, whose tangent would not follow; unpack it first")
 
 
 def exportable(tensor: Any, dtype: str) -> Any:
@@ -211,7 +215,9 @@ def mark_written(tensor: Any, call: str) -> None:
     torch, base = sys.modules["torch"], tensor if tensor._base is None else tensor._base
     if tensor.output_nr:  # torch cannot give a new node to the later views from unbind or split
         tensor = base
-    if not torch.is_grad_enabled() or (base.is_leaf and base.requires_grad) or tensor.is_leaf:
+    if not (torch.is_grad_enabled() and tensor.requires_grad) or (
+        base.requires_grad and base.is_leaf
+    ):
         torch.autograd.graph.increment_version(tensor)
     elif tensor is base:
         _overwritten().apply(tensor, call)
@@ -230,10 +236,11 @@ def _mark_view(view: Any, call: str) -> None:
     autograd._set_creation_meta(view, autograd.CreationMeta.DEFAULT)
     if view._base.requires_grad:
         _overwritten().apply(view, call)
-    else:  # the base has no graph to put a node in, so the view's new node gets a hook
-        torch.autograd.graph.increment_version(view)
+        return
+    torch.autograd.graph.increment_version(view)
+    if view.grad_fn is not None:  # the base has no graph to put a node in, so a hook has to do
         view.grad_fn.register_prehook(lambda _: _refuse_backward(call))
-        autograd._set_creation_meta(view, origin)
+    autograd._set_creation_meta(view, origin)  # else a later write would silently drop the hook
 
 
 def _refuse_backward(call: str) -> None:

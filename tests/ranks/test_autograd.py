@@ -113,6 +113,48 @@ def test_losses_and_gradients_are_reduced_as_ever(torch, w):
     assert metric.item() == SIZE**3
 
 
+def test_the_parts_of_a_split_are_written_in_any_order(w):
+    for part in reversed((y := 3 * w).unbind()):
+        hs.all_reduce(part)
+    assert y.tolist() == [3 * SIZE] * SIZE
+    with pytest.raises(RuntimeError, match="hpcshard's all_reduce"):
+        y.sum().backward()
+
+
+def test_under_no_grad_a_write_counts_as_one_of_torchs(torch, w):
+    for write in hs.all_reduce, lambda y: y.mul_(SIZE):
+        scaled, saved = 3 * w, w.exp()
+        with torch.no_grad():
+            write(scaled)
+            write(saved)
+        assert torch.autograd.grad(scaled.sum(), w)[0].tolist() == [3] * SIZE
+        with pytest.raises(RuntimeError, match=STALE):
+            saved.sum().backward()
+
+
+def test_tensors_that_a_write_would_leave_wrong_are_refused(torch):
+    z, forward = torch.ones(2, dtype=torch.complex64), torch.autograd.forward_ad
+    with forward.dual_level():
+        for t, message in (
+            (z.conj(), "resolve_conj"),
+            (z.conj().imag, "resolve_neg"),
+            (z[:1].expand(2), "share memory"),
+            (forward.make_dual(z, z.clone()), "tangent"),
+        ):
+            with pytest.raises((TypeError, ValueError), match=message):
+                hs.all_reduce(t)
+    assert z.tolist() == [1, 1] and z._version == 0
+
+
+def test_an_fft_into_a_tensor(torch):
+    x = hs.shard_tensor(np.ones(4, "complex64"), line(), [R], device="cpu")
+    y = 3 * torch.ones(4, dtype=torch.complex64, requires_grad=True)
+    hs.plan_fft(x.layout, x.dtype).forward(x, out=y)
+    assert y.tolist() == [4, 0, 0, 0]
+    with pytest.raises(RuntimeError, match="hpcshard's .*forward"):
+        y.real.sum().backward()
+
+
 def test_a_function_of_the_users_own_gives_the_gradient(torch, w):
     class Sum(torch.autograd.Function):
         @staticmethod
