@@ -21,6 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OUT",
         help="a checkpoint, unless it ends in .nc, .npy, .safetensors or .safetensors.index.json",
     )
+    parser.add_argument(
+        "--keys",
+        action="append",
+        metavar="PATTERN",
+        help="convert only the items that match, with the attributes that OUT has room for; "
+        "repeatable",
+    )
     parser.add_argument("--mesh", help="to record, as dp=2,mp=-1; it may be larger than this job")
     parser.add_argument(
         "--place",
@@ -39,7 +46,7 @@ def convert(args: argparse.Namespace) -> int:
         rules: dict[str, list[Placement]] = {}
         for text in args.place:
             rules.setdefault(*_parse_rule(text))
-    arrays, nbytes = convert_file(args.source, args.target, mesh, rules)
+    arrays, nbytes = convert_file(args.source, args.target, mesh, rules, args.keys)
     if job.rank == 0 and args.json:
         say_json({"file": args.target, "arrays": arrays, "bytes": nbytes})
     elif job.rank == 0:

@@ -27,7 +27,7 @@ def inspect(args: argparse.Namespace) -> int:
     with reading(as_path(args.file)) as reader:
         contents = reader.contents
     items = [entry for entry in contents.entries if not isinstance(entry, ContainerEntry)]
-    skipped = contents.skipped + [f"{path!r} ({why})" for path, why in contents.refused.items()]
+    skipped = [f"{path!r} ({why})" for path, why in contents.unread.items()]
     if args.json:
         records = [_record(entry) for entry in items]
         say_json({"format": contents.format, "items": records, "skipped": skipped})

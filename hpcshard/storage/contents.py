@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ DEEPEST = 64
 """The most levels of nesting, in a state or in a file."""
 STRINGS = "bytes", "str"
 """The kinds of values that are stored as arrays of bytes when they are long."""
+
+_OPTIONAL = "skipped", "unsupported", "refused", "attr_dtypes", "dims"
 
 
 class ContainerEntry(NamedTuple):
@@ -74,18 +76,6 @@ class ArrayEntry(NamedTuple):
 Entry = ContainerEntry | ValueEntry | ArrayEntry
 
 
-@dataclass(frozen=True)
-class Info:
-    """What a file says about one array."""
-
-    shape: Shape
-    dtype: DType
-    layout: Layout | None
-    """How a tensor lay when it was saved; None for a plain array, or a file that others wrote."""
-    attrs: dict[str, Any]
-    """The dataset's HDF5 attributes, or the safetensors file's metadata."""
-
-
 @dataclass
 class Contents:
     """All that a file holds, but for the data of its arrays. Parents come before their children."""
@@ -93,12 +83,21 @@ class Contents:
     format: str
     entries: list[Entry] = field(default_factory=list)
     attrs: dict[str, Any] = field(default_factory=dict)
-    skipped: list[str] = field(default_factory=list)
-    """What cannot be loaded: each path with the reason."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """What holds no numbers of its own, such as text, by path, with the reason."""
+    unsupported: dict[str, str] = field(default_factory=dict)
+    """Likewise sound arrays that no tensor can hold. Asking for one is an error."""
     refused: dict[str, str] = field(default_factory=dict)
-    """What HDF5 must not even open, by path, with the reason. Asking for it is an error."""
+    """Likewise what is missing, or what HDF5 must not even open. It may have been a group."""
     attr_dtypes: dict[str, dict[str, str]] = field(default_factory=dict)
-    """The dtypes of the attributes by which arrays are scaled, by path and name."""
+    """The dtypes of the arrays' attributes, by path and name."""
+    dims: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By an array's path, the names of its axes, of which some may be empty."""
+
+    @property
+    def unread(self) -> dict[str, str]:
+        """All that the file has beside the entries, by path, with the reason."""
+        return self.skipped | self.unsupported | self.refused
 
     @property
     def arrays(self) -> list[ArrayEntry]:
@@ -114,10 +113,18 @@ class Contents:
             count += math.prod(entry.grid)
         return firsts, count
 
-    def info(self, entry: ArrayEntry) -> Info:
-        """Describe an array to the user."""
-        own = dataset_attributes(entry) if self.format == "hpcshard" else {}
-        return Info(entry.shape, entry.dtype, entry.layout, self.attrs | (entry.attrs or {}) | own)
+    def annotated(
+        self, entry: ArrayEntry, attrs: Mapping[str, tuple[str, Any]], dims: tuple[str, ...]
+    ) -> ArrayEntry:
+        """Note an array's dimension names and attributes, and return its entry with the latter.
+
+        Each attribute is the name of its dtype, and its value.
+        """
+        if any(dims):
+            self.dims[entry.path] = dims
+        if attrs:
+            self.attr_dtypes[entry.path] = {name: dtype for name, (dtype, _) in attrs.items()}
+        return entry._replace(attrs={name: value for name, (_, value) in attrs.items()} or None)
 
     def to_record(self) -> Record:
         """Write all of it as plain JSON values."""
@@ -128,18 +135,16 @@ class Contents:
         if self.attrs:
             entries[0]["attrs"] = self.attrs
         record = {"format": self.format, "meshes": codec.meshes, "entries": entries}
-        rare = {"skipped": self.skipped, "refused": self.refused, "attr_dtypes": self.attr_dtypes}
-        return record | {name: found for name, found in rare.items() if found}
+        return record | {name: found for name in _OPTIONAL if (found := getattr(self, name))}
 
     @staticmethod
     def from_record(record: Record) -> Contents:
         """Read what `to_record` wrote."""
         codec, attrs = Codec(record["meshes"]), record["entries"][0].get("attrs", {})
         entries = [codec.decode(keys_from(e["keys"]), e["path"], e) for e in record["entries"]]
-        skipped, refused = record.get("skipped", []), record.get("refused", {})
-        return Contents(
-            record["format"], entries, attrs, skipped, refused, record.get("attr_dtypes", {})
-        )
+        optional = {name: record.get(name, {}) for name in _OPTIONAL}
+        optional["dims"] = {path: tuple(names) for path, names in optional["dims"].items()}
+        return Contents(record["format"], entries, attrs, **optional)
 
 
 class Codec:

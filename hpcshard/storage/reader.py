@@ -31,8 +31,6 @@ class Reader(contextlib.ExitStack):
         self.locations: dict[str, Location] = {}
         self.sizes: dict[str, int] = {}
         """Of the files that were scanned, by which other processes tell that theirs differ."""
-        self.dead_links: dict[str, str] = {}
-        """Links to other files that lead nowhere, with the reason. Only a scan finds them."""
         self.suits_mpio = False
         self.checksum_digests: list[int] = []
         self._files: dict[str, BinaryIO] = {}
@@ -79,7 +77,7 @@ class Reader(contextlib.ExitStack):
 
     def find_damage(self) -> Iterator[tuple[str, str]]:
         """Read every block; yield the path and the problem of each that is not sound."""
-        for path, problem in (self.contents.refused | self.dead_links).items():
+        for path, problem in self.contents.refused.items():
             yield path, f"{path!r} cannot be read: {problem}"
         arrays = [e for e in self.contents.arrays if not self.locations[e.path].unwritten]
         with progress_bar(None, "verifying", self.path, sum(e.nbytes for e in arrays)) as advance:

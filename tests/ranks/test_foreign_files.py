@@ -69,6 +69,8 @@ def test_what_is_not_numeric_is_skipped_by_name(shared):
 
     with pytest.warns(UserWarning, match="skipped 'broken'.*'loop'.*'nothing'.*'table'.*'text'"):
         state = hs.load(written(shared / "a.h5", write))
+    with pytest.warns(UserWarning, match=r"skipped 'table' \(not numeric\)$"):
+        assert list(hs.load(shared / "a.h5", keys="*a[bv]*")) == ["waves"]
     expected = {
         "alias": 2.5,
         "empty": np.zeros((0, 3)),
@@ -110,7 +112,7 @@ def test_links_and_virtual_datasets(shared, driver):
     WORLD.Barrier()
     written(shared / "source.h5", lambda source: source.unlink())
     with pytest.raises(hs.CheckpointError, match="its source 'source.h5' is missing"):
-        hs.load(path)
+        hs.load(path, keys=["virtual"])
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -197,7 +199,7 @@ def test_files_of_other_projects(cases):
     for path in sorted((cases / "hdf5").iterdir()):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            state = hs.load(path, line(), lambda path, info: [S0] if info.shape else [R])
+            state = hs.load(path, line(), lambda _, info: [S0] if info.shape else [R], decode=False)
         with h5py.File(path, locking=False) as file:
             for name, x in state.items():
                 check_tensor(x, file[name][()].astype(x.dtype))

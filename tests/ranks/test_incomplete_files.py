@@ -110,6 +110,7 @@ def test_data_that_are_not_there_are_an_error_and_spoil_nothing_else(shared):
         "text": "cannot open",
         "raw text": "ends before byte 48",
         "raw gone": "missing",
+        "dead": "leads nowhere: there is no file 'gone.h5'",
         **dict.fromkeys(["itself", "circle"], "depends on itself"),
         **dict.fromkeys(["link", "indirect", "piped", "linked", "waiting"], "not a regular file"),
         "raw fifo": "not a regular file",
@@ -119,14 +120,40 @@ def test_data_that_are_not_there_are_an_error_and_spoil_nothing_else(shared):
             hs.load(shared / "a.h5", keys=[name])
     with pytest.raises(hs.CheckpointError, match="load the rest with keys"):
         hs.load(shared / "a.h5")
-    with pytest.raises(ValueError, match="leads nowhere: there is no file 'gone.h5'"):
-        hs.load(shared / "a.h5", keys=["dead"])
-    assert damage(shared / "a.h5").keys() == {*problems, "dead"}
+    assert damage(shared / "a.h5").keys() == problems.keys()
     check_tensor(hs.load(shared / "a.h5", keys=["sound"])["sound"], SIX)
     state = {"sound": np.zeros(6, int), "nested": np.zeros(6, int)}
     with pytest.raises(hs.CheckpointError, match="is missing"):
         hs.load_into(shared / "a.h5", state, keys=list(state))
     check(state["sound"], 0 * SIX)
+
+
+def test_an_array_that_cannot_be_had_is_left_out_only_on_request(shared):
+    @on_rank_0
+    def write():
+        with h5py.File(shared / "a.h5", "w") as file:
+            file.update({"run1/u": SIX, "run2": h5py.ExternalLink("gone.h5", "/")})
+            file["latest/u"] = h5py.SoftLink("/run2/u")
+        header = {
+            "b": {"dtype": "U8", "shape": [2], "data_offsets": [0, 2]},
+            "w": {"dtype": "F4", "shape": [4], "data_offsets": [2, 4]},
+        }
+        text = json.dumps(header).encode()
+        (shared / "a.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + b"1234")
+
+    path, state = shared / "a.h5", {"run1": {"u": 0 * SIX}}
+    for keys in None, ["*/u"], ["run?/u"], ["run1", "run2/u"], ["latest"]:
+        with pytest.raises(hs.CheckpointError, match="a link that leads nowhere"):
+            hs.load(path, keys=keys)
+    with pytest.raises(hs.CheckpointError, match="'run2'.*a link that leads nowhere"):
+        hs.load_into(path, state | {"run2": {"u": 0 * SIX}}, strict=False)
+    for options in {"keys": ["run1/*"]}, {"strict": False}, {"rename": {"run1/u": "run1/u"}.get}:
+        check(hs.load_into(path, {"run1": {"u": 0 * SIX}}, **options)["run1"]["u"], SIX)
+
+    with pytest.raises(hs.CheckpointError, match="'w'.*its dtype, 'F4'; load the rest with keys"):
+        hs.load(shared / "a.safetensors")
+    check_tensor(hs.load(shared / "a.safetensors", keys=["b"])["b"], np.frombuffer(b"12", "u1"))
+    assert not damage(shared / "a.safetensors")
 
 
 def test_sound_but_unusual_datasets(shared):
@@ -156,8 +183,9 @@ def test_sound_but_unusual_datasets(shared):
             file.create_dataset("scaled", data=SIX[:2], maxshape=(None,))
             file["scaled"].dims[0].attach_scale(file["scale"])
 
-    with pytest.warns(UserWarning, match=r"skipped 'vast' \(a tensor has at most"):
-        state = hs.load(shared / "a.h5", line(), [S0])
+    with pytest.raises(hs.CheckpointError, match="'vast'.*a tensor has at most"):
+        hs.load(shared / "a.h5")
+    state = hs.load(shared / "a.h5", line(), [S0], keys=["[!v]*"])
     expected = dict.fromkeys(["plain", "own", "twice", "percent", "latin", "raw", "scale"], SIX)
     expected |= {"moved": SIX[:2], "scaled": SIX[:2], "numbered": SIX[:4]}
     expected["gaps"] = [1, 2, -1, -1, -1, -1]
@@ -195,12 +223,12 @@ def test_netcdf_variables_have_their_own_names_and_shapes(shared, driver):
     expected["own"] = [[1, -5, -5, -5, -5], [2, -5, -5, -5, -5]]
     expected["two"] = [[1, -2147483647, -2147483647, -2147483647, -2147483647]]
     with pytest.warns(UserWarning, match="skipped 'words'"):
-        state = hs.load(shared / "a.nc", line(), [S0], driver=driver)
+        state = hs.load(shared / "a.nc", line(), [S0], driver=driver, decode=False)
     assert state.keys() == {*expected, "g"} and state["u"].shape == (5, 2)
     for name, whole in expected.items():
         check_tensor(state[name], np.array(whole, state[name].dtype))
     part = hs.load(shared / "a.nc", keys=["own"], index={"own": np.s_[1, :3]}, driver=driver)
-    check_tensor(part["own"], np.array([2, -5, -5], "i2"))
+    check_tensor(part["own"], np.array([2, np.nan, np.nan], "f4"))
     assert not damage(shared / "a.nc")
 
 

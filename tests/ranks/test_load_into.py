@@ -70,10 +70,60 @@ def test_a_fresh_optimizer(shared):
     with pytest.warns(UserWarning, match=advice):
         hs.load_into(path, state, strict=False)
     check(hs.load(path, keys=["optim/state"])["optim"]["state"][0]["m"], WHOLE)
-    with pytest.warns(UserWarning, match="nothing is loaded.*'optim/lr'"):
+    with pytest.raises(ValueError, match="nothing is loaded.*'optim/lr'"):
         hs.load_into(path, {"module": {"lr": 0.0}}, strict=False)
     mine = {"state": {0: {"m": 0 * WHOLE}} if RANK == LAST else {}, "lr": 0.0}
     assert hs.load_into(path, {"optim": mine})["optim"]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("step", [int, np.array])
+def test_strict_false_must_load_an_array(shared, step):
+    hs.save(path := shared / "a.h5", {"module.w": WHOLE, "module.b": WHOLE, "step": step(7)})
+    state = {"w": zeros(), "b": zeros(), "step": step(0)}
+    with pytest.raises(ValueError, match="no array would be loaded.*'w', 'b'.*'module.w'.*rename"):
+        hs.load_into(path, state, strict=False)
+    assert state["step"] == 0
+    assert hs.load_into(path, state, strict=False, keys=["step"])["step"] == 7
+    assert hs.load_into(path, {"step": step(0)}, strict=False)["step"] == 7
+
+
+def test_strict_false_names_the_arrays_that_any_rank_keeps(shared):
+    hs.save(path := shared / "a.h5", {"w": WHOLE, "unused": WHOLE})
+    w = zeros()
+    state = {"w": w, "tied": w, "head": [zeros()], "new": 1}
+    if RANK == LAST:
+        state["own"] = hs.PerRank({"mean": np.broadcast_to(0, 3)})
+    with pytest.warns(UserWarning, match="the file does not fill 'head/0', 'own'$") as log:
+        hs.load_into(path, state, strict=False)
+    assert [warning.filename for warning in log] == [__file__]
+    check_tensor(w, WHOLE)
+
+
+@ranks(2)
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"mean": x, "count": 1}])
+def test_an_array_for_each_rank_on_another_rank_count(shared, wrap):
+    saved = {"w": WHOLE, "own": hs.PerRank(wrap(WHOLE + RANK)), "seed": hs.PerRank(RANK)}
+    hs.save(path := shared / "a.h5", saved, group=line(LAST))
+    hs.barrier()
+    state = {"w": zeros(), "own": hs.PerRank(wrap(put(0 * WHOLE))), "seed": hs.PerRank(0)}
+    with pytest.raises(ValueError, match=rf"'own'.*{LAST} ranks saved it.*PerRank\(None\)"):
+        hs.load_into(path, state)
+    check_tensor(state["w"], 0 * WHOLE)
+    assert hs.load_into(path, dict(state), keys=["w", "seed"])["seed"].values == list(range(LAST))
+    with pytest.warns(UserWarning, match=rf"does not fill 'own' \(saved by {LAST} ranks\)"):
+        hs.load_into(path, dict(state), strict=False)
+    last = hs.load_into(path, state | {"own": hs.PerRank(None)})["own"].values[-1]
+    check(last["mean"] if isinstance(last, dict) else last, WHOLE + LAST - 1)
+
+
+@pytest.mark.once
+def test_arrays_that_would_be_passed_over(shared):
+    hs.save(shared / "a.h5", {"model": {"w": WHOLE}})
+    with pytest.raises(TOLD, match="'model' is a SimpleNamespace, which load_into cannot fill"):
+        hs.load_into(shared / "a.h5", {"model": types.SimpleNamespace(w=zeros())})
+    hs.save(shared / "a.safetensors", {"model": {"w": WHOLE}})
+    with pytest.raises(TOLD, match="two arrays of the state have the name 'model.w'"):
+        hs.load_into(shared / "a.safetensors", {"model": {"w": zeros()}, "model.w": zeros()})
 
 
 def test_named_tuples_are_matched_by_name(shared):

@@ -1,4 +1,4 @@
-"""load_into's cast and rename, tied weights that a file has once, and folders."""
+"""load_into's rename, tied weights that a file has once, and folders."""
 
 import collections
 import json
@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import safetensors.numpy
-from job import LAST, RANK, S0, S1, SIZE, WORLD, check, check_tensor, line, put, ranks
+from job import LAST, RANK, S0, S1, SIZE, WORLD, check, check_tensor, line, ranks
 
 import hpcshard as hs
 
@@ -18,54 +18,6 @@ WHOLE = oracle.numbered((5, 3), "float32")
 
 def blank(placement=S0, dtype="float32", shape=WHOLE.shape):
     return hs.zeros(shape, line(), [placement], dtype=dtype)
-
-
-def test_cast(shared, driver):
-    pairs = {
-        "narrower": ("float32", "bfloat16"),
-        "wider": ("bfloat16", "float64"),
-        "narrow": ("float8_e4m3fn", "float8_e5m2"),
-        "whole": ("float64", "int16"),
-        "complex": ("int8", "complex64"),
-        "same": ("int64", "int64"),
-    }
-    values = np.random.default_rng(0).normal(size=(5, 3)) * 40
-    stored = {name: values.astype(old) for name, (old, _) in pairs.items()}
-    hs.save(shared / "a.h5", stored | {"plain": values})
-    state = {name: blank(S1, new) for name, (_, new) in pairs.items()}
-    state["plain"] = put(np.zeros((5, 3), "float16"))
-    with pytest.raises(TOLD, match="'narrower' is bfloat16.*float32.*cast=True converts it"):
-        hs.load_into(shared / "a.h5", state)
-    hs.load_into(shared / "a.h5", state, cast=True, driver=driver)
-    for name, (_, new) in pairs.items():
-        check_tensor(state[name], stored[name].astype("float64").astype(new))
-    check(state["plain"], values.astype("float16"))
-
-
-@pytest.mark.once
-def test_cast_in_several_blocks_with_an_index_and_any_order_of_bytes(shared):
-    whole = oracle.numbered((1500, 1700), "int16")
-    if RANK == 0:
-        np.save(shared / "x.npy", np.asfortranarray(whole.astype(">i2")))
-    WORLD.Barrier()
-    x = blank(S0, "float64", whole[3:, ::2].shape)
-    hs.load_into(shared / "x.npy", {"x": x}, cast=True, index={"x": np.s_[3:, ::2]})
-    check_tensor(x, whole[3:, ::2].astype("float64"))
-
-
-@pytest.mark.once
-def test_cast_keeps_checking(shared):
-    path = shared / "a.h5"
-    hs.save(path, {"x": np.full(4, 1e30), "z": np.ones(2, "complex64")})
-    with pytest.raises(TOLD, match=r"'z' is float32 \(2,\) in the state, but complex64"):
-        hs.load_into(path, {"z": np.zeros(2, "float32")}, cast=True, strict=False)
-    state = hs.load_into(path, {"x": np.zeros(4, "float16")}, cast=True, strict=False)
-    assert np.isposinf(state["x"]).all()
-    if RANK == 0:
-        path.write_bytes(path.read_bytes().replace(np.full(4, 1e30).tobytes(), bytes(32)))
-    WORLD.Barrier()
-    with pytest.raises(hs.CheckpointError, match="'x'.* is damaged"):
-        hs.load_into(path, state, cast=True, strict=False)
 
 
 @pytest.mark.once
@@ -183,8 +135,16 @@ BOTH = {"w1": WHOLE, "w2": WHOLE * 2}
         {"model.safetensors": BOTH, "config.json": {}, "pytorch_model.bin": {}},
         PARTS | {"model.safetensors.index.json": INDEX, "consolidated.safetensors": {}},
         {"diffusion_pytorch_model.safetensors": BOTH, "._other.safetensors": {}},
+        PARTS | {"model.safetensors.index.json": INDEX, "model.safetensors": BOTH},
+        {"model.safetensors.index.json": INDEX, "model.safetensors": BOTH},
+        {
+            "model.safetensors.index.json": {
+                "weight_map": dict.fromkeys(BOTH, "model.safetensors")
+            },
+            "model.safetensors": BOTH,
+        },
     ],
-    ids=["one file", "index", "another name"],
+    ids=["one file", "index", "another name", "both alike", "index without parts", "index of one"],
 )
 def test_a_models_folder(shared, files):
     folder = folder_with(shared / "a model", files)
@@ -194,6 +154,25 @@ def test_a_models_folder(shared, files):
     for key, whole in BOTH.items():
         check_tensor(loaded[key], whole)
         check_tensor(filled[key], whole)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "w2", [{"w2": np.minimum(WHOLE, WHOLE.max() - 1) * 2}, {"w2": (WHOLE * 2).view("i4")}, {}]
+)
+def test_a_folder_with_both_forms_of_different_models(shared, w2):
+    single = {"w1": WHOLE} | w2
+    files = PARTS | {"model.safetensors.index.json": INDEX, "model.safetensors": single}
+    folder = folder_with(shared / "model", files)
+    message = "both 'model.safetensors' and 'model.safetensors.index.json', which differ in 'w2'"
+    for call in hs.load, hs.read_metadata, lambda path: hs.load_into(path, {"w1": blank()}):
+        with pytest.raises(hs.CheckpointError, match=message):
+            call(folder)
+    for name, arrays in ("model.safetensors", single), ("model.safetensors.index.json", BOTH):
+        loaded = hs.load(folder / name)
+        assert loaded.keys() == arrays.keys()
+        for key, whole in arrays.items():
+            check_tensor(loaded[key], whole)
 
 
 @pytest.mark.once

@@ -111,13 +111,11 @@ def test_convert(tmp_path):
     succeed(3, *COMMAND, "convert", "a.h5", "b.safetensors", cwd=tmp_path)
     oracle.assert_same(safetensors.numpy.load_file(tmp_path / "b.safetensors")["w"], whole)
 
-    output = succeed(None, *COMMAND, "convert", SAMPLE, "c.safetensors", cwd=tmp_path)
-    assert "warning: left out 'plan' (plan), 'seed' (PerRank)" in output
     status, output = launch(
         2, *COMMAND, "convert", "a.h5", "b.safetensors", "--place", "x=R", cwd=tmp_path
     )
     assert status and output.count("matches nothing") == 1
-    assert sorted(os.listdir(tmp_path)) == ["a.h5", "b.safetensors", "c.safetensors", "w.npy"]
+    assert sorted(os.listdir(tmp_path)) == ["a.h5", "b.safetensors", "w.npy"]
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

@@ -61,9 +61,9 @@ def test_netcdf_keeps_its_description_even_by_way_of_a_checkpoint(tmp_path):
         assert [dim.label for dim in file["t"].dims] == ["time", "y", "x"]
         assert file["t"].attrs["scale_factor"].dtype == np.float32
     attrs = hs.read_metadata(tmp_path / "c.h5")["time"].attrs
-    assert (attrs["units"], attrs["title"]) == ("days since 2000-01-01", "été")
+    assert attrs == {"units": "days since 2000-01-01"}
     text = """
-        old, new = (hs.load(name, decode=True)["t"].local for name in ("a.nc", "c.h5"))
+        old, new = (hs.load(name)["t"].local for name in ("a.nc", "c.h5"))
         assert new.dtype == np.float32 and np.array_equal(old, new, equal_nan=True)
     """
     succeed(None, *code(text), cwd=tmp_path)
@@ -75,10 +75,10 @@ def test_plain_hdf5_with_what_netcdf_has_no_room_for(tmp_path):
         file["grid/lon"].make_scale()
         file["u"].dims[1].attach_scale(file["grid/lon"])
         file["u"].dims[0].label = "member"
-        file["u"].attrs.update({"units": "K", "a/b": 1, "z": 1j, "_FillValue": 0.5})
+        file["u"].attrs.update({"units": "K", "a/b": 1, "z": 1j, "CLASS": "mine"})
         file["u"].attrs["matrix"] = np.eye(2)
-    output = succeed(None, *CONVERT, "a.h5", "b.nc", cwd=tmp_path)
-    assert "attributes ['z'] of 'u', the attributes ['_FillValue', 'a/b'] of 'u'" in output
+    output = succeed(None, *CONVERT, "a.h5", "b.nc", "--keys", "*", cwd=tmp_path)
+    assert "attributes ['z'] of 'u', the attributes ['CLASS', 'a/b'] of 'u'" in output
     with netCDF4.Dataset(tmp_path / "b.nc") as file:
         assert file["u"].dimensions == ("member", "lon")
         assert (file["u"].units, file["u"].matrix.tolist()) == ("K", [1, 0, 0, 1])
@@ -89,10 +89,10 @@ def test_npy_and_safetensors(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["w"], file.attrs["step"] = whole, 7
         file["w"].attrs["units"], file["w"].dims[0].label = "K", "y"
-    output = succeed(2, *CONVERT, "a.h5", "w.npy", cwd=tmp_path)
+    output = succeed(2, *CONVERT, "a.h5", "w.npy", "--keys", "w", cwd=tmp_path)
     assert "['step'] of '/', the attributes ['units'] of 'w', the dimension names" in output
     oracle.assert_same(np.load(tmp_path / "w.npy"), whole)
-    succeed(None, *CONVERT, "a.h5", "m.safetensors.index.json", cwd=tmp_path)
+    succeed(None, *CONVERT, "a.h5", "m.safetensors.index.json", "--keys", "w", cwd=tmp_path)
     name = json.loads((tmp_path / "m.safetensors.index.json").read_text())["weight_map"]["w"]
     with safetensors.safe_open(tmp_path / name, "np") as file:
         assert file.metadata() == {"step": "7"}

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from ...layout.dtypes import DTYPES, FLOAT32, DType
 from ...storage.contents import ArrayEntry, Contents
 
+PACKING = "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"
+"""The attributes that say what stored numbers mean. A ``dtype`` of "bool" does so too."""
+
 _FLOAT64 = DTYPES["float64"]
 
 
@@ -27,14 +30,15 @@ class Packing(NamedTuple):
     """Likewise, but with the sign that is meant."""
 
     @property
-    def changes_values(self) -> bool:
-        """Whether decoding is more than a cast."""
-        return bool(self.fills or self.missing) or not (self.scale is self.offset is None)
+    def may_round(self) -> bool:
+        """Whether it only masks integers, but in a dtype that does not hold them all."""
+        wide = self.meant.kind in "iu" and self.meant.itemsize == 8
+        return wide and self.decoded.kind == "f" and self.scale is self.offset is None
 
-    def decode(self, stored: NDArray[Any], out: NDArray[Any]) -> None:
-        """Write the values of some stored numbers into an array of the decoded dtype."""
+    def decode(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """Return the values of some stored numbers."""
         meant = stored.astype(self.meant, copy=False)
-        np.copyto(out, meant, casting="unsafe")
+        out = meant.astype(self.decoded)
         nan = complex(np.nan, np.nan) if out.dtype.kind == "c" else np.nan
         for numbers, marks in ((stored, self.fills), (meant, self.missing)):
             for mark in marks:
@@ -43,11 +47,18 @@ class Packing(NamedTuple):
             out *= self.scale
         if self.offset is not None:
             out += self.offset
+        return out
 
 
-def packing_of(contents: Contents, entry: ArrayEntry) -> Packing:
-    """Read a variable's attributes. With none of the conventions', decoding changes nothing."""
-    attrs, meant = entry.attrs or {}, _meant(entry)
+def packing_of(contents: Contents, entry: ArrayEntry) -> Packing | None:
+    """Read a variable's attributes. None if its stored numbers are its values.
+
+    `save` gives no array any attributes. One of a checkpoint that has some is another file's
+    variable, which ``convert`` has copied as it was stored.
+    """
+    if not (attrs := entry.attrs):
+        return None
+    meant = _meant(entry)
     scale, offset = (_factor(contents, entry, name) for name in ("scale_factor", "add_offset"))
     fills, missing = (_marks(attrs.get(name)) for name in ("_FillValue", "missing_value"))
     if scale is not None or offset is not None:
@@ -56,15 +67,9 @@ def packing_of(contents: Contents, entry: ArrayEntry) -> Packing:
         decoded = FLOAT32 if meant.itemsize <= 2 else _FLOAT64
     else:  # netCDF has no bool, so xarray marks the bytes that stand for one
         decoded = DTYPES["bool"] if attrs.get("dtype") == "bool" else meant
+    if decoded == entry.dtype and not (fills or missing) and scale is offset is None:
+        return None
     return Packing(meant, decoded, scale, offset, fills, missing)
-
-
-def is_packed(entry: ArrayEntry) -> bool:
-    """Tell whether a variable's stored numbers are not its values, fill values aside."""
-    if not (attrs := entry.attrs):
-        return False
-    scales = attrs.get("scale_factor", 1) not in (1, [1])
-    return scales or attrs.get("add_offset", 0) not in (0, [0]) or _meant(entry) != entry.dtype
 
 
 def _meant(entry: ArrayEntry) -> DType:
@@ -82,7 +87,7 @@ def _factor(contents: Contents, entry: ArrayEntry, name: str) -> Any:
     if numbers.size != 1 or numbers.dtype.kind not in "iuf":
         raise ValueError(
             f"{entry.path!r} cannot be decoded: its {name} must be one number, but is {value!r}; "
-            "load it without decode, or leave it out with keys"
+            "load it with decode=False, or leave it out with keys"
         )
     return numbers.astype(contents.attr_dtypes[entry.path][name])[0]
 

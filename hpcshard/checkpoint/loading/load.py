@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,13 +12,16 @@ from ...device.seam import Device
 from ...device.selection import device_named
 from ...layout.dist_attr import DistAttr
 from ...layout.mesh import ProcessMesh
-from ...storage.contents import STRINGS, ArrayEntry, Entry, Info
+from ...runtime.caller import warn
+from ...storage.contents import STRINGS, ArrayEntry, Entry
 from ...storage.files import as_path
 from ...storage.formats import reading
 from ..background import finish_background_work
 from ..moving.waves import Selection
-from .loading import Loading, listed
-from .rules import Placer, Selector, as_patterns, check_torch_can_hold, without_foreign_sections
+from .choosing import Selector, as_patterns, asked_paths, listed
+from .loading import Loading
+from .metadata import Describer, Info
+from .rules import Placer, check_torch_can_hold, without_foreign_sections
 
 
 def load(
@@ -34,7 +36,7 @@ def load(
     verify: bool = True,
     driver: str = "auto",
     progress: bool | None = None,
-    decode: bool = False,
+    decode: bool = True,
     like: str | None = None,
 ) -> Any:
     """Read a checkpoint; an HDF5, netCDF-4, safetensors or .npy file; or a model's folder.
@@ -53,17 +55,20 @@ def load(
         verify: Whether to check each block's checksum.
         driver: "direct", "mpio", or "auto" for parallel HDF5 where h5py has it.
         progress: Whether to show a bar; by default, for long work on a terminal.
-        decode: Whether to apply the CF conventions, as xarray does: ``scale_factor``,
-            ``add_offset``, ``_Unsigned``, and fill values as NaN. Times stay numbers.
+        decode: Whether netCDF variables get the values and dtypes that xarray gives them, by
+            ``scale_factor``, ``add_offset`` and ``_Unsigned``, with NaN for fill values. Times stay
+            numbers. False gives the stored numbers. What `save` wrote is never decoded.
         like: With "torch", plain arrays and tensors that have neither a saved layout nor a rule
             come whole, as torch tensors. Tensors that go on a DeviceMesh come as DTensors.
     """
-    loading = Loading("load", group, decode=decode)
+    loading, skipped = Loading("load", group, decode=decode), list[str]()
 
     def prepare() -> list[Entry]:
         if like not in (None, "torch"):
             raise ValueError(f"like must be 'torch' or None, not {like!r}")
-        entries, _ = loading.choose(as_patterns(keys))
+        patterns, why = as_patterns(keys), loading.contents.skipped
+        entries, _ = loading.choose(patterns)
+        skipped.extend(f"{name!r} ({why[name]})" for name in asked_paths(patterns, why))
         select, target = Selector(loading.contents, index), device_named(device)
         placer = Placer(loading.contents, loading.group.mesh, mesh, placements)
         for entry in map(loading.decoded, entries):
@@ -93,17 +98,19 @@ def load(
             return None
         entries = loading.agreed(prepare, lambda: {"decode": str(bool(decode))})
         loading.fill(verify=verify, progress=progress, in_place=False)
-    if (skipped := loading.contents.skipped) and keys is None:
-        warnings.warn(f"{os.fspath(path)!r}: skipped {listed(skipped)}", stacklevel=2)
+    if skipped:
+        warn(f"{os.fspath(path)!r}: skipped {listed(skipped)}")
     return loading.assemble(entries)
 
 
 def read_metadata(path: Any) -> dict[str, Info]:
     """Describe the tensors and arrays of any file that `load` reads, by path. It needs no MPI.
 
-    Each description has ``shape``, ``dtype``, ``layout`` and ``attrs``.
+    Each description has the ``shape`` and ``dtype`` that `load` gives, the saved ``layout``, and
+    ``dims``, ``attrs`` and ``encoding`` as xarray has them and as `export` takes them.
     """
     finish_background_work()
     with reading(as_path(path)) as reader:
         contents = reader.contents
-    return {e.path: contents.info(e) for e in contents.arrays if e.kind not in STRINGS}
+    describe = Describer(contents)
+    return {e.path: describe(e) for e in contents.arrays if e.kind not in STRINGS}

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...collectives.groups import GroupLike
 from ...storage.files import CheckpointError
+from .converting import MisfitError
 from .loading import Loading
 from .matching import Match
 
@@ -24,33 +25,37 @@ def load_into(
     progress: bool | None = None,
     cast: bool = False,
     rename: Callable[[str], str | None] | None = None,
+    decode: bool = True,
 ) -> Any:
     """Fill a state's tensors and arrays in place, set its plain values, and return it.
 
     Collective over ``group``. Tensors keep their layouts, whatever the saved ones were. A target
-    that cannot take its value raises with nothing changed. Damage shows only as the file is read,
-    so it may leave arrays partly filled. The other options are those of `load`.
+    that cannot take its value raises with nothing changed. Damage, and a value that does not fit a
+    cast, show only as the file is read, so they may leave arrays partly filled. The other options
+    are those of `load`.
 
     Args:
         strict: Whether the file and the ranks' states, taken together, must have the same keys.
-            The file may lack a tied weight, one with the very memory of another target.
-        cast: Whether to convert values to their targets' dtypes, as ``astype`` does.
+            The file may lack a tied weight, one with the very memory of another target. If False,
+            a warning names the arrays that are not filled; that none is remains an error.
+        cast: Whether to round values to their targets' dtypes, as ``astype`` does. A value that
+            overflows is an error, and so is a quantised weight whose scale is left out.
         rename: A function from the path of each array or value in the file to its path in the
             state, or to None to leave it out. Patterns in ``keys`` and ``index`` match either.
     """
-    with Loading("load_into", group) as loading:
+    with Loading("load_into", group, decode=decode) as loading:
         if not loading.open(path, driver):
             return state
         match: Match = loading.agreed(
             lambda: Match(loading, state, keys, index, strict=strict, cast=cast, rename=rename),
-            lambda: {"strict": str(strict)},
+            lambda: {"strict": str(bool(strict)), "decode": str(bool(decode))},
         )
         match.check_claims()
         try:
             loading.fill(verify=verify, progress=progress, in_place=True)
-        except CheckpointError as error:
+        except (CheckpointError, MisfitError) as error:
             if not loading.has_begun:
                 raise
             message = f"{error}; the state's arrays may be partly overwritten"
-            raise CheckpointError(message) from error
+            raise type(error)(message) from error
     return match.updated(state, ()) if match.replaced else state

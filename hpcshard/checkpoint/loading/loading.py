@@ -14,14 +14,14 @@ from ...device.arrays import as_torch
 from ...device.host import HOST
 from ...device.seam import Array, Device
 from ...device.selection import device_named
+from ...device.torch_memory import mark_written
 from ...execute.operation import Ranks, agreed
 from ...execute.tracing import as_one_call
 from ...layout.layout import Layout, check_dtype
 from ...layout.mesh import ProcessMesh
 from ...layout.values import Shape
 from ...plan.description import format_bytes
-from ...runtime.caller import warn
-from ...storage.contents import ArrayEntry, ContainerEntry, Entry, Keys, ValueEntry
+from ...storage.contents import ArrayEntry, Entry, Keys, ValueEntry
 from ...storage.files import CheckpointError, as_path
 from ...storage.formats import open_reader, reader_from_text, reader_to_text
 from ...storage.hdf5.foreign import Hdf5Reader, has_parallel_hdf5
@@ -35,23 +35,22 @@ from ..moving.ranks import FileRanks, check_driver
 from ..moving.transfer import read_portion
 from ..moving.waves import Part, Selection
 from ..state import assemble, value_of
-from .converting import ConvertingReader, cast
-from .decoding import is_packed, packing_of
-from .rules import Place, Selector, asked_among, chosen, naming, replanned, shape_of
+from .choosing import Selector, chosen, shape_of, unreadable
+from .converting import ConvertingReader
+from .decoding import Packing, packing_of
+from .rules import Place, naming, replanned
 from .ties import read_tied
-
-_MOST_SHOWN = 20
 
 
 class Loading(contextlib.ExitStack):
     """One call that reads a file: `open` it, name the targets inside `agreed`, then `fill` them."""
 
-    def __init__(self, operation: str, group: GroupLike, *, decode: bool = False) -> None:
+    def __init__(self, operation: str, group: GroupLike, *, decode: bool = True) -> None:
         super().__init__()
         self.operation, self.group = operation, as_group(group)
         self.has_begun = False
         """Whether targets may have changed."""
-        self._decode = decode
+        self.decode = decode
         self._wanted: dict[Keys, tuple[ArrayEntry, Selection]] = {}
         self._dtensors: set[Keys] = set()
         self._leaves: dict[Keys, Any] = {}
@@ -100,19 +99,27 @@ class Loading(contextlib.ExitStack):
         return agreed(self.operation, ranks, lambda: (prepare(), facts()))
 
     def choose(self, patterns: list[str] | None) -> tuple[list[Entry], set[Keys]]:
-        """Do `chosen`, unless the patterns ask for something that must not be opened."""
-        refused = self.contents.refused
-        for entry in asked_among(patterns, [ContainerEntry((path,), path) for path in refused]):
-            raise CheckpointError(
-                f"cannot load {entry.path!r} of {self.ranks.path!r}: {refused[entry.path]}; "
-                "mend the file, or load the rest with keys"
-            )
+        """Do `chosen`, unless the patterns ask for something that cannot be read."""
+        self.refuse(unreadable(self.contents, patterns))
         return chosen(self.contents, patterns)
+
+    def refuse(self, paths: list[str]) -> None:
+        """Raise if there are any of these paths, which are wanted but cannot be read."""
+        for path in paths:
+            mend = "mend the file, or " if path in self.contents.refused else ""
+            raise CheckpointError(
+                f"cannot load {path!r} of {self.ranks.path!r}: {self.contents.unread[path]}; "
+                f"{mend}load the rest with keys"
+            )
+
+    def packing(self, entry: ArrayEntry) -> Packing | None:
+        """Tell how this load decodes an array, unless its stored numbers are taken as they are."""
+        return packing_of(self.contents, self._stored[entry.path]) if self.decode else None
 
     def decoded(self, entry: Entry) -> Entry:
         """Give an entry the dtype in which it will arrive."""
-        if self._decode and isinstance(entry, ArrayEntry):
-            return entry._replace(dtype=packing_of(self.contents, entry).decoded)
+        if isinstance(entry, ArrayEntry) and (packing := self.packing(entry)):
+            return entry._replace(dtype=packing.decoded)
         return entry
 
     def new_tensor(
@@ -210,18 +217,16 @@ class Loading(contextlib.ExitStack):
                 read_portion(ranks, source, portion, advance, verify=verify, careful=in_place)
 
             def fingerprint(part: Part) -> object | None:
-                return reader.fingerprint(self._stored[part.entry.path]) if verify else None
+                entry = self._stored[part.entry.path]
+                return reader.fingerprint(entry) if verify and not self.packing(entry) else None
 
             self.has_begun = True
-            read(read_tied(ranks, parts, self._arrays, read, fingerprint) if in_place else parts)
+            if in_place:
+                mark_written(self._arrays.values(), self.operation)
+            with source.checking(ranks):
+                arrays = self._arrays
+                read(read_tied(ranks, parts, arrays, read, fingerprint) if in_place else parts)
         self.check_unchanged()
-        packed = [part.entry.path for part in parts if is_packed(part.entry)]
-        if packed and not self._decode:
-            warn(
-                f"{ranks.path!r}: {listed(list(map(repr, packed)))} came as stored, but the "
-                "attributes scale_factor, add_offset or _Unsigned give the numbers other values; "
-                "load(..., decode=True) applies them"
-            )
 
     def check_unchanged(self) -> None:
         """After all ranks' reads, raise on all unless these were of one version of the file."""
@@ -241,11 +246,8 @@ class Loading(contextlib.ExitStack):
             merger.add(wanted, self._wanted[wanted.keys][1])
         for keys, part in merger.merge(self.ranks).items():
             assert isinstance(part, Part)
-            entry, dtype = stored[keys], part.entry.dtype
-            if self._decode and (packing := packing_of(self.contents, entry)).changes_values:
-                entry = source.convert(entry, dtype, packing.decode)
-            elif dtype != entry.dtype:
-                entry = source.convert(entry, dtype, cast)
+            entry = stored[keys]
+            entry = source.convert(entry, self.packing(entry), part.entry.dtype, part.selection)
             parts.append(part._replace(entry=entry))
         return parts
 
@@ -259,9 +261,3 @@ class Loading(contextlib.ExitStack):
                 "the node's memory; shard it with placements, or narrow it with keys or index"
             )
         return array
-
-
-def listed(names: list[str]) -> str:
-    """Join the first of some names."""
-    more = f" and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else ""
-    return ", ".join(names[:_MOST_SHOWN]) + more

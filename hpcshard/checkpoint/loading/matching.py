@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
-import json
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +12,6 @@ import numpy as np
 
 from ...layout import pytorch
 from ...plan.reshard_plan import ReshardPlan
-from ...runtime.caller import warn
 from ...storage.contents import (
     DEEPEST,
     STRINGS,
@@ -25,10 +23,12 @@ from ...storage.contents import (
 )
 from ...storage.names import plain, shown
 from ..state import PerRank, as_key, fields_of, has_data, value_of, walk
+from .choosing import Selector, as_patterns, asked_among, chosen, shape_of
+from .claims import Claims
 from .loading import Loading
 from .renaming import renamed
-from .rules import Selector, as_patterns, asked_among, shape_of
-from .targets import is_tied, target_of
+from .scales import Scales
+from .targets import target_of, untied
 
 
 class Match:
@@ -49,64 +49,28 @@ class Match:
         next(walk(state, 0, 1))  # refuses what is not a container
         if rename is not None:
             items = dict(walk(state, loading.group.position, loading.group.size))
-            entries = renamed(loading.contents.entries, rename, items)
-            loading.contents = dataclasses.replace(loading.contents, entries=entries)
+            loading.contents = renamed(loading.contents, rename, items)
         patterns = as_patterns(keys)
-        self._entries, self._asked = loading.choose(patterns)
+        self._entries, self._asked = (
+            loading.choose(patterns) if strict or patterns else chosen(loading.contents, patterns)
+        )
         self._select = Selector(loading.contents, index)
         self._by_keys = {entry.keys: entry for entry in self._entries}
         self._stored = {entry.keys: entry for entry in loading.contents.entries}
         self._children: dict[Keys, list[Entry]] = defaultdict(list)
         for entry in self._entries[1:]:
             self._children[entry.keys[:-1]].append(entry)
-        self._claimed: set[Keys] = set()
+        self._claims = Claims()
         self._absent: dict[Keys, Any] = {}
         self._filled: list[Any] = []
-        self._empty: list[Keys] = []
         self._slots: dict[tuple[int, Any], tuple[Any, Keys]] = {}
         self.replaced: dict[Keys, list[Entry]] = {}
         self._visit(state, ())
-        absent = [ContainerEntry(keys, shown(keys)[1:-1]) for keys in self._absent if strict]
-        for entry in asked_among(patterns, absent):
-            if not is_tied(self._absent[entry.keys], entry, self._filled):
-                raise ValueError(
-                    f"the file has no {shown(entry.keys)}; pass strict=False to leave it as it is"
-                    f"{self._hint(entry)}"
-                )
+        self._check_absent(patterns)
 
     def check_claims(self) -> None:
-        """Raise or warn, on all ranks, of what the file has and no rank's state takes."""
-        leaves = {e.path: e for e in self._entries if not isinstance(e, ContainerEntry)}
-        paths = [entry.path for entry in self._loading.reader.contents.entries]
-        left = [
-            k for k, p in enumerate(paths) if p in leaves and leaves[p].keys not in self._claimed
-        ]
-        empty = [self._by_keys[keys].path for keys in self._empty]
-        answers = self._loading.ranks.pool({"left": json.dumps(left), "empty": json.dumps(empty)})
-        unclaimed = [
-            leaves[paths[k]]
-            for k in sorted(set(left).intersection(*map(json.loads, answers["left"])))
-        ]
-        if not unclaimed:
-            return
-        names = ", ".join(repr(entry.path) for entry in unclaimed[:5])
-        problem = f"the file has {len(unclaimed)} items that the state lacks, such as {names}"
-        above = {self._stored[e.keys[:n]].path for e in unclaimed for n in range(1, len(e.keys))}
-        if hollow := sorted(above.intersection(p for t in answers["empty"] for p in json.loads(t))):
-            problem += (
-                f"; {hollow[0]!r} is an empty dict, and load_into adds no keys. Create its items "
-                "first (an optimizer does so in its first step), or get them from "
-                f"hpcshard.load(path, keys=[{hollow[0]!r}]), for torch with like='torch'"
-            )
-        elif len(unclaimed) == len(leaves):
-            problem = f"nothing is loaded: {problem}; use the file's keys, or hpcshard.load"
-        elif self._strict:
-            problem += "; add them to it, or pass strict=False or keys to go without them"
-        else:
-            return
-        if self._strict:
-            raise ValueError(problem)
-        warn(problem)
+        """Raise or warn, on all ranks, of what the states together do not get of the file."""
+        self._claims.check(self._loading, self._entries, strict=self._strict)
 
     def updated(self, item: Any, keys: Keys) -> Any:
         """Set the plain values in an item; dicts and lists change in place."""
@@ -127,13 +91,29 @@ class Match:
                 return item._make(items) if hasattr(item, "_make") else tuple(items)
         return item
 
+    def _check_absent(self, patterns: list[str] | None) -> None:
+        """Refuse or note the items that are asked for, but that the file lacks."""
+        entries = [ContainerEntry(keys, shown(keys)[1:-1]) for keys in self._absent]
+        absent = [(entry, self._absent[entry.keys]) for entry in asked_among(patterns, entries)]
+        contents = self._loading.contents
+        unreadable = contents.refused.keys() | contents.unsupported
+        for entry in untied(absent, self._filled):
+            names = list(map(plain, entry.keys))
+            paths = [".".join(names), *("/".join(names[: n + 1]) for n in range(len(names)))]
+            self._loading.refuse([path for path in paths if path in unreadable])
+            if self._strict:
+                raise ValueError(
+                    f"the file has no {shown(entry.keys)}; pass strict=False to leave it as it is"
+                    f"{self._hint(entry)}"
+                )
+            if _holds_arrays(self._absent[entry.keys]):
+                self._claims.unfilled.append(shown(entry.keys))
+
     def _visit(self, item: Any, keys: Keys) -> dict[Keys, Any]:
         """Match an item. Return the old values in it for whose sake its container must be set."""
         if len(keys) > DEEPEST:
             raise ValueError(f"a state has at most {DEEPEST} levels")
-        entry = self._by_keys.get(keys)
-        if entry is None and self._loading.contents.format == "safetensors":  # as save names them
-            entry = self._by_keys.get((".".join(map(plain, keys)),))
+        entry = self._entry_at(keys)
         if entry is not None and has_data(item):
             self._fill(item, entry)
         elif self._goes_into(item, entry):
@@ -150,19 +130,27 @@ class Match:
     def _visit_items(self, container: Any, keys: Keys, entry: Entry | None) -> dict[Keys, Any]:
         is_mapping, rebuilt = isinstance(container, Mapping), dict[Keys, Any]()
         if is_mapping and not container and isinstance(entry, ContainerEntry):
-            self._empty.append(keys)
+            self._claims.empty.append(entry.path)
         for key, child, inner in self._items(container, keys):
             replacements = self._visit(child, inner)
             if isinstance(container, tuple):
                 rebuilt |= replacements
             elif replacements:
                 self._check_slot(container, key, child, inner, replacements)
-            elif is_mapping and inner in self._claimed and _is_a_copy(child, container[key]):
+            elif is_mapping and self._is_taken(inner) and _is_a_copy(child, container[key]):
                 raise TypeError(
                     f"{shown(inner)} cannot be filled: its {type(container).__name__} hands out "
                     "copies; use a dict of arrays"
                 )
         return rebuilt
+
+    def _is_taken(self, keys: Keys) -> bool:
+        return (entry := self._entry_at(keys)) is not None and entry.path in self._claims.taken
+
+    def _entry_at(self, keys: Keys) -> Entry | None:
+        if keys not in self._by_keys and self._loading.contents.format == "safetensors":
+            keys = (".".join(map(plain, keys)),)  # as save names them
+        return self._by_keys.get(keys)
 
     def _check_slot(
         self, container: Any, key: Any, old: Any, keys: Keys, replacements: dict[Keys, Any]
@@ -206,7 +194,7 @@ class Match:
             entry.keys not in self._asked or any(e.kind == "tensor" for e in self._subtree(entry))
         ):
             return True
-        return any(has_data(inner) for _, inner in walk(item, 0, 1))
+        return _holds_arrays(item)
 
     def _by_name(self, item: Any, entry: Entry | None) -> dict[str, Any]:
         """Return the file's key for each field of a named tuple, if the file has names too."""
@@ -232,30 +220,46 @@ class Match:
             raise ValueError(
                 f"{entry.path!r} is an array in the state, but a {entry.kind} in the file"
             )
-        self._claimed.add(entry.keys)
+        if entry.path in self._claims.taken:
+            raise ValueError(f"two arrays of the state have the name {entry.path!r}; rename one")
+        self._claims.taken.add(entry.path)
         if (target := target_of(item, entry)) is None:
             return
         array, shape, dtype, layout = target
         selection = self._select(entry)
-        castable = shape == shape_of(selection) and (dtype.kind == "c" or entry.dtype.kind != "c")
-        if not castable or (dtype != entry.dtype and not self._cast):
+        packing = self._loading.packing(entry)
+        found = packing.decoded if packing else entry.dtype
+        castable = shape == shape_of(selection) and (dtype.kind == "c" or found.kind != "c")
+        if not castable or (dtype != found and not self._cast):
+            advice = "; cast=True converts it" if castable else ""
+            if packing and castable:
+                advice += f", and decode=False gives its stored {entry.dtype} numbers"
             raise ValueError(
-                f"{entry.path!r} is {dtype} {shape} in the state, but {entry.dtype} "
-                f"{shape_of(selection)} in the file{'; cast=True converts it' if castable else ''}"
+                f"{entry.path!r} is {dtype} {shape} in the state, but {found} "
+                f"{shape_of(selection)} in the file{advice}"
             )
+        if dtype != found and not packing:
+            self._claims.scales |= dict.fromkeys(self._scales.of(entry, dtype), entry.path)
         self._filled.append(array)
         wanted = entry._replace(dtype=dtype)
         self._loading.want(wanted, selection, array, layout, by_torch=pytorch.is_dtensor(item))
 
+    @functools.cached_property
+    def _scales(self) -> Scales:
+        contents = self._loading.reader.contents
+        numbers = [e for e in contents.entries if e.kind in ("tensor", "array", "scalar", "float")]
+        return Scales([*(entry.path for entry in numbers), *contents.unsupported])
+
     def _hint(self, absent: Entry) -> str:
         """Point to an item of the file that has nearly the name of one that it lacks."""
-        paths = [entry.path for entry in self._entries[1:5000] if entry.keys not in self._claimed]
+        paths = [e.path for e in self._entries[1:5000] if e.path not in self._claims.taken]
         near = difflib.get_close_matches(absent.path, paths, 1)
         return f", or rename if it is the file's {near[0]!r}" if near else ""
 
     def _replace(self, item: Any, keys: Keys, entry: Entry) -> None:
         if isinstance(item, PerRank) != (entry.kind == "per_rank") and item is not None:
             raise ValueError(f"{entry.path!r} is a PerRank in only one of the state and the file")
+        self._check_nothing_to_fill(item, keys, entry)
         # A plan that the state has for its own mesh must not turn into one for the saved mesh.
         mesh = item.src.mesh if isinstance(item, ReshardPlan) else None
         self.replaced[keys] = self._subtree(entry)
@@ -269,11 +273,38 @@ class Match:
                     f"{inner.path!r} is a tensor in the file, so the state needs a tensor or an "
                     f"array there, not {type(item).__name__}"
                 )
-            self._claimed.add(inner.keys)
-            self._loading.new_plain(inner, self._select, mesh)
+            self._claims.taken.add(inner.path)
+            self._loading.new_plain(self._loading.decoded(inner), self._select, mesh)
+
+    def _check_nothing_to_fill(self, item: Any, keys: Keys, entry: Entry) -> None:
+        """Refuse to replace an item whose arrays the program would go on using as they are."""
+        if not isinstance(entry, ContainerEntry):
+            return
+        if isinstance(item, PerRank):
+            has_arrays = any(e.kind in ("array", "tensor") for e in self._subtree(entry))
+            if not (item._own and has_arrays and _holds_arrays(item)):
+                return
+            if self._strict:
+                raise ValueError(
+                    f"{shown(keys)} is a PerRank with an array to fill, but {entry.length} ranks "
+                    f"saved it and {self._loading.group.size} load it; put PerRank(None) there "
+                    "and choose from its .values, or leave it out with keys"
+                )
+            self._claims.unfilled.append(f"{shown(keys)} (saved by {entry.length} ranks)")
+        elif hasattr(item, "load_state_dict") or any(
+            map(has_data, getattr(item, "__dict__", {}).values())
+        ):
+            raise TypeError(
+                f"{shown(keys)} is a {type(item).__name__}, which load_into cannot fill; give a "
+                "dict of its arrays, such as its state_dict()"
+            )
 
     def _subtree(self, entry: Entry) -> list[Entry]:
         return [entry, *(e for child in self._children[entry.keys] for e in self._subtree(child))]
+
+
+def _holds_arrays(item: Any) -> bool:
+    return any(has_data(inner) for _, inner in walk([item], 0, 1))
 
 
 def _is_a_copy(first: Any, second: Any) -> bool:

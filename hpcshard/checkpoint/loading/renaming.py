@@ -1,13 +1,24 @@
 """A file's table of contents under the names that a state has for its items."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...storage.contents import ContainerEntry, Entry, Keys
+from ...storage.contents import ContainerEntry, Contents, Entry, Keys
 from ...storage.names import paths_of, plain, shown
 
 
-def renamed(
+def renamed(contents: Contents, rename: Callable[[str], Any], state: dict[Keys, Any]) -> Contents:
+    """Apply ``rename`` to a file's entries, and to what cannot be read of it."""
+    entries = _moved(contents.entries, rename, state)
+    refused, unsupported = (
+        {str(new): why for path, why in found.items() if (new := rename(path)) is not None}
+        for found in (contents.refused, contents.unsupported)
+    )
+    return dataclasses.replace(contents, entries=entries, refused=refused, unsupported=unsupported)
+
+
+def _moved(
     entries: Sequence[Entry], rename: Callable[[str], Any], state: dict[Keys, Any]
 ) -> list[Entry]:
     """Move each item that has none within it, and build the containers around them.

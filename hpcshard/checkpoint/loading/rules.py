@@ -1,11 +1,10 @@
-"""Deciding what to load, and where to put it: keys, index and placements."""
+"""Deciding where loaded tensors go: mesh and placements."""
 
 from __future__ import annotations
 
 import contextlib
-import difflib
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...layout import pytorch
@@ -13,82 +12,14 @@ from ...layout.dist_attr import DistAttr
 from ...layout.layout import Layout, layout_of, same_split
 from ...layout.mesh import ProcessMesh, as_mesh
 from ...layout.placements import Placement, Replicate, Shard, on_axis
-from ...layout.values import Shape, as_int
 from ...plan.reshard_plan import ReshardPlan
 from ...runtime.caller import warn
-from ...storage.contents import STRINGS, ArrayEntry, ContainerEntry, Contents, Entry, Keys
-from ...storage.names import Finder
+from ...storage.contents import ArrayEntry, Contents, Entry
 from ...tensor.dtensors import cut_by_torch
 from ..copies import COPIES
 from ..moving.waves import Selection, everything
-
-
-def as_patterns(keys: str | Iterable[str] | None) -> list[str] | None:
-    """Accept ``keys``."""
-    return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
-
-
-def chosen(contents: Contents, patterns: list[str] | None) -> tuple[list[Entry], set[Keys]]:
-    """List what ``keys`` asks for, with the containers around it; and its keys, without them."""
-    if patterns is None:
-        return contents.entries, {entry.keys for entry in contents.entries}
-    asked = set(first_matches("keys", patterns, contents.entries[1:], contents.skipped))
-    wanted = {keys[:depth] for keys in asked for depth in range(len(keys) + 1)} | {()}
-    return [entry for entry in contents.entries if entry.keys in wanted], asked
-
-
-def asked_among(patterns: list[str] | None, entries: Sequence[Entry]) -> list[Entry]:
-    """Keep the entries that ``keys`` names. Here a pattern need not match anything."""
-    if patterns is None or not entries:
-        return list(entries)
-    finder = Finder(entries)
-    found = {keys for p in patterns if isinstance(p, str) for keys in finder.find(p)}
-    return [entry for entry in entries if entry.keys in found]
-
-
-class Selector:
-    """Applies ``index``: a dict from patterns to the part of an array that is wanted."""
-
-    def __init__(self, contents: Contents, index: Mapping[str, Any] | None) -> None:
-        if not isinstance(index, Mapping | None):
-            raise TypeError(f"index maps patterns to slices, as {{'u': np.s_[:8]}}, not {index!r}")
-        self._index = index or {}
-        arrays = [entry for entry in contents.arrays if entry.kind not in STRINGS]
-        self._patterns = first_matches("index", self._index, arrays)
-
-    def __call__(self, entry: ArrayEntry) -> Selection:
-        if entry.keys in self._patterns:
-            return self._select(entry, self._index[self._patterns[entry.keys]])
-        return everything(entry.shape)
-
-    @staticmethod
-    def _select(entry: ArrayEntry, index: Any) -> Selection:
-        parts = list(index) if isinstance(index, tuple) else [index]
-        at = next((k for k, part in enumerate(parts) if part is ...), len(parts))
-        del parts[at : at + 1]
-        parts[at:at] = [slice(None)] * (len(entry.shape) - len(parts))
-        try:
-            pairs = zip(parts, entry.shape, strict=True)
-            selection = tuple(
-                range(n)[p if isinstance(p, slice) else as_int(p, "")] for p, n in pairs
-            )
-            if all(isinstance(part, int) or part.step > 0 for part in selection):
-                return tuple(
-                    range(p.start, p.start + len(p)) if isinstance(p, range) and len(p) < 2 else p
-                    for p in selection
-                )
-        except (TypeError, ValueError, IndexError):
-            pass
-        raise ValueError(
-            f"index {index!r} does not fit {entry.path!r} of shape {entry.shape}; "
-            "it takes integers, slices with positive steps, and ..."
-        )
-
-
-@functools.lru_cache(maxsize=256)
-def shape_of(selection: Selection) -> Shape:
-    """Return the shape of a selected part."""
-    return tuple(len(part) for part in selection if isinstance(part, range))
+from .choosing import first_matches, shape_of
+from .metadata import Describer
 
 
 class Place(NamedTuple):
@@ -111,7 +42,7 @@ class Placer:
         self._given = mesh
         self._contents, self._everyone, self._rules = contents, everyone, placements
         self._carried: ArrayEntry | None = None
-        self._warned = False
+        self._describe, self._warned = Describer(contents), False
         if isinstance(placements, Mapping):
             tensors = [entry for entry in contents.arrays if entry.kind == "tensor"]
             self._patterns = first_matches("placements", placements, tensors)
@@ -125,7 +56,7 @@ class Placer:
             return self._rules[self._patterns[entry.keys]] if entry.keys in self._patterns else None
         if callable(self._rules):
             with naming(entry):
-                return self._rules(entry.path, self._contents.info(entry))
+                return self._rules(entry.path, self._describe.loaded_as(entry))
         return self._rules
 
     def place(self, entry: ArrayEntry, selection: Selection, rule: Any) -> Place:
@@ -246,22 +177,6 @@ def replanned(plan: ReshardPlan, mesh: ProcessMesh | None) -> ReshardPlan:
     return plan._between(carried_over(plan.src, mesh), carried_over(plan.dst, mesh))
 
 
-def first_matches(
-    what: str, patterns: Collection[Any], entries: Sequence[Entry], skipped: Sequence[str] = ()
-) -> dict[Keys, str]:
-    """Find the first pattern that names each entry. One that names none is an error."""
-    finder, first = Finder(entries if patterns else []), dict[Keys, str]()
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"a pattern in {what} must be a string, not {pattern!r}")
-        if not (found := finder.find(pattern)):
-            problem = f"the pattern {pattern!r} in {what} matches nothing"
-            raise ValueError(f"{problem}; {_hint(pattern, entries, skipped)}")
-        for keys in found:
-            first.setdefault(keys, pattern)
-    return first
-
-
 def _is_mesh(thing: Any) -> bool:
     return isinstance(thing, ProcessMesh) or pytorch.is_device_mesh(thing)
 
@@ -278,15 +193,6 @@ def _are_alike(one: ProcessMesh, other: ProcessMesh) -> bool:
     names, others = ({*mesh.dim_names} - {COPIES} for mesh in (one, other))
     is_sliced = names < others or others < names or COPIES in (*one.dim_names, *other.dim_names)
     return one == other or (is_sliced and sorted(one.process_ids) == sorted(other.process_ids))
-
-
-def _hint(pattern: str, entries: Sequence[Entry], skipped: Sequence[str]) -> str:
-    for text in skipped:
-        if text.startswith(f"{pattern.strip('/')!r} "):
-            return f"loading skips {text}"
-    paths = [entry.path for entry in entries if not isinstance(entry, ContainerEntry)]
-    examples = difflib.get_close_matches(pattern, paths[:5000], 3) or paths[:3]
-    return f"the file has paths such as {examples}" if paths else "the file has no tensors"
 
 
 def _loses_its_split(saved: Layout, mesh: ProcessMesh) -> bool:

@@ -21,6 +21,10 @@ class AbsentError(Exception):
     """Data are not where a file says they are."""
 
 
+class DeadLinkError(AbsentError):
+    """What an external link names is missing."""
+
+
 class UnsafeError(Exception):
     """HDF5 would hang or crash if it were to look for the data."""
 
@@ -44,9 +48,12 @@ def follow(start: Any, path: bytes, links: Iterator[int] | None = None) -> Any:
         elif kind == h5py.h5l.TYPE_EXTERNAL:
             file, inner = here.links.get_val(name)
             prefixes = os.environ.get("HDF5_EXT_PREFIX", "").split(":")
-            here = follow(_open_from(here, os.fsdecode(file), prefixes), b"/" + inner, links)
+            try:
+                here = follow(_open_from(here, os.fsdecode(file), prefixes), b"/" + inner, links)
+            except (AbsentError, KeyError, OSError, RuntimeError) as error:
+                raise DeadLinkError(str(error)) from error
         else:
-            raise AbsentError("the way to it has a link of a kind that HDF5 does not know")
+            raise DeadLinkError("the way to it has a link of a kind that HDF5 does not know")
     return here
 
 

@@ -124,13 +124,6 @@ class Hdf5Reader(Reader):
     def _scan(self, file: Any, thorough: bool) -> None:
         found = Hierarchy(file)
         self.contents, self.locations = found.contents, found.locations
-        self.dead_links = found.dead_links
-        for entry in self.contents.arrays:
-            if names := {"scale_factor", "add_offset"}.intersection(entry.attrs or ()):
-                path = self.locations[entry.path].name or entry.path
-                attrs = file[path.encode(errors="surrogateescape")].attrs
-                dtypes = {name: attrs.get_id(name).dtype.name for name in names}
-                self.contents.attr_dtypes[entry.path] = dtypes
         if found.refers_to_others:  # MPI opens files together, but ranks read apart
             self.suits_mpio = False
 

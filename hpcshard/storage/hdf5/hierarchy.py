@@ -12,12 +12,14 @@ from ...layout.values import Shape, as_shape
 from ...plan.boxes import block_shape
 from ..blocks import Location
 from ..contents import BLOCK_BYTES, DEEPEST, ArrayEntry, ContainerEntry, Contents, Keys, array_entry
+from ..extras import Attributes
 from ..files import CheckpointError
-from .elsewhere import AbsentError, Sources, UnsafeError, follow
+from .attributes import AxisNames, attributes_of
+from .elsewhere import AbsentError, DeadLinkError, Sources, UnsafeError, follow
 from .library import h5py
 from .netcdf import NOT_A_COORDINATE, Dimensions, fill_value, is_bare_dimension
+from .schema import BOOKKEEPING
 
-_LARGEST_ATTRIBUTE = 1 << 16
 _MOST_NAMES = 8  # of one group, since links to links multiply
 
 
@@ -27,11 +29,11 @@ class Hierarchy:
     def __init__(self, file: Any) -> None:
         self.contents = Contents("hdf5")
         self.locations: dict[str, Location] = {}
-        self.dead_links: dict[str, str] = {}
-        """Those that name another file, with the reason."""
         self.refers_to_others = False
         self._seen: Counter[Any] = Counter()
         self._sources, self._dimensions = Sources(), Dimensions()
+        self._axis_names = AxisNames()
+        self._attributes: dict[str, Attributes] = {}
         self._unlimited: dict[str, tuple[Shape, bytes]] = {}
         """The chunks and the fill value of the variables that may need padding."""
         self._visit(file.id, (), [])
@@ -54,12 +56,13 @@ class Hierarchy:
         kind, path = group.links.get_info(name).type, _path(keys)
         try:
             found = follow(group, name)
+        except DeadLinkError as error:
+            self.contents.refused[path] = f"it is a link that leads nowhere: {error}"
+            return
         except (AbsentError, KeyError, OSError, RuntimeError) as error:
             if kind == h5py.h5l.TYPE_HARD:
                 raise
-            self.contents.skipped.append(f"{path!r} (a link that leads nowhere: {error})")
-            if kind != h5py.h5l.TYPE_SOFT:
-                self.dead_links[path] = str(error)
+            self.contents.skipped[path] = f"a link that leads nowhere: {error}"
             return
         if found.fileno != group.fileno:
             self.refers_to_others = True
@@ -67,13 +70,15 @@ class Hierarchy:
             self._add_dataset(h5py.Dataset(found), keys, path)
         elif isinstance(found, h5py.h5g.GroupID):
             if found in above or self._seen[found] >= _MOST_NAMES:
-                self.contents.skipped.append(f"{path!r} (another name of a group)")
+                self.contents.skipped[path] = "another name of a group"
             else:
                 self._visit(found, keys, above)
 
     def _add_dataset(self, dataset: Any, keys: Keys, path: str) -> None:
         problem, filters = self._sources.check(dataset.id)  # first: even the shape may open them
-        attrs = _attributes(dataset)
+        found, _ = attributes_of(dataset)
+        attrs = {name: attribute.value for name, attribute in found.items()}
+        self._axis_names.add(path, dataset, attrs)
         may_be_longer = self._dimensions.add(path, dataset, attrs)
         if is_bare_dimension(attrs):
             return
@@ -81,13 +86,17 @@ class Hierarchy:
             raw = dataset.dtype
         except (TypeError, ValueError):  # HDF5 has types that NumPy lacks
             raw = np.dtype(object)
-        if dataset.shape is None or not is_supported(raw):
-            self.contents.skipped.append(f"{path!r} (not numeric)")
+        is_number = dataset.id.get_type().get_class() in (h5py.h5t.INTEGER, h5py.h5t.FLOAT)
+        if dataset.shape is None or not (is_number or raw.kind in "biufc"):
+            self.contents.skipped[path] = "not numeric"
+            return
+        if not is_supported(raw):
+            self.contents.unsupported[path] = "its numbers have a type that tensors cannot have"
             return
         try:
             shape, dtype = as_shape(dataset.shape), as_dtype(raw)
         except ValueError as error:
-            self.contents.skipped.append(f"{path!r} ({error})")
+            self.contents.unsupported[path] = str(error)
             return
         tagged = DTYPES.get(str(attrs.get("dtype")), dtype)
         if tagged in EXTENDED and raw == as_bits(tagged):
@@ -98,7 +107,8 @@ class Hierarchy:
             self.refers_to_others = True
         elif offset is not None and offset + size > os.path.getsize(dataset.file.filename):
             raise CheckpointError(f"the data of {path!r} end after the file does")
-        entry = array_entry(keys, path, "tensor", shape, dtype)._replace(attrs=attrs)
+        entry = array_entry(keys, path, "tensor", shape, dtype)
+        self._attributes[path] = {name: a for name, a in found.items() if name not in BOOKKEEPING}
         self.contents.entries.append(_in_chunks(entry, dataset.chunks))
         self.locations[path] = Location(
             raw=as_bits(dtype).str,
@@ -111,12 +121,13 @@ class Hierarchy:
             self._unlimited[path] = dataset.chunks, fill.tobytes()
 
     def _see_as_netcdf(self) -> None:
-        """Give variables the shapes and the names that netCDF shows."""
+        """Give variables the shapes, names, dimensions and attributes that netCDF shows."""
         shapes, taken = self._dimensions.shapes(), {e.keys for e in self.contents.entries}
         for k, entry in enumerate(self.contents.entries):
             if not isinstance(entry, ArrayEntry):
                 continue
             location = self.locations.pop(entry.path)
+            attrs, dims = self._attributes[entry.path], self._axis_names.of(entry.path)
             if (shape := shapes.get(entry.path, entry.shape)) != entry.shape:
                 chunks, fill = self._unlimited[entry.path]
                 location = location._replace(extent=entry.shape, fill=fill.hex())
@@ -125,7 +136,8 @@ class Hierarchy:
             if keys not in taken and keys[-1]:
                 location = location._replace(name=entry.path)
                 entry = entry._replace(keys=keys, path=_path(keys))
-            self.contents.entries[k], self.locations[entry.path] = entry, location
+            self.contents.entries[k] = self.contents.annotated(entry, attrs, dims)
+            self.locations[entry.path] = location
 
 
 def _path(keys: Keys) -> str:
@@ -140,25 +152,3 @@ def _in_chunks(entry: ArrayEntry, chunks: Shape | None) -> ArrayEntry:
     counts = block_shape(entry._replace(block=chunks).grid, most)
     axes = zip(counts, chunks, entry.shape, strict=True)
     return entry._replace(block=tuple(max(min(n * c, e), 1) for n, c, e in axes))
-
-
-def _attributes(dataset: Any) -> dict[str, Any]:
-    """Read those attributes that are small and made of numbers or text."""
-    found = {}
-    for name in dataset.attrs:
-        try:
-            if dataset.attrs.get_id(name).get_storage_size() <= _LARGEST_ATTRIBUTE:
-                found[os.fsdecode(name)] = _plain(np.asarray(dataset.attrs[name]).tolist())
-        except (OSError, RuntimeError, TypeError, ValueError):
-            continue
-    return found
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    if not isinstance(value, str | int | float):
-        raise TypeError
-    return value

@@ -19,6 +19,7 @@ from ..files import CheckpointError
 from ..names import RESERVED
 from ..reader import CHANGED
 from ..sink import Sink
+from .attributes import labels_of
 from .filters import plugin_filters, provide_filters
 from .foreign import Datasets, Hdf5Reader
 from .image import Maker, SparseImage, hdf5_type, new_file
@@ -66,7 +67,16 @@ class NativeReader(Hdf5Reader):
         else:
             placed = (e for e in record["entries"] if "offset" in e)
             self.locations = {e["path"]: Location(e["offset"]) for e in placed}
+        if "dims" not in record and (self.contents.attr_dtypes or self.contents.attrs):
+            self._find_dims(file)
         self.locations[_CHECKSUMS] = Location(table.id.get_offset(), filters=filters)
+
+    def _find_dims(self, file: Any) -> None:
+        """Read the dimension names of a converted file whose manifest lacks them."""
+        for entry in self.contents.arrays:
+            dataset = file.get(entry.path)
+            if isinstance(dataset, h5py.Dataset) and any(labels := labels_of(dataset)):
+                self.contents.dims[entry.path] = labels
 
     def fingerprint(self, entry: ArrayEntry) -> object:
         blocks = range(math.prod(entry.grid))

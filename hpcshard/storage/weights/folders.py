@@ -1,9 +1,15 @@
 """Folders that are given in place of a file: a model's is read through its weights."""
 
+import math
 import os
 import re
 
-from ..files import CheckpointError
+import numpy as np
+
+from ..blocks import blocks_of
+from ..files import CheckpointError, check_regular, reason
+from ..reader import Reader
+from .safetensors import IndexReader, SafetensorsReader
 
 _INDEX = ".safetensors.index.json"
 _USUAL = "model.safetensors", f"model{_INDEX}"  # in the order in which transformers looks
@@ -20,9 +26,12 @@ def file_in(path: str) -> str:
     visible = [name for name in names if not name.startswith(".")]
     weights = [name for name in visible if name.endswith((_INDEX, ".safetensors"))]
     wholes = [name for name in weights if not _PART.fullmatch(name)]
-    usual = [name for name in _USUAL if name in wholes]
-    if usual or len(wholes) == 1:
-        return os.path.join(path, (usual or wholes)[0])
+    wholes = [name for name in _USUAL if name in wholes] or wholes
+    if len(wholes) == 1:
+        return os.path.join(path, wholes[0])
+    if len(wholes) == 2 and wholes[1] == f"{wholes[0]}.index.json":
+        _check_one_model(path, *wholes)
+        return os.path.join(path, wholes[0])
     if wholes:
         raise CheckpointError(f"it is a directory of several models; name one of {_some(wholes)}")
     if weights:
@@ -47,6 +56,46 @@ def file_in(path: str) -> str:
         )
     advice = f"name one of its files, such as {_some(visible)}" if visible else "it is empty"
     raise CheckpointError(f"it is a directory, and no model's: it has no {_USUAL[0]}; {advice}")
+
+
+def _check_one_model(folder: str, single: str, index: str) -> None:
+    """Refuse a file and an index beside it, unless it makes no difference which is read."""
+    both = f"it has both {single!r} and {index!r}"
+    advice = "name the one that you mean, or remove the other"
+    paths = os.path.join(folder, single), os.path.join(folder, index)
+    try:
+        with SafetensorsReader(paths[0]) as one, IndexReader(paths[1]) as other:
+            for path in paths:
+                check_regular(path)
+            if not any(os.path.lexists(os.path.join(folder, part)) for part in other.parts()):
+                return  # transformers leaves such an index when it replaces parts by one file
+            for reader in (one, other):
+                reader.scan(reader.hold(reader.path), False)
+            differing = _first_difference(one, other)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(
+            f"{both}, and one is unreadable ({reason(error)}); {advice}"
+        ) from None
+    if differing is not None:
+        raise CheckpointError(f"{both}, which differ in {differing!r}; {advice}")
+
+
+def _first_difference(one: Reader, other: Reader) -> str | None:
+    """Name an array that two readers do not have alike, bit for bit."""
+    ours, theirs = ({e.path: e for e in reader.contents.arrays} for reader in (one, other))
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            return name
+    for name, entry in ours.items():
+        if os.path.samefile(one.path, other.locations[name].file or other.path):
+            continue
+        for block in blocks_of(entry.shape, entry.block):
+            data = np.empty((2, math.prod(block.shape) * entry.dtype.itemsize), np.uint8)
+            one.read(entry, block, data[0])
+            other.read(entry, block, data[1])
+            if not np.array_equal(*data):
+                return name
+    return None
 
 
 def _some(names: list[str]) -> str:

@@ -60,7 +60,8 @@ class SafetensorsReader(Reader):
             code, shape, begin, end = _fields(name, fields)
             spans.append((begin, end, name))
             if code not in _DTYPES:
-                self.contents.skipped.append(f"{name!r} (dtype {code!r})")
+                if names is None or name in names:
+                    self.contents.unsupported[name] = f"tensors cannot have its dtype, {code!r}"
             elif end - begin != math.prod(shape) * _DTYPES[code].itemsize:
                 raise CheckpointError(
                     f"{name!r} has {end - begin} bytes, which is not {code} {shape}"
@@ -83,15 +84,20 @@ class SafetensorsReader(Reader):
 class IndexReader(SafetensorsReader):
     """Reads the files that a ``*.index.json`` names."""
 
-    def scan(self, file: BinaryIO, thorough: bool) -> None:
+    def parts(self) -> dict[str, set[str]]:
+        """Read the index: the name of each file, with those of its arrays."""
+        (file := self.hold(self.path)).seek(0)
         files = _parse(file, self.sizes[self.path], "index").get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
             raise CheckpointError("it is JSON, but not a safetensors index: it has no weight_map")
-        self.contents = Contents("safetensors", [ContainerEntry((), "")])
         keys_in = defaultdict(set)
         for key, name in files.items():
             keys_in[name].add(key)
-        for name, keys in keys_in.items():
+        return keys_in
+
+    def scan(self, file: BinaryIO, thorough: bool) -> None:
+        self.contents = Contents("safetensors", [ContainerEntry((), "")])
+        for name, keys in self.parts().items():
             part = os.path.join(os.path.dirname(self.path), name)
             if not os.path.isfile(part):
                 raise CheckpointError(f"its part {name!r} is missing")
@@ -100,7 +106,7 @@ class IndexReader(SafetensorsReader):
             except (OSError, ValueError) as error:
                 raise CheckpointError(f"its part {name!r}: {reason(error)}") from error
             for key in sorted(keys.difference(self.locations)):
-                if not any(text.startswith(f"{key!r} (") for text in self.contents.skipped):
+                if key not in self.contents.unsupported:
                     raise CheckpointError(f"its index puts {key!r} in {name!r}, where it is not")
 
 
