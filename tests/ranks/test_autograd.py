@@ -146,6 +146,23 @@ def test_tensors_that_a_write_would_leave_wrong_are_refused(torch):
     assert z.tolist() == [1, 1] and z._version == 0
 
 
+def test_load_into_does_what_load_state_dict_does(torch, shared):
+    values = {"weight": torch.full((1, 2), 3.0)}
+    hs.save(shared / "a.h5", values)
+    for load in (
+        lambda layer: layer.load_state_dict(values),
+        lambda layer: hs.load_into(shared / "a.h5", layer.state_dict()),
+        lambda layer: hs.load_into(shared / "a.h5", dict(layer.named_parameters())),
+    ):
+        layer, x = torch.nn.Linear(2, 1, bias=False), torch.ones(2, requires_grad=True)
+        loss = layer(x)
+        load(layer)
+        with pytest.raises(RuntimeError, match=STALE):
+            loss.backward()
+        layer(x).backward()
+        assert x.grad.tolist() == [3, 3] and layer.weight.grad.tolist() == [[1, 1]]
+
+
 def test_an_fft_into_a_tensor(torch):
     x = hs.shard_tensor(np.ones(4, "complex64"), line(), [R], device="cpu")
     y = 3 * torch.ones(4, dtype=torch.complex64, requires_grad=True)
