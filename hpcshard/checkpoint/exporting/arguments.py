@@ -9,7 +9,6 @@ import xxhash
 
 from ...device.arrays import as_data
 from ...layout.dtypes import as_dtype
-from ...layout.exact import exact_array
 from ...layout.values import as_int
 from ...runtime.agreement import Facts
 from ...storage.contents import DEEPEST, Keys
@@ -127,8 +126,7 @@ def _as_arrays(item: Any, keys: Keys) -> Any:
 
 def _plain_array(item: Any) -> Any:
     """Take in an array, a number or a list. Units and masks are refused, and so is rounding."""
-    array = as_data(item, "it")[0]
-    return exact_array(item) if isinstance(item, list | tuple | range) else array
+    return as_data(item, "it")[0]
 
 
 def _is_numbers(item: Any, depth: int) -> bool:
