@@ -136,6 +136,40 @@ def test_netcdf4_reads_what_was_meant(shared, values, options, expected):
 
 
 @once
+@pytest.mark.parametrize(
+    ("dtype", "packing"),
+    [
+        ("int16", {"scale_factor": 0.01, "add_offset": 273.0}),
+        ("int16", {"scale_factor": np.float32(0.01), "valid_min": np.int16(-2)}),
+        ("int8", {"_Unsigned": "true", "add_offset": np.float32(0.5)}),
+        ("int32", {"missing_value": np.int32(-99)}),
+        ("float32", {}),
+    ],
+)
+def test_a_loaded_file_is_exported_as_it_was(shared, dtype, packing):
+    if RANK == 0:
+        with netCDF4.Dataset(shared / "in.nc", "w") as file:
+            file.createDimension("x", 4)
+            file.createVariable("x", "f8", "x")[:] = range(4)
+            u = file.createVariable("u", dtype, "x", fill_value=-99)
+            u[:] = [70, -99, -2, 0]
+            u.setncatts({"units": "K", **packing})
+    WORLD.Barrier()
+    arrays, found = hs.load(shared / "in.nc", line(), [S0]), hs.read_metadata(shared / "in.nc")
+    dims, attrs, encoding = (
+        {name: getattr(info, field) for name, info in found.items()}
+        for field in ("dims", "attrs", "encoding")
+    )
+    hs.export(shared / "packed.nc", arrays, dims=dims, attrs=attrs, encoding=encoding)
+    ours, theirs = stored(shared / "packed.nc"), stored(shared / "in.nc")
+    oracle.assert_same(ours[0], theirs[0])
+    assert repr(sorted(ours[1].items())) == repr(sorted(theirs[1].items()))
+    hs.export(shared / "plain.nc", arrays, dims=dims, attrs=attrs)
+    values = np.array(seen(shared / "in.nc"), float)
+    np.testing.assert_allclose(seen(shared / "plain.nc"), values, rtol=1e-6)
+
+
+@once
 def test_a_pattern_leaves_coordinates_and_integers_alone(shared):
     arrays = {"u": [280.0], "v": [1.5], "w": [[1.5]], "y": [0.001], "step": 10**6, "wet": [True]}
     hs.export(
@@ -184,17 +218,23 @@ def test_any_dtype_to_any_other(shared, new):
 
 
 @once
-@pytest.mark.parametrize("name", ["a.npy", "a.nc"])
-def test_widening_takes_no_more_memory(shared, name):
-    u = split(np.ones((SIZE * 8, 1 << 20), "int8"))
-    options = {"compression": "gzip"} if name == "a.nc" else {}
+@pytest.mark.parametrize(
+    ("name", "dtype", "encoding", "compression"),
+    [
+        ("a.npy", "int8", {"dtype": "float64"}, None),
+        ("a.nc", "int8", {"dtype": "float64"}, "gzip"),
+        ("a.nc", "float32", {**PACKED, "scale_factor": 0.5}, None),
+    ],
+)
+def test_encoding_takes_no_more_memory(shared, name, dtype, encoding, compression):
+    u = split(np.ones((SIZE * 8, 1 << 20), dtype))
     tracemalloc.start()
     try:
-        hs.export(shared / name, {"a": u}, encoding={"a": {"dtype": "float64"}}, **options)
+        hs.export(shared / name, {"a": u}, encoding={"a": encoding}, compression=compression)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 30 << 20, "a rank's part has 64 MiB in the file"
+    assert peak < 30 << 20, "a rank's part has 64 MiB as float64"
     check_tensor(hs.load(shared / name, line(), [S0])["a"], np.ones(u.shape))
 
 

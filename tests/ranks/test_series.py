@@ -146,6 +146,9 @@ def test_the_first_ranks_values(shared):
         series.append(time, {"u": FIELD + RANK})
     series.append(time, {"u": FIELD + RANK}, first="u")
     assert stored(shared, "*") == [(0.3, 0)]
+    backwards = hs.ProcessMesh(list(range(LAST, -1, -1)))
+    hs.Series(shared, group=backwards).append(time, {"u": FIELD + RANK}, first="u")
+    assert stored(shared) == [(0.1 + 0.2, LAST)]
 
 
 @once
