@@ -9,12 +9,18 @@ MPIEXEC ?= mpiexec
 TEST_RANKS ?= 1 2 4 8
 LAUNCHED ?= tests/launched
 BENCH_RANKS ?= 2
+# For test-conda and test-lowest, which take their Pythons from conda-forge.
+MICROMAMBA ?= micromamba
 # For parallel-h5py: the pkg-config name of a parallel HDF5. Set HDF5_DIR instead if there is none.
 HDF5_PKGCONFIG_NAME ?= $(if $(HDF5_DIR),,hdf5-openmpi)
 
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[2-9]\).*/\1/p')
 BIN := $(abspath $(VENV))/bin
 PIP := python -m pip install --quiet --disable-pip-version-check
+CONDA_FORGE := --override-channels --channel conda-forge
+CREATE = $(MICROMAMBA) create --yes --quiet --prefix "$(abspath $(@D))" $(CONDA_FORGE)
+PARALLEL_H5PY := "h5py=*=mpi_mpich*"
+VERSIONS := $(PYTHON) .ci/versions.py
 RUN := export PATH="$(BIN):$$PATH" &&
 # One rank's failure aborts the others.
 ON_RANKS := python -m mpi4py -m pytest -x -q --color=no -p no:cacheprovider tests/ranks
@@ -34,9 +40,9 @@ export OMP_NUM_THREADS ?= 1
 # Otherwise every rank of every job that a test starts compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test test-quick test-planning test-tools test-launched test-ranks test-emulator \
-	test-collectives test-transports test-nodes test-peers test-cupy test-mpio test-slow test-slurm \
-	test-scalapack test-gpu parallel-h5py bench bench-gpu lint docs clean
+.PHONY: help run test test-quick test-planning test-tools test-launched test-3-ranks test-ranks \
+	test-emulator test-collectives test-transports test-nodes test-peers test-cupy test-mpio test-slow \
+	test-slurm test-scalapack test-gpu test-conda test-lowest parallel-h5py bench bench-gpu lint docs clean
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -48,8 +54,7 @@ run: $(VENV)/.base ## Reshard and save on 4 ranks, restore on 3; INPUT=file take
 
 test: test-planning test-tools test-launched test-ranks $(if $(CUDA),test-gpu,test-emulator) ## The serial tests, then real ranks with NumPy and with CuPy
 
-test-quick: $(VENV)/.extra-test ## The planning tests, and one pass on 3 ranks: about three minutes
-	$(RUN) python -m pytest -q tests/planning && $(MPIEXEC) -n 3 $(ON_RANKS)
+test-quick: test-planning test-3-ranks ## The planning tests, and one pass on 3 ranks: about three minutes
 
 test-planning: $(VENV)/.extra-test
 	$(RUN) python -m pytest -q tests/planning
@@ -60,8 +65,10 @@ test-tools: $(VENV)/.extra-test
 test-launched: $(VENV)/.extra-test
 	$(RUN) python -m pytest -q $(LAUNCHED)
 
-test-ranks: $(VENV)/.extra-test
+test-3-ranks: $(VENV)/.extra-test
 	$(RUN) echo "3 ranks" && $(MPIEXEC) -n 3 $(ON_RANKS)
+
+test-ranks: test-3-ranks
 	$(RUN) for n in $(TEST_RANKS); do echo "$$n ranks"; $(MPIEXEC) -n $$n $(AGAIN) || exit; done
 
 test-collectives: $(VENV)/.extra-test $(VENV)/.extra-emulator ## The rank tests with MPI's collectives on one node, on the host and the emulator
@@ -108,6 +115,16 @@ test-gpu: $(VENV)/.extra-test ## The tests on real CuPy; fails without a GPU
 	$(RUN) for mode in 1:gpu:auto 2:gpu:auto 4:gpu:auto 3:gpu:collectives 2:gpu:messages 2:gpu-staged:messages; do \
 		set -- $$(echo $$mode | tr : ' '); HPCSHARD_TRANSPORT=$$3 $(MPIEXEC) -n $$1 $(ON_RANKS) --device $$2 || exit; done
 
+# Without these, conda-forge's MPICH spins while the rank that it waits for needs the core.
+test-conda: export MPIR_CVAR_POLLS_BEFORE_YIELD = 1
+test-conda: export MPIR_CVAR_ENABLE_HEAVY_YIELD = 1
+test-conda: .venv-conda/.created ## The main job, the quick tests and the tests of exits, on conda-forge's Python, MPICH and parallel h5py
+	$(MAKE) VENV=.venv-conda MPI=auto LAUNCHED=tests/launched/test_endings.py run test-quick test-launched
+
+test-lowest: .venv-lowest/.created ## The main job, and the calls to CuPy, with the lowest versions that setup.cfg allows
+	$(MAKE) VENV=.venv-lowest MPI=wheel CUDA= run
+	.venv-lowest/bin/python -m pytest -q -m cupy tests/tools/test_real_cupy.py -k "not nvrtc_compiles"
+
 parallel-h5py: $(VENV)/.parallel-h5py ## Build h5py against the site's MPI and parallel HDF5
 
 bench: $(VENV)/.extra-plot $(VENV)/.extra-peers ## Time hpcshard beside its peers, into out/; SUITES="large small" chooses
@@ -147,4 +164,19 @@ $(VENV)/.parallel-h5py: $(VENV)/.base
 	$(RUN) CC=mpicc HDF5_MPI=ON $(if $(HDF5_PKGCONFIG_NAME),HDF5_PKGCONFIG_NAME=$(HDF5_PKGCONFIG_NAME)) $(PIP) \
 		--force-reinstall --no-deps --no-cache-dir --no-build-isolation --no-binary=h5py h5py
 	$(RUN) python -c "import h5py; assert h5py.get_config().mpi"
+	@touch "$@"
+
+# The newest Python for which conda-forge has a parallel h5py.
+.venv-conda/.created:
+	version=$$($(MICROMAMBA) search --json $(CONDA_FORGE) $(PARALLEL_H5PY) | $(VERSIONS) newest-python) && \
+		$(CREATE) python=$$version pip mpich mpi4py $(PARALLEL_H5PY)
+	@touch "$@"
+
+# The lowest mpi4py has no wheel. It is built against the MPICH wheel, and builds faster unoptimised.
+.venv-lowest/.created: setup.cfg
+	rm -rf "$(@D)"
+	version=$$($(VERSIONS) lowest-python) && $(CREATE) python=$$version pip
+	$(VERSIONS) lowest mpich cuda12 > "$(@D)/lowest.txt"
+	export PATH="$(abspath $(@D))/bin:$$PATH" && $(PIP) --constraint "$(@D)/lowest.txt" mpich && \
+		CFLAGS="-O0 -g0" $(PIP) --no-cache-dir --requirement "$(@D)/lowest.txt" pytest pytest-mpi
 	@touch "$@"
