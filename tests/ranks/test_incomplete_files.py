@@ -254,6 +254,6 @@ def test_a_filter_that_is_not_installed(shared):
             file.create_dataset("x", (6,), int, **options).id.write_direct_chunk((0,), b"packed")
             file.create_dataset("unfiltered", data=SIX, **options)
 
-    with pytest.raises(hs.CheckpointError, match=r"filter 499.*hpcshard\[hdf5plugin\]"):
+    with pytest.raises(hs.CheckpointError, match=r"filter 499.*pip install hdf5plugin"):
         hs.load(shared / "a.h5")
     check_tensor(hs.load(shared / "a.h5", keys=["unfiltered"])["unfiltered"], SIX)

@@ -27,6 +27,6 @@ def provide_filters(numbers: Sequence[int]) -> str | None:
             name = f" ({_NAMES[number]})" if number in _NAMES else ""
             return (
                 f"it needs the HDF5 filter {number}{name}; the usual ones come with "
-                "pip install 'hpcshard[hdf5plugin]', and others are found through HDF5_PLUGIN_PATH"
+                "pip install hdf5plugin, and others are found through HDF5_PLUGIN_PATH"
             )
     return None
