@@ -29,7 +29,7 @@ from .compute.fft import plan_fft
 from .compute.products import matmul
 from .compute.random import random
 from .compute.shard_op import shard_op
-from .execute.tracing import trace
+from .engine.tracing import trace
 from .layout.dist_attr import DistAttr
 from .layout.layout import Layout
 from .layout.mesh import ProcessMesh, create_mesh, get_mesh, set_mesh

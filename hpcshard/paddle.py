@@ -20,13 +20,13 @@ from .collectives import arrays, groups, lists, point_to_point, splits
 from .collectives.arrays import barrier
 from .collectives.groups import GroupLike, get_rank
 from .device.arrays import as_array, as_data
-from .device.seam import Array
+from .device.base import Array
 from .device.selection import device_of
 from .layout.dist_attr import DistAttr
 from .layout.layout import Placements
 from .layout.mesh import ProcessMesh, create_mesh, get_mesh, set_mesh
 from .layout.placements import Partial, Placement, ReduceOp, Replicate, Shard
-from .runtime.channel import check_in_job
+from .runtime.group import check_in_job
 from .runtime.job import Job
 from .runtime.tasks import Task
 from .tensor import creation

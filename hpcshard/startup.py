@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING
 
-from .device.selection import Devices, device_named
+from .device.selection import Devices, current_devices, device_named
+from .engine.settings import Settings
 from .runtime.job import Job
 from .runtime.process import environment
 from .runtime.process.library import is_communicator, library_name, load_mpi
 from .runtime.process.watchdog import watchdog
 from .runtime.shutdown import arrange_leaving
-from .transport.resources import Transports
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -50,16 +50,17 @@ def init(
             "hpcshard is already running on another communicator; "
             "call init(comm) before any other hpcshard function"
         )
-    if job.devices.gpu is not None and cuda_aware not in (None, job.devices.aware):
+    devices = current_devices()
+    if devices.gpu is not None and cuda_aware not in (None, devices.aware):
         raise RuntimeError(
-            f"hpcshard is already running with cuda_aware={job.devices.aware}; "
+            f"hpcshard is already running with cuda_aware={devices.aware}; "
             "call init before any other hpcshard function"
         )
-    job.devices.default = device_named(device)
+    devices.default = device_named(device)
     if background:
-        job.engine.background = job.threads
+        job.scheduler.background = job.threads
     elif background is not None:
-        job.engine.stop_thread()
+        job.scheduler.stop_thread()
 
 
 def _start(
@@ -80,15 +81,14 @@ def _start(
         job = Job(mpi, mpi.COMM_WORLD if comm is None else comm, bool(background))
     try:
         devices.agree(job)
-        job.devices = devices
         if devices.gpu is not None:
-            job.engine.prepare_thread = devices.gpu.prepare_thread
-        job.transports = Transports(job)
+            job.scheduler.prepare_thread = devices.gpu.prepare_thread
+        settings = Settings(job, devices.any_gpu)
     except (RuntimeError, ValueError):  # these steps raise on all ranks or on none
         job.stop(for_good=True)
         raise
     arrange_leaving(job)
-    Job.current = job
+    Job.current, Devices.current, Settings.current = job, devices, settings
     return job
 
 

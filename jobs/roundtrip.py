@@ -18,6 +18,7 @@ import numpy as np
 
 import hpcshard as hs
 
+TRANSPORTS = "shared", "collectives", "messages"
 SHAPE = 250, 257, 130
 
 
@@ -109,7 +110,9 @@ def timed(what: str, nbytes: int) -> Iterator[None]:
     size = f"{nbytes / 2**20:.1f} MiB" if nbytes >= 2**20 else f"{nbytes} bytes"
     speed = f"{nbytes / 2**20 / seconds:.1f} MiB/s"
     say(f"{hs.get_world_size()} ranks {what} {size} in {seconds * 1e3:.0f} ms ({speed})")
-    say(f"  transport: {', '.join(dict.fromkeys(call.transport for call in calls)) or 'none'}")
+    used = np.array([any(call.transport == name for call in calls) for name in TRANSPORTS])
+    hs.all_reduce(used, "any")
+    say(f"  transport: {', '.join(np.array(TRANSPORTS)[used]) or 'none'}")
 
 
 def say(*words: object) -> None:

@@ -11,41 +11,41 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..runtime.channel import SAVES, Channel, channel_among
+from ..runtime.group import SAVES, Group, group_among
 from ..runtime.job import Job, current_job
 from ..runtime.process.hooks import python_is_exiting
 from ..runtime.tasks import Task
 
-Work = Callable[[Channel, threading.Event], None]
+Work = Callable[[Group, threading.Event], None]
 """A save. It sets the event once its file is created, and only the data are left to write."""
 
 _PATIENCE = 2.0  # seconds
 
 
 class BackgroundTask(Task[None]):
-    """Work among the ranks of ``channel``, on a channel of its own, after earlier such work.
+    """Work among the ranks of ``group``, on a group of its own, after earlier such work.
 
-    It is done only if ``opening``, the ranks' check on ``channel`` itself, passes.
+    It is done only if ``opening``, the ranks' check on ``group`` itself, passes.
     """
 
-    def __init__(self, channel: Channel, opening: Task[bool], work: Work) -> None:
+    def __init__(self, group: Group, opening: Task[bool], work: Work) -> None:
         super().__init__()
         job = self._job = current_job()
-        self._engine, self._name, self.group = job.engine, "save", channel.key
+        self._scheduler, self._name, self.group_key = job.scheduler, "save", group.key
         self._process, self._writing = os.getpid(), threading.Event()
         self._overdue = time.monotonic() + _PATIENCE
-        self._earlier = job.last_saves.get(channel.line[:3])
-        own = background_channel(channel)
+        self._earlier = job.last_saves.get(group.queue_name[:3])
+        own = background_group(group)
         self._thread = threading.Thread(
             target=self._run, args=(opening, work, own), name="hpcshard save"
         )
-        job.last_saves[channel.line[:3]] = self
-        job.saves[self] = own.line
+        job.last_saves[group.queue_name[:3]] = self
+        job.saves[self] = own.queue_name
         self._thread.start()
 
     def join(self, deadline: float | None = None) -> None:
         """Wait without raising. A forked child has nothing to wait for."""
-        engine = self._engine
+        engine = self._scheduler
         while self._is_ours() and not self._test():
             if (left := math.inf if deadline is None else deadline - time.monotonic()) <= 0:
                 return
@@ -61,7 +61,7 @@ class BackgroundTask(Task[None]):
     def report(self) -> None:
         """Wait, and raise the error unless it has been raised before."""
         self.join()
-        if self._is_ours() and self in self._engine.failures:
+        if self._is_ours() and self in self._scheduler.failures:
             raise self.take_error()
 
     def take_error(self) -> Exception:
@@ -70,7 +70,7 @@ class BackgroundTask(Task[None]):
 
     def _test(self) -> bool:
         self._check_process()
-        self._engine.advance()
+        self._scheduler.advance()
         return not self._thread.is_alive()
 
     def _finish(self, deadline: float | None) -> bool:
@@ -88,25 +88,25 @@ class BackgroundTask(Task[None]):
                 "for it; wait before the fork"
             )
 
-    def _run(self, opening: Task[bool], work: Work, channel: Channel) -> None:
+    def _run(self, opening: Task[bool], work: Work, group: Group) -> None:
         try:
             try:
-                self._engine.serve_in_background()
+                self._scheduler.serve_in_background()
                 opening.wait()
             finally:  # whoever has joined the last save has then joined them all
                 if self._earlier is not None:
                     self._earlier._thread.join()
                     self._earlier = None
-            work(channel, self._writing)
+            work(group, self._writing)
         except Exception as error:
             self._fail(error)
         finally:
             del self._job.saves[self]
 
 
-def background_channel(channel: Channel) -> Channel:
-    """Return the second channel among the same ranks, which asynchronous saves take."""
-    return channel_among(channel.members, SAVES)
+def background_group(group: Group) -> Group:
+    """Return the second group among the same ranks, which asynchronous saves take."""
+    return group_among(group.members, SAVES)
 
 
 def can_use_a_thread() -> bool:
@@ -114,15 +114,15 @@ def can_use_a_thread() -> bool:
     return current_job().threads and not python_is_exiting()
 
 
-def saves_under_way(channel: Channel) -> list[BackgroundTask]:
+def saves_under_way(group: Group) -> list[BackgroundTask]:
     """Return a group's unfinished saves, oldest first."""
-    return [task for task in list(current_job().saves) if task.group == channel.key]
+    return [task for task in list(current_job().saves) if task.group_key == group.key]
 
 
-def unreported_failures(channel: Channel) -> list[BackgroundTask]:
+def unreported_failures(group: Group) -> list[BackgroundTask]:
     """Return a group's failed saves whose error this rank has not raised, oldest first."""
-    tasks = list(current_job().engine.failures)
-    return [t for t in tasks if isinstance(t, BackgroundTask) and t.group == channel.key]
+    tasks = list(current_job().scheduler.failures)
+    return [t for t in tasks if isinstance(t, BackgroundTask) and t.group_key == group.key]
 
 
 def finish_background_work() -> None:

@@ -1,4 +1,4 @@
-"""Rewriting a file: a load and a save, stretch by stretch. Layouts are only recorded."""
+"""Rewriting a file: a load and a save, part by part. Layouts are only recorded."""
 
 import operator
 from collections import Counter
@@ -29,14 +29,14 @@ from ..storage.formats import EXPORTS, export_suffix
 from ..storage.hdf5.native import NativeSink
 from ..storage.names import paths_of
 from ..storage.sink import Sink
-from .exporting.carrying import carried, extras_in, packing_attributes
+from .exporting.copy_attrs import carried, extras_in, packing_attributes
 from .loading.choosing import listed
 from .loading.converting import ConvertingReader
 from .loading.loading import Loading
 from .loading.rules import Placer, replanned
+from .moving.block_moves import Part, everything
 from .moving.ranks import FileRanks
-from .moving.transfer import Portion, WriteOptions, read_portion, write_file
-from .moving.waves import Part, everything
+from .moving.transfer import Selected, WriteOptions, read_selected, write_file
 from .omissions import convertible, replaces
 from .save import check_checkpoint_name
 from .state import value_entry, value_of
@@ -56,7 +56,7 @@ def convert_file(
     kind = _sink_for(path)
     with Loading("convert", None) as loading:
         loading.open(source, "direct")
-        entries: list[Entry] = loading.agreed(
+        entries: list[Entry] = loading.prepare_on_all_ranks(
             lambda: convertible(loading.contents, keys, kind),
             lambda: {
                 "target": path,
@@ -80,8 +80,8 @@ def convert_file(
             _check_losses(loading, path, entries, unread + lost, is_chosen=keys is not None)
             return sink, old, unread + lost
 
-        sink, old, lost = loading.agreed(prepare)
-        ranks = FileRanks(loading.group.channel, "write", path)
+        sink, old, lost = loading.prepare_on_all_ranks(prepare)
+        ranks = FileRanks(loading.members.group, "write", path)
         write_file(ranks, sink, _portions(loading, reader, old, sink.contents), WriteOptions())
     if lost:
         warn(f"left out {listed(lost)}")
@@ -126,7 +126,7 @@ def _converted(
     loading: Loading, old: list[Entry], mesh: ProcessMesh | None, rules: Any
 ) -> Contents:
     """Make the new table of contents."""
-    place = Placer(loading.contents, loading.group.mesh, mesh, rules)
+    place = Placer(loading.contents, loading.members.mesh, mesh, rules)
     new = Contents("hpcshard", attrs=loading.contents.attrs)
     lengths = Counter(entry.keys[:-1] for entry in old[1:])
     for entry, path in zip(old, paths_of([entry.keys for entry in old]), strict=True):
@@ -166,16 +166,16 @@ def _check_losses(
 
 def _portions(
     loading: Loading, reader: ConvertingReader, old: list[Entry], new: Contents
-) -> Iterator[Portion]:
-    """Load the stretches of the new arrays, as many at once as make a short one."""
-    everyone, stored = loading.group.mesh, {e.keys: e for e in loading.contents.arrays}
+) -> Iterator[Selected]:
+    """Load the new arrays in parts of bounded size. Small arrays are loaded together."""
+    everyone, stored = loading.members.mesh, {e.keys: e for e in loading.contents.arrays}
     read = {entry.keys: entry for entry in old if isinstance(entry, ArrayEntry)}
     parts: list[Part] = []
     arrays: dict[Keys, Any] = {}
 
-    def loaded() -> Portion:
+    def loaded() -> Selected:
         sources = [part._replace(entry=read[part.entry.keys]) for part in parts]
-        read_portion(loading.ranks, reader, (sources, arrays))
+        read_selected(loading.ranks, reader, (sources, arrays))
         return parts, arrays
 
     held = 0
@@ -186,7 +186,7 @@ def _portions(
             arrays.clear()
             held = 0
         parts.append(part)
-        shape = part.layout.local_shape(loading.group.channel.rank)
+        shape = part.layout.local_shape(loading.members.group.rank)
         arrays[part.entry.keys] = np.empty(shape or (), part.entry.dtype)
         held += part.nbytes
     yield loaded()

@@ -15,7 +15,7 @@ from ..layout.layout import Layout, layout_of
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Replicate
 from ..layout.records import mesh_from
-from ..runtime.pooling import Answers
+from ..runtime.answers import Answers
 from ..storage.contents import ArrayEntry, Codec, Entry, Keys, key_texts
 from .moving.ranks import FileRanks
 
@@ -29,7 +29,7 @@ def joined(ranks: FileRanks, entries: Sequence[Entry], dtensors: Set[Keys]) -> l
     Args:
         dtensors: The keys of the entries that lie on DeviceMeshes. Only those may be copies.
     """
-    codec, size = Codec({}), ranks.channel.size
+    codec, size = Codec({}), ranks.group.size
     theirs = [e for e in entries if isinstance(e, ArrayEntry) and e.keys in dtensors]
     mine = {json.dumps(key_texts(e.keys)): e for e in theirs if _layout(e).mesh.size < size}
     if ranks.all_have(str(bool(mine))) and not mine:

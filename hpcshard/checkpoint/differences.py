@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..collectives.groups import Group
-from ..device.seam import Array
+from ..collectives.groups import Members
+from ..device.base import Array
 from ..runtime.agreement import RankError
 from ..runtime.ranks import Runs, name_ranks
 from ..storage.contents import BLOCK_BYTES, STRINGS, ContainerEntry, Entry, Keys
 from ..storage.names import Finder, paths_of, plain, shown
 from .copies import COPIES
 from .merging import Difference, Merger, plain_advice
+from .moving.block_moves import Part
 from .moving.ranks import FileRanks
-from .moving.waves import Part
 from .replicas import Comparison, replicated_dims
 
 _MOST_PATTERNS_SHOWN = 8
@@ -30,9 +30,14 @@ class Differences:
     """
 
     def __init__(
-        self, ranks: FileRanks, group: Group, patterns: Sequence[str], *, is_last: bool
+        self, ranks: FileRanks, members: Members, patterns: Sequence[str], *, is_last: bool
     ) -> None:
-        self._ranks, self._group, self._patterns, self._is_last = ranks, group, patterns, is_last
+        self._ranks, self._members, self._patterns, self._is_last = (
+            ranks,
+            members,
+            patterns,
+            is_last,
+        )
         self._found: dict[Keys, Difference] = {}
         self._comparison: Comparison | None = None
 
@@ -41,8 +46,8 @@ class Differences:
 
         Replicas are compared now if they are small, and else by `advance` and `check`.
         """
-        ranks, merger = self._ranks, Merger(self._group.mesh)
-        with ranks.attempt():
+        ranks, merger = self._ranks, Merger(self._members.mesh)
+        with ranks.collective_errors():
             for entry in mine:
                 merger.add(entry)
         self._all_keys = merger.collect(ranks)
@@ -59,7 +64,7 @@ class Differences:
             items = merger.items(ranks, first | self._found.keys())
         for keys in (first | self._found.keys()) & self._parts.keys():
             part = items[keys]
-            if isinstance(part, Part) and ranks.channel.rank not in part.layout.mesh:
+            if isinstance(part, Part) and ranks.group.rank not in part.layout.mesh:
                 arrays.pop(keys, None)  # it may even have another shape or dtype
         return items
 

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from ..collectives.arrays import all_reduce
-from ..collectives.groups import GroupLike, as_group
-from ..execute.operation import Ranks, agreed
+from ..collectives.groups import GroupLike, as_members
+from ..engine.operation import Callers, prepare_on_all_ranks
 from ..layout.values import as_int
 from ..runtime.tasks import Task
 from ..storage.contents import Contents
@@ -28,13 +28,13 @@ from .background import BackgroundTask, finish_background_work
 from .deadline import Deadline, slurm_seconds_left
 from .loading.load import load
 from .loading.load_into import load_into
+from .moving.block_moves import Part
 from .moving.ranks import FileRanks
 from .moving.transfer import WriteOptions
-from .moving.waves import Part
 from .save import save, save_order
 from .signals import Listener, signal_name
 from .steps import StepFiles
-from .writing import Order, submit_order
+from .writing import SaveRequest, submit_save
 
 _TIME, _SIGNAL = 1, 2  # reasons to stop; a signal adds its number, and the highest reason counts
 
@@ -61,8 +61,8 @@ class CheckpointManager:
         signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1),
         time_limit: float | None = None,
     ) -> None:
-        self._group, self._members = group, as_group(group)
-        self._ranks = Ranks(self._members.channel, always_checked=True)
+        self._group, self._members = group, as_members(group)
+        self._ranks = Callers(self._members.group, always_checked=True)
         self._stop_reason: str | None = None
         self._pending: BackgroundTask | None = None
         keep = None if keep is None else as_int(keep, "keep", least=1)
@@ -108,7 +108,7 @@ class CheckpointManager:
             self._pending.join()
         async_op, started = options.get("async_op", False), time.monotonic()
 
-        def order() -> Order:
+        def request() -> SaveRequest:
             number, files = as_int(step, "step", least=0), self._files
             _check_options("save", options, save)
 
@@ -129,7 +129,7 @@ class CheckpointManager:
                 given = given._replace(last_resort=given.options._replace(after_commit=keeping_all))
             return given._replace(arrange=_arrange, on_success=on_success)
 
-        task = submit_order("save", self._members, async_op, order)
+        task = submit_save("save", self._members, async_op, request)
         self._pending = task if isinstance(task, BackgroundTask) else None
         return task
 
@@ -160,7 +160,7 @@ class CheckpointManager:
             number = None if step is None else as_int(step, "step", least=0)
             return None, {"directory": str(self._files.directory), "step": str(number)}
 
-        agreed("restore", self._ranks, check)
+        prepare_on_all_ranks("restore", self._ranks, check)
         stored = self._agreed_steps()
         steps = stored.copy() if step is None else [step]
         while steps:
@@ -211,7 +211,7 @@ class CheckpointManager:
         """List the directory on one rank for all, as nodes may see a change at different times."""
         if self._members.position < 0:
             return []
-        ranks = FileRanks(self._members.channel, "restore from", str(self._files.directory))
+        ranks = FileRanks(self._members.group, "restore from", str(self._files.directory))
         listed: list[int] = json.loads(ranks.from_leader(lambda: json.dumps(self._files.steps())))
         return listed
 

@@ -20,8 +20,8 @@ from ..storage.contents import (
     keys_from,
 )
 from ..storage.names import shown
+from .moving.block_moves import Part, Selection
 from .moving.ranks import FileRanks
-from .moving.waves import Part, Selection
 from .replicas import first_replicas
 from .state import value_summary
 
@@ -103,7 +103,7 @@ class Merger:
     def _answers(self, ranks: FileRanks) -> dict[Keys, dict[str, Runs]]:
         questions, meshes = [key_texts(keys) for keys in self._mine], self._codec.meshes
         if ranks.all_have(_text(questions) + "".join(self._mine.values())):  # as in most states
-            everyone = to_runs(ranks.channel.members.tolist())
+            everyone = to_runs(ranks.group.members.tolist())
             return {keys: {text: everyone} for keys, text in self._mine.items()}
         mine = dict(zip(map(_text, questions), self._mine.values(), strict=True))
         answers = ranks.pool(mine | {name: _text(mesh) for name, mesh in meshes.items()})
@@ -129,7 +129,7 @@ class Merger:
             return Part(entry, selection, Layout(entry.shape, mesh, [])), ""
         layout = first_replicas(entry.layout) if only_first else entry.layout
         missing = set(layout.mesh.process_ids).difference(from_runs(runs))
-        outside = missing and missing.difference(ranks.channel.members.tolist())
+        outside = missing and missing.difference(ranks.group.members.tolist())
         why = "is not in the group of this call" if outside else "did not give it"
         problem = f"has a part on {name_ranks(to_runs(outside or missing))}, which {why}"
         return Part(entry, selection, layout), problem if missing else ""

@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from ..runtime.agreement import agree, pool_unless_withdrawn
-from ..runtime.channel import Channel
+from ..runtime.agreement import agree, allgather_unless_withdrawn
+from ..runtime.group import Group
 from ..runtime.tasks import Steps, Task
 from .background import BackgroundTask, saves_under_way, unreported_failures
 
@@ -18,20 +18,20 @@ _FAILED, _BUSY, _CLEAR = "failed", "busy", "clear"
 
 
 def open_save(
-    name: str, channel: Channel, async_op: bool, *, in_background: bool
+    name: str, group: Group, async_op: bool, *, in_background: bool
 ) -> tuple[Task[bool], bool]:
     """Start the ranks' check, and tell whether all are to raise earlier failures after this save.
 
     A background save blocks only if this rank knows of a failure. The check is on the group's own
-    channel even for an asynchronous save, so it meets any other call that a rank makes by mistake.
+    group even for an asynchronous save, so it meets any other call that a rank makes by mistake.
     """
-    busy = saves_under_way(channel)  # first: a save that fails joins the failures before it ends
-    failures = unreported_failures(channel)
+    busy = saves_under_way(group)  # first: a save that fails joins the failures before it ends
+    failures = unreported_failures(group)
     standing = _FAILED if failures else _BUSY if busy else _CLEAR
-    steps = _check(name, channel, async_op, standing, failures)
+    steps = _check(name, group, async_op, standing, failures)
     if in_background and not failures:
-        return channel.start(name, steps), False
-    return Task(), channel.run(name, steps)
+        return group.start(name, steps), False
+    return Task(), group.run(name, steps)
 
 
 @contextlib.contextmanager
@@ -58,13 +58,13 @@ def _note(error: Exception, failures: Sequence[BackgroundTask]) -> None:
 
 
 def _check(
-    name: str, channel: Channel, async_op: bool, standing: str, failures: list[BackgroundTask]
+    name: str, group: Group, async_op: bool, standing: str, failures: list[BackgroundTask]
 ) -> Steps[bool]:
     answers = None
     while answers is None:  # an interrupted save of one rank's passes for this one at first
-        yield from agree(channel, {"operation": name, "async_op": str(async_op)})
+        yield from agree(group, {"operation": name, "async_op": str(async_op)})
         mine = {"operation": name, "earlier saves": standing}
-        answers = yield from pool_unless_withdrawn(channel, mine)
+        answers = yield from allgather_unless_withdrawn(group, mine)
     standings = answers["earlier saves"]
     if _CLEAR in standings:  # that rank has raised these errors, so the program knows of them
         for task in failures:

@@ -9,17 +9,17 @@ import numpy as np
 import xxhash
 
 from ..device.arrays import on_host
-from ..device.seam import Array
+from ..device.base import Array
 from ..layout.dtypes import DType
 from ..layout.layout import Layout
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Replicate
 from ..plan.boxes import block_shape, blocks
-from ..plan.steps import slices
+from ..plan.regions import slices
 from ..runtime.ranks import Runs
 from ..storage.contents import BLOCK_BYTES, Keys
+from .moving.block_moves import Part
 from .moving.ranks import FileRanks
-from .moving.waves import Part
 
 _HOST_PIECE_BYTES = 1 << 20  # a piece that has to be copied is then hashed from the cache
 
@@ -39,7 +39,7 @@ class Comparison:
         """The whole size of the arrays that have replicas. It is the same on all ranks."""
         self._mine: dict[tuple[int, str], list[Keys]] = defaultdict(list)
         for keys, part in self._parts.items():
-            if holders := _holders(part.layout, ranks.channel.rank):
+            if holders := _holders(part.layout, ranks.group.rank):
                 self._mine[holders].append(keys)
         self._checksums: dict[Keys, str] = {}
         self._hashing = self._hash_all()
@@ -48,7 +48,7 @@ class Comparison:
 
     def advance(self, fraction: float) -> None:
         """Go on until this fraction of the rank's replicas is hashed. No communication."""
-        with self._ranks.attempt():
+        with self._ranks.collective_errors():
             while self._hashed_bytes < fraction * self._own_bytes:
                 if (nbytes := next(self._hashing, None)) is None:
                     return
@@ -59,7 +59,7 @@ class Comparison:
         if not self.nbytes:
             return {}
         ranks, summaries = self._ranks, {}
-        with ranks.attempt():
+        with ranks.collective_errors():
             for _ in self._hashing:
                 pass
             for (_, name), held in self._mine.items():
@@ -92,11 +92,11 @@ class Comparison:
     def _compare_one_by_one(self, suspect: set[str]) -> dict[Keys, Runs]:
         """Have the first of some replicas tell its checksums, and the others say which differ."""
         ranks, own = self._ranks, {}
-        with ranks.attempt():
+        with ranks.collective_errors():
             for (first, name), held in self._mine.items():
                 if name in suspect:
                     own[first, name] = list(map(self._checksum_in_c_order, held))
-        rank = ranks.channel.rank
+        rank = ranks.group.rank
         told = ranks.pool({name: json.dumps(own[r, name]) for r, name in own if r == rank})
         numbers, unlike = {keys: str(k) for k, keys in enumerate(self._parts)}, dict[str, str]()
         for (first, name), checksums in own.items():

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ..collectives.groups import GroupLike, as_group
+from ..collectives.groups import GroupLike, as_members
 from ..runtime.tasks import Task
 from ..storage.contents import Contents
 from ..storage.extras import Extras
@@ -14,10 +14,10 @@ from ..storage.files import as_path
 from ..storage.formats import export_suffix, sink_for
 from ..storage.hdf5.native import NativeSink
 from ..storage.sink import Sink
+from .moving.block_moves import Part
 from .moving.ranks import FileRanks, check_driver
 from .moving.transfer import WriteOptions
-from .moving.waves import Part
-from .writing import Order, submit_order
+from .writing import SaveRequest, submit_save
 
 _OTHER_FORMATS = (
     *(".npy", ".npz", ".nc", ".nc4", ".cdf", ".netcdf", ".zarr", ".mat", ".csv", ".json"),
@@ -52,20 +52,22 @@ def save(
         driver: "direct" (which "auto" means), or "mpio" for parallel HDF5.
         progress: Whether to show a bar; by default, for long work on a terminal.
     """
-    return submit_order(
+    return submit_save(
         "save",
-        as_group(group),
+        as_members(group),
         async_op,
         lambda: save_order(path, state, WriteOptions(driver, progress), async_op, first),
     )
 
 
-def save_order(path: Any, state: Any, options: WriteOptions, async_op: bool, first: Any) -> Order:
+def save_order(
+    path: Any, state: Any, options: WriteOptions, async_op: bool, first: Any
+) -> SaveRequest:
     """Check this rank's arguments of `save`."""
     target = as_path(path).rstrip(os.sep) or os.sep  # the format goes by the file's real name
     check_checkpoint_name(target)
     checked = _checked(options, target, async_op)
-    return Order(state, target, {"driver": options.driver}, _arrange, checked, first=first)
+    return SaveRequest(state, target, {"driver": options.driver}, _arrange, checked, first=first)
 
 
 def _arrange(ranks: FileRanks, contents: Contents, parts: list[Part]) -> tuple[Sink, list[Part]]:

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..collectives.groups import Group
+from ..collectives.groups import Members
 from ..device.arrays import as_data, snapshot
-from ..device.seam import Array
-from ..execute.operation import Ranks, agreed, together
-from ..execute.tracing import as_one_call
+from ..device.base import Array
+from ..engine.operation import Callers, collective_errors, prepare_on_all_ranks
+from ..engine.tracing import as_one_call
 from ..layout import pytorch
 from ..layout.layout import Layout, pending_op
 from ..layout.placements import resolved
-from ..runtime.agreement import Facts
-from ..runtime.channel import Channel
+from ..runtime.group import Group
+from ..runtime.hashes import Signature
 from ..runtime.tasks import Task
 from ..storage.contents import ArrayEntry, Contents, Entry, Keys, array_entry
 from ..storage.names import paths_of, shown
@@ -27,7 +27,7 @@ from ..tensor.dist_tensor import DistTensor, adopted
 from .background import (
     BackgroundTask,
     Work,
-    background_channel,
+    background_group,
     can_use_a_thread,
     finish_background_work,
     saves_under_way,
@@ -35,19 +35,19 @@ from .background import (
 )
 from .copies import joined
 from .differences import Differences, as_first
+from .moving.block_moves import Part, everything
 from .moving.ranks import FileRanks
-from .moving.transfer import Portion, WriteOptions, write_file
-from .moving.waves import Part, everything
+from .moving.transfer import Selected, WriteOptions, write_file
 from .opening import open_save, raising_afterwards
 from .state import has_data, long_string, value_entry, walk
 
 
-class Order(NamedTuple):
+class SaveRequest(NamedTuple):
     """What one rank's call asks to have written."""
 
     state: Any
     path: str
-    facts: Facts
+    signature: Signature
     """What the ranks must agree on, beside the path."""
     arrange: Callable[[FileRanks, Contents, list[Part]], tuple[Sink, list[Part]]]
     """Makes the sink for all ranks' items, and says where in its arrays the parts go."""
@@ -55,50 +55,50 @@ class Order(NamedTuple):
     on_success: Callable[[], None] = lambda: None
     """For all ranks to call once the file is committed."""
     first: Any = ()
-    """The user's patterns of the keys whose replicas may differ. `submit_order` checks them."""
+    """The user's patterns of the keys whose replicas may differ. `submit_save` checks them."""
     last_resort: WriteOptions | None = None
     """For a job that is stopping: how to write replicas that differ, before the error is raised."""
 
 
-def submit_order(
-    name: str, members: Group, async_op: bool, make: Callable[[], Order]
+def submit_save(
+    name: str, members: Members, async_op: bool, make: Callable[[], SaveRequest]
 ) -> Task[None]:
     """Write a file with all members. If ``make`` raises on any of them, the call fails on all."""
     if members.position < 0:
         return Task()
-    channel = members.channel
-    with together(name, Ranks(channel, always_checked=True)):
+    group = members.group
+    with collective_errors(name, Callers(group, always_checked=True)):
         async_op = bool(async_op)
     in_background = async_op and can_use_a_thread()
-    for earlier in saves_under_way(channel):  # all failures but those of the disk show by then
+    for earlier in saves_under_way(group):  # all failures but those of the disk show by then
         earlier.wait_until_writing()
     work: Work
     try:
-        order = make()
-        first = as_first(order.first)
-        taken = _taken(order.state, members, copy=in_background)
-        order = order._replace(state=None, first=first)
-        work = functools.partial(_write, name, members, order, *taken)
+        request = make()
+        first = as_first(request.first)
+        taken = _taken(request.state, members, copy=in_background)
+        request = request._replace(state=None, first=first)
+        work = functools.partial(_write, name, members, request, *taken)
     except Exception as error:
         work = functools.partial(_refuse, name, error)
     if not in_background:
         finish_background_work()
-    opening, failures_are_due = open_save(name, channel, async_op, in_background=in_background)
+    opening, failures_are_due = open_save(name, group, async_op, in_background=in_background)
     if in_background and not failures_are_due:
-        return BackgroundTask(channel, opening, work)
+        return BackgroundTask(group, opening, work)
     finish_background_work()  # an asynchronous save that is to raise ends first, as the job may
-    with raising_afterwards(unreported_failures(channel) if failures_are_due else []):
+    with raising_afterwards(unreported_failures(group) if failures_are_due else []):
         # Though this rank has no thread for an asynchronous save, the others may.
-        work(background_channel(channel) if async_op else channel, threading.Event())
+        work(background_group(group) if async_op else group, threading.Event())
     return Task()
 
 
 def _taken(
-    state: Any, group: Group, *, copy: bool
+    state: Any, members: Members, *, copy: bool
 ) -> tuple[list[Entry], dict[Keys, Array], set[Keys]]:
     """Check this rank's state and note what it holds now, and which of that are DTensors."""
     entries, arrays, dtensors = [], {}, set()
-    for keys, item in walk(state, group.position, group.size):
+    for keys, item in walk(state, members.position, members.size):
         if pytorch.is_dtensor(item):
             dtensors.add(keys)
         try:
@@ -130,22 +130,22 @@ def _described(keys: Keys, item: Any) -> tuple[Entry, Array | None]:
 
 def _write(
     name: str,
-    group: Group,
-    order: Order,
+    members: Members,
+    request: SaveRequest,
     mine: list[Entry],
     arrays: dict[Keys, Array],
     dtensors: set[Keys],
-    channel: Channel,
+    group: Group,
     writing: threading.Event,
 ) -> None:
     """Do the collective part."""
-    facts = {"path": order.path, "first": str(order.first), **order.facts}
-    is_last = order.last_resort is not None
-    if order.first or is_last:  # its order says which rank is the first
-        facts["group"] = group.label
-    agreed(name, Ranks(channel, always_checked=True), lambda: (None, facts))
-    ranks = FileRanks(channel, name, order.path)
-    differences = Differences(ranks, group, order.first, is_last=is_last)
+    signature = {"path": request.path, "first": str(request.first), **request.signature}
+    is_last = request.last_resort is not None
+    if request.first or is_last:  # its order says which rank is the first
+        signature["group"] = members.label
+    prepare_on_all_ranks(name, Callers(group, always_checked=True), lambda: (None, signature))
+    ranks = FileRanks(group, name, request.path)
+    differences = Differences(ranks, members, request.first, is_last=is_last)
     items = differences.merge(joined(ranks, mine, dtensors), arrays)
     contents, parts = Contents("hpcshard"), []
     for (keys, item), path in zip(items.items(), paths_of(list(items)), strict=True):
@@ -158,21 +158,23 @@ def _write(
             contents.entries.append(entry)
         else:
             contents.entries.append(item._replace(keys=keys, path=path))
-    sink, parts = order.arrange(ranks, contents, parts)
-    options = order.last_resort if order.last_resort and differences.drops_values else order.options
+    sink, parts = request.arrange(ranks, contents, parts)
+    options = (
+        request.last_resort if request.last_resort and differences.drops_values else request.options
+    )
 
-    def portions() -> Iterator[Portion]:
+    def selections() -> Iterator[Selected]:
         writing.set()  # the data are first asked for when the file has been created
         yield parts, arrays
 
     try:
-        with as_one_call(name, channel):
-            write_file(ranks, sink, portions(), options, differences)
+        with as_one_call(name, group):
+            write_file(ranks, sink, selections(), options, differences)
     finally:
         arrays.clear()
-    order.on_success()
+    request.on_success()
     differences.raise_deferred()
 
 
-def _refuse(name: str, error: Exception, channel: Channel, writing: threading.Event) -> None:
-    Ranks(channel, always_checked=True).refuse(name, error)
+def _refuse(name: str, error: Exception, group: Group, writing: threading.Event) -> None:
+    Callers(group, always_checked=True).refuse(name, error)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from ..checkpoint.convert import convert_file
-from ..execute.operation import Ranks, together
+from ..engine.operation import Callers, collective_errors
 from ..layout.placements import Placement, parse_placements
 from ..plan.description import format_bytes
 from ..runtime.job import current_job
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def convert(args: argparse.Namespace) -> int:
     """Rewrite a file in bounded memory; under mpiexec or srun, the ranks share the work."""
     job = current_job()
-    with together("convert", Ranks(range(job.size))):
+    with collective_errors("convert", Callers(range(job.size))):
         mesh = parse_mesh(args.mesh, job.size) if args.mesh else None
         rules: dict[str, list[Placement]] = {}
         for text in args.place:

@@ -14,8 +14,10 @@ import numpy as np
 import hpcshard as hs
 
 from ..device.arrays import on_host
-from ..device.selection import can_tell_awareness
+from ..device.selection import can_tell_awareness, current_devices
+from ..engine.settings import current_settings
 from ..plan.description import format_bytes
+from ..runtime.compiled import CORE
 from ..runtime.job import Job, current_job
 from ..runtime.process import environment
 from ..runtime.process.library import library_name
@@ -44,6 +46,7 @@ def doctor(args: argparse.Namespace) -> int:
     """Check MPI, the launcher, GPUs, HDF5 and the disk; in a job, try an exchange and a write."""
     findings = {"MPI": _guarded(_mpi, "")}
     if (job := Job.current) is not None:
+        findings["engine"] = Finding("ok" if CORE.module else "note", f"core: {CORE}")
         findings |= {"launcher": _launcher(), "GPU": _gpu(), "CUDA-aware MPI": _awareness()}
         findings["HDF5"] = _guarded(_hdf5, "reinstall h5py against the MPI that mpi4py uses")
         remedy = "pass a --directory that all nodes share and may write to"
@@ -52,7 +55,7 @@ def doctor(args: argparse.Namespace) -> int:
             findings["exchange"] = _guarded(
                 _exchange, "try HPCSHARD_CUDA_AWARE=0 or HPCSHARD_DEVICE=cpu"
             )
-            if job.devices.any_gpu:
+            if current_devices().any_gpu:
                 findings["CUDA IPC"] = _guarded(_ipc, "try HPCSHARD_SHARED_MEMORY=0")
             findings["write"] = _guarded(lambda: _write(args.directory), remedy)
     if job is None or job.rank == 0:
@@ -99,7 +102,7 @@ def _launcher() -> Finding:
 
 
 def _gpu() -> Finding:
-    devices = current_job().devices
+    devices = current_devices()
     if devices.gpu is None:
         return Finding("note", "none, so tensors are NumPy arrays", devices.missing)
     cupy = devices.gpu.xp
@@ -108,7 +111,7 @@ def _gpu() -> Finding:
 
 
 def _awareness() -> Finding:
-    devices = current_job().devices
+    devices = current_devices()
     if devices.gpu is None:
         return Finding("ok", "not needed without a GPU")
     if devices.aware:
@@ -179,14 +182,14 @@ def _exchange() -> Finding:
 
 
 def _ipc() -> Finding:
-    outboxes = current_job().transports.gpu_outboxes
-    if outboxes is None:
+    buffers = current_settings().ipc_buffers
+    if buffers is None:
         return Finding("note", "turned off by HPCSHARD_SHARED_MEMORY or HPCSHARD_TRANSPORT")
     hs.exchange_halo(_numbered()[1], 1)  # across nodes, the reshard was a collective
-    if outboxes.failure:
+    if buffers.failure:
         remedy = "let each rank see all GPUs of its node; with srun, --gpus-per-node does that"
-        return Finding("note", f"no, so GPU arrays go as messages: {outboxes.failure}", remedy)
-    if not outboxes.in_use:
+        return Finding("note", f"no, so GPU arrays go as messages: {buffers.failure}", remedy)
+    if not buffers.in_use:
         return Finding("ok", "not needed: rank 0 has no neighbour, or some rank has no GPU")
     return Finding("ok", "the ranks of a node read each other's GPU memory")
 

@@ -14,19 +14,20 @@ from datetime import timedelta
 from typing import Any
 
 from ..device.arrays import overlap, same_view
-from ..device.seam import Array
-from ..execute.call import Call
-from ..execute.operation import Operation
+from ..device.base import Array
+from ..engine.operation import Operation
+from ..engine.request import Request
 from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Partial, Placement, Replicate, Shard, as_op
 from ..layout.values import Shape
 from ..plan.reshard_plan import ReshardPlan, route_of
-from ..plan.rounds.schedule import Leg
+from ..plan.stages import TensorRoute
+from ..runtime.cache import cached
 from ..runtime.job import current_job
 from ..runtime.tasks import Task
-from .groups import Group, GroupLike, submit_to
+from .groups import GroupLike, Members, submit_to
 from .operands import detached, either, operand
 
 
@@ -39,8 +40,8 @@ def all_reduce(
     tensor: Array = None,
 ) -> Task[None]:
     """Replace ``array``, on every rank, with the reduction of all ranks' arrays."""
-    array = either(array, tensor, "array and tensor")
-    return submit_to(group, "all_reduce", async_op, _all_reduce, array, op)
+    array = array if tensor is None else either(array, tensor, "array and tensor")
+    return submit_to(group, "all_reduce", async_op, _all_reduce, (array, op), (array,), op)
 
 
 def reduce(
@@ -55,7 +56,8 @@ def reduce(
 ) -> Task[None]:
     """Replace ``array`` on rank ``dst`` with the reduction of all ranks' arrays."""
     array = either(array, tensor, "array and tensor")
-    return submit_to(group, "reduce", async_op, _reduce, array, dst, group_dst, op)
+    options = dst, group_dst, op
+    return submit_to(group, "reduce", async_op, _reduce, (array, *options), (array,), options)
 
 
 def broadcast(
@@ -69,7 +71,8 @@ def broadcast(
 ) -> Task[None]:
     """Replace ``array``, on every rank, with that of rank ``src``."""
     array = either(array, tensor, "array and tensor")
-    return submit_to(group, "broadcast", async_op, _broadcast, array, src, group_src)
+    root = src, group_src
+    return submit_to(group, "broadcast", async_op, _broadcast, (array, *root), (array,), root)
 
 
 def reduce_scatter_tensor(
@@ -79,7 +82,8 @@ def reduce_scatter_tensor(
 
     For an output of shape ``(k, ...)`` the input is ``(W * k, ...)`` or ``(W, k, ...)``.
     """
-    return submit_to(group, "reduce_scatter_tensor", async_op, _reduce_scatter, output, input, op)
+    name, args = "reduce_scatter_tensor", (output, input, op)
+    return submit_to(group, name, async_op, _reduce_scatter, args, (input, output), op)
 
 
 def all_gather_into_tensor(
@@ -95,9 +99,11 @@ def all_gather_into_tensor(
 
     For an input of shape ``(k, ...)`` the output is ``(W * k, ...)`` or ``(W, k, ...)``.
     """
-    output = either(output, output_tensor, "output and output_tensor")
-    input = either(input, input_tensor, "input and input_tensor")
-    return submit_to(group, "all_gather_into_tensor", async_op, _all_gather, output, input)
+    if output_tensor is not None or input_tensor is not None:
+        output = either(output, output_tensor, "output and output_tensor")
+        input = either(input, input_tensor, "input and input_tensor")
+    name = "all_gather_into_tensor"
+    return submit_to(group, name, async_op, _all_gather, (output, input), (input, output))
 
 
 all_gather_single, reduce_scatter_single = all_gather_into_tensor, reduce_scatter_tensor
@@ -116,119 +122,119 @@ def barrier(
     ``device_ids`` is torch's and changes nothing, since a barrier needs no GPU.
     """
     if async_op or not isinstance(timeout, timedelta):
-        return submit_to(group, "barrier", async_op, _meeting, async_op, timeout)
-    task = submit_to(group, "barrier", True, _meeting, async_op, timeout)
+        return submit_to(group, "barrier", async_op, _barrier, (async_op, timeout), (), timeout)
+    task = submit_to(group, "barrier", True, _barrier, (async_op, timeout), (), timeout)
     task.wait(timeout)
     return task
 
 
-def _meeting(group: Group, async_op: bool, timeout: Any) -> Operation:
+def _barrier(members: Members, async_op: bool, timeout: Any) -> Operation:
     if timeout is not None and not isinstance(timeout, timedelta):
         raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
     if timeout is not None and async_op:
         raise ValueError("only a blocking barrier takes a timeout; give it to the task's wait()")
-    return Operation(_barrier(group))
+    return Operation(_barrier_call(members))
 
 
-def _all_reduce(group: Group, array: Any, op: Any) -> Operation:
+def _all_reduce(members: Members, array: Any, op: Any) -> Operation:
     array, dtype = operand(array, "array", writable=True)
-    call = _all_reduce_call(group, array.shape, dtype, op if type(op) is str else as_op(op))
+    call = _all_reduce_call(members, array.shape, dtype, op if type(op) is str else as_op(op))
     return Operation(call, [array], None, [0])
 
 
-@functools.lru_cache(maxsize=1024)
-def _all_reduce_call(group: Group, shape: Shape, dtype: DType, op: str) -> Call:
-    return _call("all_reduce", group, shape, dtype, Partial(op), Replicate(), (0, 0))
+@cached
+def _all_reduce_call(members: Members, shape: Shape, dtype: DType, op: str) -> Request:
+    return _call("all_reduce", members, shape, dtype, Partial(op), Replicate(), (0, 0))
 
 
-def _reduce(group: Group, array: Any, dst: Any, place: Any, op: Any) -> Operation:
-    gets = (dst := group.member(dst, "dst", place)) == group.channel.rank
+def _reduce(members: Members, array: Any, dst: Any, place: Any, op: Any) -> Operation:
+    gets = (dst := members.member(dst, "dst", place)) == members.group.rank
     array, dtype = operand(array, "array", writable=gets)
-    call = _call("reduce", group, array.shape, dtype, Partial(op), dst, (0, 0))
+    call = _call("reduce", members, array.shape, dtype, Partial(op), dst, (0, 0))
     return Operation(call, [array], written=[0] if gets else [])
 
 
-def _broadcast(group: Group, array: Any, src: Any, place: Any) -> Operation:
-    gets = (src := group.member(src, "src", place)) != group.channel.rank
+def _broadcast(members: Members, array: Any, src: Any, place: Any) -> Operation:
+    gets = (src := members.member(src, "src", place)) != members.group.rank
     array, dtype = operand(array, "array", writable=gets)
-    call = _call("broadcast", group, array.shape, dtype, src, Replicate(), (0, 0))
+    call = _call("broadcast", members, array.shape, dtype, src, Replicate(), (0, 0))
     return Operation(call, [array], written=[0] if gets else [])
 
 
-def _reduce_scatter(group: Group, output: Any, input: Any, op: Any) -> Operation:
-    part, whole, dtype = _part_and_whole(group, output, input, "output", "input")
-    call = _call("reduce_scatter_tensor", group, whole.shape, dtype, Partial(op), Shard(0))
+def _reduce_scatter(members: Members, output: Any, input: Any, op: Any) -> Operation:
+    part, whole, dtype = _part_and_whole(members, output, input, "output", "input")
+    call = _call("reduce_scatter_tensor", members, whole.shape, dtype, Partial(op), Shard(0))
     return Operation(
-        call, [whole, part], None, [1], functools.partial(_keep_apart, group, dtype, 1)
+        call, [whole, part], None, [1], functools.partial(_keep_apart, members, dtype, 1)
     )
 
 
-def _all_gather(group: Group, output: Any, input: Any) -> Operation:
-    part, whole, dtype = _part_and_whole(group, input, output, "input", "output")
-    call = _call("all_gather_into_tensor", group, whole.shape, dtype, Shard(0), Replicate())
+def _all_gather(members: Members, output: Any, input: Any) -> Operation:
+    part, whole, dtype = _part_and_whole(members, input, output, "input", "output")
+    call = _call("all_gather_into_tensor", members, whole.shape, dtype, Shard(0), Replicate())
     return Operation(
-        call, [part, whole], None, [1], functools.partial(_keep_apart, group, dtype, 0)
+        call, [part, whole], None, [1], functools.partial(_keep_apart, members, dtype, 0)
     )
 
 
 def _part_and_whole(
-    group: Group, part: Any, whole: Any, part_name: str, whole_name: str
+    members: Members, part: Any, whole: Any, part_name: str, whole_name: str
 ) -> tuple[Array, Array, DType]:
     """Check the two shapes. The part comes back with the axes of the whole."""
     part, dtype = operand(part, part_name, writable=part_name == "output")
     whole, whole_dtype = operand(whole, whole_name, writable=whole_name == "output")
     if dtype != whole_dtype:
         raise TypeError(f"{part_name} is {dtype}, but {whole_name} is {whole_dtype}")
-    stacked = group.size, *part.shape
-    joined = (group.size * part.shape[0], *part.shape[1:]) if part.shape else stacked
+    stacked = members.size, *part.shape
+    joined = (members.size * part.shape[0], *part.shape[1:]) if part.shape else stacked
     if whole.shape not in (stacked, joined):
         raise ValueError(
-            f"on {group.size} ranks, {part_name} of shape {part.shape} needs {whole_name} of shape "
-            f"{' or '.join(map(str, dict.fromkeys([joined, stacked])))}, not {whole.shape}"
+            f"on {members.size} ranks, {part_name} of shape {part.shape} needs {whole_name} "
+            f"of shape {' or '.join(map(str, dict.fromkeys([joined, stacked])))}, not {whole.shape}"
         )
     return part[None] if whole.shape == stacked else part, whole, dtype
 
 
-def _keep_apart(group: Group, dtype: DType, part_at: int, arrays: list[Array]) -> list[Array]:
+def _keep_apart(members: Members, dtype: DType, part_at: int, arrays: list[Array]) -> list[Array]:
     """Copy the input if it overlaps the output, unless the part is in its place in the whole."""
     part, whole = arrays[part_at], arrays[1 - part_at]
     if overlap(part, whole):
-        start = group.position * len(part)
+        start = members.position * len(part)
         if not same_view(part, whole[start : start + len(part)]):
             return [detached(arrays[0], dtype), arrays[1]]
     return arrays
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _call(
     operation: str,
-    group: Group,
+    members: Members,
     shape: Shape,
     dtype: DType,
     src: Placement | int,
     dst: Placement | int,
     arrays: tuple[int, int] = (0, 1),
-) -> Call:
+) -> Request:
     """Prepare a collective as a reshard. Each end is a placement on the group, or one rank."""
-    facts = {
+    signature = {
         "operation": operation,
         "dtype": NAMES[dtype],
         "shape": str(shape),
-        "group": group.label,
+        "group": members.label,
     }
     layouts = []
     for name, end in (("src", src), ("dst", dst)):
         if isinstance(end, int):
-            facts[name] = str(end)
+            signature[name] = str(end)
             layouts.append(Layout(shape, ProcessMesh([end]), []))
         else:
-            layouts.append(Layout(shape, group.mesh, [end]))
+            layouts.append(Layout(shape, members.mesh, [end]))
     if isinstance(src, Partial):
-        facts["op"] = src.op
+        signature["op"] = src.op
     route = route_of(ReshardPlan(layouts[0], layouts[1], dtype), current_job().nodes)
-    return Call(facts, group.channel, [Leg(route, arrays)])
+    return Request(signature, members.group, [TensorRoute(route, arrays)])
 
 
-@functools.lru_cache(maxsize=256)
-def _barrier(group: Group) -> Call:
-    return Call({"operation": "barrier"}, group.channel, [], checked=True)
+@cached
+def _barrier_call(members: Members) -> Request:
+    return Request({"operation": "barrier"}, members.group, [], checked=True)

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ..execute.operation import Operation, Ranks, submit
+from ..device.torch_memory import tensors_by_owner
+from ..engine.operation import Callers, Operation, submit
 from ..layout import pytorch
 from ..layout.mesh import ProcessMesh, as_mesh, label_ids
 from ..layout.values import as_int
-from ..runtime.channel import Channel, channel_among, channel_like
+from ..runtime.cache import CACHE, cached
+from ..runtime.group import Group, group_among, group_like
 from ..runtime.job import current_job
 from ..runtime.process.library import is_communicator
 from ..runtime.tasks import Task
@@ -22,19 +24,23 @@ if TYPE_CHECKING:
 
 GroupLike: TypeAlias = "ProcessMesh | Intracomm | None"
 
+_DONE: Task[None] = Task()
+_NO_ARRAY = np.empty(0)
+_recent = CACHE.recent.get
 
-class Group(Ranks):
+
+class Members(Callers):
     """Ranks in a row: a mesh in row-major order, or a communicator's."""
 
-    def __init__(self, mesh: ProcessMesh, channel: Channel) -> None:
-        super().__init__(channel)
+    def __init__(self, mesh: ProcessMesh, group: Group) -> None:
+        super().__init__(group)
         self.mesh = ProcessMesh(mesh.mesh.ravel())
-        self.size = mesh.size
+        self.size, self.ranks = mesh.size, mesh.process_ids
         self.place_of = functools.lru_cache(maxsize=256)(
             functools.partial(self.mesh.get_rank_by_dim_and_process_id, 0)
         )
         """Gives the place of a rank of the job, or -1."""
-        self.position = self.place_of(self.channel.rank)
+        self.position = self.place_of(self.group.rank)
         """This rank's place, or -1 if it is not a member."""
         self.label = label_ids(self.mesh).partition(" of ")[2]
 
@@ -57,7 +63,7 @@ class Group(Ranks):
         return int(rank)
 
 
-def as_group(group: GroupLike) -> Group:
+def as_members(group: GroupLike) -> Members:
     """Resolve the ``group`` argument; None means all ranks."""
     if group is None:
         return _everyone()
@@ -78,21 +84,41 @@ def as_group(group: GroupLike) -> Group:
             f"not {group!r}"
         )
     found = group.Get_attr(_attribute())
-    if not isinstance(found, Group):
+    if not isinstance(found, Members):
         ranks = job.ranks_of(group)
-        found = Group(ProcessMesh(ranks), channel_like(group, ranks))
+        found = Members(ProcessMesh(ranks), group_like(group, ranks))
         group.Set_attr(_attribute(), found)
     return found
 
 
 def submit_to(
-    group: GroupLike, name: str, async_op: bool, build: Callable[..., Operation], *args: Any
+    group: GroupLike,
+    name: str,
+    async_op: bool,
+    build: Callable[..., Operation],
+    args: tuple[Any, ...],
+    arrays: tuple[Any, ...],
+    options: Any = None,
 ) -> Task[None]:
-    """Submit a collective, built from its group and ``args``, unless this rank is outside."""
-    members = as_group(group)
+    """Submit a collective, built from its members and ``args``, unless this rank is outside.
+
+    Args:
+        arrays: Those among ``args``, in the order in which the operation has them.
+        options: Stands for the rest of ``args``. A call like an earlier one is not built again.
+    """
+    members = None if group is None else as_members(group)
+    try:
+        first = arrays[0] if arrays else _NO_ARRAY
+        key: Any = name, members, first.shape, first.dtype, options
+        again = _recent(key)
+    except (AttributeError, TypeError):
+        key = again = None
+    if again is not None and not (async_op or tensors_by_owner) and again(arrays):
+        return _DONE
+    members = members or _everyone()
     if members.position < 0:
-        return Task()
-    return submit(name, members, async_op, build, members, *args) or Task()
+        return _DONE
+    return submit(name, members, async_op, build, members, *args, key=key, given=arrays) or _DONE
 
 
 def get_rank(group: GroupLike = None) -> int:
@@ -110,30 +136,28 @@ def get_local_rank() -> int:
     return current_job().local_rank
 
 
-def look_at(group: Any) -> Group:
-    """Resolve a group without communication; a communicator's first `as_group` is collective."""
+def look_at(group: Any) -> Members:
+    """Resolve a group without communication; a communicator's first `as_members` is collective."""
     if group is not None and is_communicator(group):
-        return as_group(ProcessMesh(current_job().ranks_of(group)))
-    return as_group(group)
+        return as_members(ProcessMesh(current_job().ranks_of(group)))
+    return as_members(group)
 
 
-@functools.cache
-def _everyone() -> Group:
+@cached
+def _everyone() -> Members:
     return _of_mesh(ProcessMesh(np.arange(current_job().size)))
 
 
-@functools.lru_cache(maxsize=256)
-def _of_mesh(mesh: ProcessMesh) -> Group:
-    return Group(mesh, channel_among(mesh.mesh))
+@cached
+def _of_mesh(mesh: ProcessMesh) -> Members:
+    return Members(mesh, group_among(mesh.mesh))
 
 
 @functools.cache
 def _attribute() -> int:
     """Return the key under which communicators remember their group, for as long as they live."""
 
-    def free(comm: Any, key: int, group: Group) -> None:
-        group.channel.run("freeing a communicator", group.channel.wait(((), ())))  # after its tasks
-        current_job().communicators.drop(group.channel.key)
-        group.channel.comm.Free()
+    def free(comm: Any, key: int, members: Members) -> None:
+        members.group.free()
 
     return int(current_job().mpi.Comm.Create_keyval(delete_fn=free))

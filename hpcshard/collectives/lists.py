@@ -10,19 +10,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..device.arrays import overlapping_pairs, same_view
-from ..device.seam import Array
-from ..execute.call import Call
-from ..execute.operation import Operation
+from ..device.base import Array
+from ..engine.all_to_all_v import Pieces
+from ..engine.operation import Operation
+from ..engine.request import Request
 from ..layout.dtypes import NAMES, DType, check_op
 from ..layout.placements import as_op
 from ..layout.values import Shape, as_int
 from ..plan.patterns import over_all
-from ..plan.rounds.schedule import Leg
-from ..plan.steps import ALL_GATHER, ALL_TO_ALL, Patch, Reduction
-from ..plan.whole_arrays import WholeArrays, whole
+from ..plan.regions import Reduction, Region, whole
+from ..plan.stages import ALL_GATHER, ALL_TO_ALL, TensorRoute
+from ..plan.whole_arrays import WholeArrays
+from ..runtime.cache import cached
 from ..runtime.tasks import Task
-from .exchanges import Piece, Pieces, exchange
-from .groups import Group, GroupLike, submit_to
+from .exchanges import exchange
+from .groups import GroupLike, Members, submit_to
 from .operands import detached, either, operand
 
 Shapes = tuple[Shape, ...]
@@ -37,7 +39,8 @@ def reduce_scatter(
     async_op: bool = False,
 ) -> Task[None]:
     """Give the i-th rank of the group the reduction of all ranks' ``input_list[i]``."""
-    return submit_to(group, "reduce_scatter", async_op, _reduce_scatter, output, input_list, op)
+    args, arrays = (output, input_list, op), (*_items(input_list), output)
+    return submit_to(group, "reduce_scatter", async_op, _reduce_scatter, args, arrays, op)
 
 
 def all_gather(
@@ -52,7 +55,8 @@ def all_gather(
     """Put the input of the i-th rank of the group into every rank's ``output_list[i]``."""
     output_list = either(output_list, tensor_list, "output_list and tensor_list")
     input = either(input, tensor, "input and tensor")
-    return submit_to(group, "all_gather", async_op, _all_gather, output_list, input)
+    args, arrays = (output_list, input), (input, *_items(output_list))
+    return submit_to(group, "all_gather", async_op, _all_gather, args, arrays)
 
 
 def all_to_all(
@@ -67,7 +71,9 @@ def all_to_all(
     """Put the i-th rank's ``input_list[j]`` into the j-th rank's ``output_list[i]``."""
     output_list = either(output_list, output_tensor_list, "output_list and output_tensor_list")
     input_list = either(input_list, input_tensor_list, "input_list and input_tensor_list")
-    return submit_to(group, "all_to_all", async_op, _all_to_all, output_list, input_list)
+    args, inputs = (output_list, input_list), _items(input_list)
+    arrays = *inputs, *_items(output_list)
+    return submit_to(group, "all_to_all", async_op, _all_to_all, args, arrays, len(inputs))
 
 
 def gather(
@@ -82,7 +88,8 @@ def gather(
 ) -> Task[None]:
     """Put the array of the i-th rank of the group into ``gather_list[i]``, which ``dst`` gives."""
     array = either(array, tensor, "array and tensor")
-    return submit_to(group, "gather", async_op, _gather, array, gather_list, dst, group_dst)
+    args, arrays = (array, gather_list, dst, group_dst), (array, *_items(gather_list))
+    return submit_to(group, "gather", async_op, _gather, args, arrays, (dst, group_dst))
 
 
 def scatter(
@@ -97,115 +104,122 @@ def scatter(
 ) -> Task[None]:
     """Fill the array of the i-th rank of the group with ``scatter_list[i]`` of rank ``src``."""
     array = either(array, tensor, "array and tensor")
-    return submit_to(group, "scatter", async_op, _scatter, array, scatter_list, src, group_src)
+    args, arrays = (array, scatter_list, src, group_src), (*_items(scatter_list), array)
+    return submit_to(group, "scatter", async_op, _scatter, args, arrays, (src, group_src))
 
 
-def _reduce_scatter(group: Group, output: Any, input_list: Any, op: Any) -> Operation:
+def _items(things: Any) -> Sequence[Any]:
+    """Return the arrays of a list. Any other thing gives what no repeated call takes."""
+    return () if things is None else things if isinstance(things, (list, tuple)) else (None,)
+
+
+def _reduce_scatter(members: Members, output: Any, input_list: Any, op: Any) -> Operation:
     output, dtype = operand(output, "output", writable=True)
-    inputs, _ = _entries(input_list, "input_list", group, dtype)
-    _check_own(group, inputs, "input_list", output, "output")
+    inputs, _ = _entries(input_list, "input_list", members, dtype)
+    _check_own(members, inputs, "input_list", output, "output")
     check_op(op := as_op(op), dtype)
-    call = _same_lists("reduce_scatter", group, tuple(a.shape for a in inputs), dtype, op)
-    guard = functools.partial(_keep_apart, group.size, group.position, dtype)
-    return Operation(call, [*inputs, output], None, [group.size], guard)
+    call = _same_lists("reduce_scatter", members, tuple(a.shape for a in inputs), dtype, op)
+    guard = functools.partial(_keep_apart, members.size, members.position, dtype)
+    return Operation(call, [*inputs, output], None, [members.size], guard)
 
 
-def _all_gather(group: Group, output_list: Any, input: Any) -> Operation:
+def _all_gather(members: Members, output_list: Any, input: Any) -> Operation:
     input, dtype = operand(input, "input")
-    outputs, _ = _entries(output_list, "output_list", group, dtype)
-    _check_own(group, outputs, "output_list", input, "input")
-    call = _same_lists("all_gather", group, tuple(a.shape for a in outputs), dtype, None)
-    guard = functools.partial(_keep_apart, 1, group.position, dtype)
-    return Operation(call, [input, *outputs], None, range(1, group.size + 1), guard)
+    outputs, _ = _entries(output_list, "output_list", members, dtype)
+    _check_own(members, outputs, "output_list", input, "input")
+    call = _same_lists("all_gather", members, tuple(a.shape for a in outputs), dtype, None)
+    guard = functools.partial(_keep_apart, 1, members.position, dtype)
+    return Operation(call, [input, *outputs], None, range(1, members.size + 1), guard)
 
 
-@functools.lru_cache(maxsize=256)
-def _same_lists(operation: str, group: Group, shapes: Shapes, dtype: DType, op: str | None) -> Call:
+@cached
+def _same_lists(
+    operation: str, members: Members, shapes: Shapes, dtype: DType, op: str | None
+) -> Request:
     """Prepare an all_gather, or with ``op`` a reduce_scatter: all ranks know all shapes."""
-    facts = {"operation": operation, "dtype": NAMES[dtype], "shapes": _listed(shapes)}
-    facts |= {"group": group.label} | ({"op": op} if op else {})
-    sizes, me = [math.prod(shape) for shape in shapes], group.position
-    peers, own = _peers(group), shapes[me]
+    signature = {"operation": operation, "dtype": NAMES[dtype], "shapes": _listed(shapes)}
+    signature |= {"group": members.label} | ({"op": op} if op else {})
+    sizes, me = [math.prod(shape) for shape in shapes], members.position
+    peers, own = _peers(members), shapes[me]
     if op is None:
-        sends = [(0, own, rank) for _, rank in peers]
-        receives = [(1 + k, shapes[k], [term]) for k, term in enumerate(_terms(group, 0, own))]
-        traffic, pattern = (max(sizes) * group.size, sum(sizes)), over_all(ALL_GATHER, group.mesh)
+        sends, terms = [(whole(0, own), rank) for _, rank in peers], _terms(members, 0, own)
+        receives = [(whole(1 + k, shapes[k]), [term]) for k, term in enumerate(terms)]
+        traffic, pattern = (
+            (max(sizes) * members.size, sum(sizes)),
+            over_all(ALL_GATHER, members.mesh),
+        )
         stage = WholeArrays(dtype, traffic, sends, receives, None, pattern)
     else:
-        reduction = Reduction(op, dtype, group.size, group.size if op == "avg" else 1)
-        sends = [(k, shapes[k], rank) for k, rank in peers]
-        receives = [(group.size, own, _terms(group, me, own))]
-        traffic, pattern = (sum(sizes), max(sizes)), over_all(ALL_TO_ALL, group.mesh)
+        reduction = Reduction(op, dtype, members.size, members.size if op == "avg" else 1)
+        sends = [(whole(k, shapes[k]), rank) for k, rank in peers]
+        receives = [(whole(members.size, own), _terms(members, me, own))]
+        traffic, pattern = (sum(sizes), max(sizes)), over_all(ALL_TO_ALL, members.mesh)
         stage = WholeArrays(dtype, traffic, sends, receives, reduction, pattern)
-    return Call(facts, group.channel, [Leg(stage.route(), range(group.size + 1))])
+    return Request(signature, members.group, [TensorRoute(stage.route(), range(members.size + 1))])
 
 
-def _all_to_all(group: Group, output_list: Any, input_list: Any) -> Operation:
-    inputs, dtype = _entries(input_list, "input_list", group)
-    outputs, _ = _entries(output_list, "output_list", group, dtype)
-    guard = functools.partial(_keep_apart, group.size, group.position, dtype)
-    written = range(group.size, 2 * group.size)
-    call = exchange("all_to_all", group, dtype, _pieces(inputs, 0), _pieces(outputs, group.size))
+def _all_to_all(members: Members, output_list: Any, input_list: Any) -> Operation:
+    inputs, dtype = _entries(input_list, "input_list", members)
+    outputs, _ = _entries(output_list, "output_list", members, dtype)
+    guard = functools.partial(_keep_apart, members.size, members.position, dtype)
+    written = range(members.size, 2 * members.size)
+    pieces = _pieces(inputs, 0, members.ranks), _pieces(outputs, members.size, members.ranks)
+    call = exchange("all_to_all", members, dtype, *pieces)
     return Operation(call, inputs + outputs, None, written, guard)
 
 
-def _gather(group: Group, array: Any, gather_list: Any, dst: Any, place: Any) -> Operation:
-    dst, own = _root(group, dst, "dst", place)
+def _gather(members: Members, array: Any, gather_list: Any, dst: Any, place: Any) -> Operation:
+    dst, own = _root(members, dst, "dst", place)
     array, dtype = operand(array, "array")
-    outputs = _entries_of_root(gather_list, "gather_list", group, dtype, dst)
-    sends = _pieces([array], 0, own)
-    call = exchange("gather", group, dtype, sends, _pieces(outputs, 1), ("dst", dst))
+    outputs = _entries_of_root(gather_list, "gather_list", members, dtype, dst)
+    pieces = _pieces([array], 0, [dst]), _pieces(outputs, 1, members.ranks)
+    call = exchange("gather", members, dtype, *pieces, ("dst", dst))
     guard = functools.partial(_keep_apart, 1, own, dtype) if outputs else None
     return Operation(call, [array, *outputs], None, range(1, 1 + len(outputs)), guard)
 
 
-def _scatter(group: Group, array: Any, scatter_list: Any, src: Any, place: Any) -> Operation:
-    src, own = _root(group, src, "src", place)
+def _scatter(members: Members, array: Any, scatter_list: Any, src: Any, place: Any) -> Operation:
+    src, own = _root(members, src, "src", place)
     array, dtype = operand(array, "array", writable=True)
-    inputs = _entries_of_root(scatter_list, "scatter_list", group, dtype, src)
-    receives = _pieces([array], len(inputs), own)
-    call = exchange("scatter", group, dtype, _pieces(inputs, 0), receives, ("src", src))
+    inputs = _entries_of_root(scatter_list, "scatter_list", members, dtype, src)
+    pieces = _pieces(inputs, 0, members.ranks), _pieces([array], len(inputs), [src])
+    call = exchange("scatter", members, dtype, *pieces, ("src", src))
     guard = functools.partial(_keep_apart, len(inputs), own, dtype) if inputs else None
     return Operation(call, [*inputs, array], None, [len(inputs)], guard)
 
 
-def _root(group: Group, rank: Any, what: str, place: Any) -> tuple[int, int]:
+def _root(members: Members, rank: Any, what: str, place: Any) -> tuple[int, int]:
     """Return the root's rank in the job, by default 0, and its place in the group."""
     if rank is None or as_int(rank, what) == 0:  # the default, which gives way to a place
         rank = 0 if place is None else None
-    root = group.member(rank, what, place)
-    return root, group.place_of(root)
+    root = members.member(rank, what, place)
+    return root, members.place_of(root)
 
 
-def _pieces(arrays: Sequence[Array], first: int, member: int = 0) -> Pieces:
-    """Pair the members from ``member`` on with the call's arrays from ``first`` on."""
-    return _pieces_of(tuple([array.shape for array in arrays]), first, member)
+def _pieces(arrays: Sequence[Array], first: int, peers: Sequence[int]) -> Pieces:
+    """Pair some peers with the call's arrays from ``first`` on."""
+    return tuple([(peers[k], whole(first + k, array.shape)) for k, array in enumerate(arrays)])
 
 
-@functools.lru_cache(maxsize=256)
-def _pieces_of(shapes: Shapes, first: int, member: int) -> Pieces:
-    return tuple(Piece(member + k, whole(first + k, s), s) for k, s in enumerate(shapes))
+def _peers(members: Members) -> list[tuple[int, int]]:
+    return [(k, rank) for k, rank in enumerate(members.ranks) if k != members.position]
 
 
-def _peers(group: Group) -> list[tuple[int, int]]:
-    return [(k, rank) for k, rank in enumerate(group.mesh.process_ids) if k != group.position]
-
-
-def _terms(group: Group, own_array: int, shape: Shape) -> list[int | Patch]:
+def _terms(members: Members, own_array: int, shape: Shape) -> list[int | Region]:
     """List where each member's contribution comes from."""
-    terms: list[int | Patch] = list(group.mesh.process_ids)
-    terms[group.position] = whole(own_array, shape)
+    terms: list[int | Region] = list(members.ranks)
+    terms[members.position] = whole(own_array, shape)
     return terms
 
 
 def _entries(
-    things: Any, what: str, group: Group, dtype: DType | None = None
+    things: Any, what: str, members: Members, dtype: DType | None = None
 ) -> tuple[list[Array], DType]:
     if not isinstance(things, list | tuple):
         raise TypeError(f"{what} must be a list of arrays, not {type(things).__name__}")
-    if len(things) != group.size:
+    if len(things) != members.size:
         raise ValueError(
-            f"{what} needs one array for each of {group.size} ranks, not {len(things)}"
+            f"{what} needs one array for each of {members.size} ranks, not {len(things)}"
         )
     writable = what in ("output_list", "gather_list")
     pairs = [operand(thing, f"{what}[{k}]", writable=writable) for k, thing in enumerate(things)]
@@ -216,19 +230,23 @@ def _entries(
     return [array for array, _ in pairs], dtype
 
 
-def _entries_of_root(things: Any, what: str, group: Group, dtype: DType, root: int) -> list[Array]:
-    if root == group.channel.rank:
-        return _entries(things, what, group, dtype)[0]
+def _entries_of_root(
+    things: Any, what: str, members: Members, dtype: DType, root: int
+) -> list[Array]:
+    if root == members.group.rank:
+        return _entries(things, what, members, dtype)[0]
     if things is not None and not (isinstance(things, list | tuple) and not things):
         raise ValueError(f"only rank {root} gives a {what}; on the other ranks, pass None")
     return []
 
 
-def _check_own(group: Group, entries: list[Array], name: str, own: Array, own_name: str) -> None:
-    if entries[group.position].shape != own.shape:
+def _check_own(
+    members: Members, entries: list[Array], name: str, own: Array, own_name: str
+) -> None:
+    if entries[members.position].shape != own.shape:
         raise ValueError(
             f"{own_name} has shape {own.shape}, "
-            f"but {name}[{group.position}] has {entries[group.position].shape}"
+            f"but {name}[{members.position}] has {entries[members.position].shape}"
         )
 
 

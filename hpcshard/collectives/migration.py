@@ -1,41 +1,48 @@
 """migrate: sending the rows of arrays, such as particles, to the ranks that they belong to."""
 
 import functools
-import itertools
 import math
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from ..device.arrays import as_array, as_data, on_host
+from ..device.array_checks import check_numpy
+from ..device.arrays import as_array, as_data, copying, on_host
+from ..device.base import Array, Worker
 from ..device.host import HOST
-from ..device.meaning import check_numpy
-from ..device.seam import Array, Worker
 from ..device.selection import device_of
-from ..execute.call import Call, Procedure
-from ..execute.operation import Operation, submit
-from ..execute.symbols import has_symbols
+from ..engine.all_to_all_v import Pieces
+from ..engine.call import Call, Check
+from ..engine.operation import Operation, submit
+from ..engine.request import Request
+from ..engine.symbols import Symbol
+from ..engine.tracing import open_traces, tally_for
+from ..engine.transport import wait_for_inputs
 from ..layout.dtypes import DTYPES, NAMES, DType, is_supported
 from ..layout.layout import Ints, Layout
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Partial, Placement, Replicate, Shard
 from ..layout.values import Shape
-from ..plan.patterns import over_all
+from ..plan.regions import Region
 from ..plan.reshard_plan import ReshardPlan, route_of
-from ..plan.rounds.schedule import Leg
-from ..plan.steps import ALL_TO_ALL, Copy, Patch, Region, Route, Work
-from ..plan.whole_arrays import WholeArrays
-from ..runtime.agreement import object_to
+from ..plan.rounds import SHARED
+from ..plan.stages import TensorRoute
+from ..runtime.agreement import raise_on_all_ranks
+from ..runtime.cache import cached
+from ..runtime.hashes import hash_of, with_flags
 from ..runtime.job import current_job
+from ..runtime.segment import NO_DATA, Segment
 from ..runtime.tasks import Steps, Task
-from ..transport.seam import wait_for_inputs
-from .groups import Group, GroupLike, as_group
+from .exchanges import all_to_all_stage
+from .groups import GroupLike, Members, as_members
 
 T = TypeVar("T")
 
 _NAME = "migrate"
-_BYTES = DTYPES["uint8"]
+_BYTES, _INT64 = DTYPES["uint8"], DTYPES["int64"]
+_SMALL_BYTES = 4 << 20  # for larger results, the ranks first agree that all have the memory
 
 
 def migrate(
@@ -54,54 +61,78 @@ def migrate(
         A new array, or a dict of them, with the rows that this rank was sent: ordered by the rank
         that they came from, and then as they were there. With ``async_op``, a `Task` that gives it.
     """
-    members = as_group(group)
+    members = as_members(group)
     if members.position < 0:
         return Task() if async_op else None
-    keys = tuple(arrays) if isinstance(arrays, Mapping) else None
+    keys = tuple(arrays) if type(arrays) is not np.ndarray and isinstance(arrays, Mapping) else None
     values = [arrays] if keys is None else list(arrays.values())
     return submit(_NAME, members, async_op, _operation, members, keys, values, dest)
 
 
-class _Column(NamedTuple):
-    """What all ranks have to agree on about one array."""
-
-    name: str
-    dtype: DType
-    row: Shape
+_Column = tuple[str, DType, Shape]
+"""What all ranks have to agree on about one array: its name, its dtype and the shape of a row."""
 
 
-def _operation(group: Group, keys: Any, values: Sequence[Any], dest: Any) -> Operation:
-    if has_symbols([values, dest]):
+class _Prepared(NamedTuple):
+    """What all migrations of the same arrays have in common."""
+
+    members: Members
+    columns: Sequence[_Column]
+    row_bytes: int
+    call_hash: bytes
+    tell: Request
+    """Transposes the counts."""
+    bound: Request
+    """Finds the largest totals, from which all ranks cut the same rounds."""
+
+
+def _operation(members: Members, keys: Any, values: Sequence[Any], dest: Any) -> Operation:
+    if type(dest) is Symbol or Symbol in map(type, values):
         raise TypeError("migrate cannot be recorded, since its results have no fixed shape")
     if keys == ():
         raise ValueError("migrate needs at least one array, but the dict is empty")
-    names = ["arrays"] if keys is None else [f"arrays[{key!r}]" for key in keys]
-    places = _places(dest, group)
-    columns, arrays = [], []
-    for name, value in zip(names, values, strict=True):
-        array, dtype = _as_rows(value, name, len(places))
-        columns.append(_Column(name, dtype, array.shape[1:]))
-        arrays.append(array)
-    migration = _Migration(group, keys, columns, places)
-    return Operation(migration, [part for array in arrays for part in migration.split(array)])
-
-
-def _places(dest: Any, group: Group) -> Ints:
-    """Find each destination among the group's sorted ranks."""
-    array, dtype = as_data(dest, "dest")
-    if array.ndim != 1 or (array.size and dtype.kind not in "iu"):
+    dest, dtype = as_data(dest, "dest")
+    if dest.ndim != 1 or (dest.size and dtype.kind not in "iu"):
         raise TypeError(
-            f"dest must have one integer rank for each row, but it is {dtype} {array.shape}"
+            f"dest must have one integer rank for each row, but it is {dtype} {dest.shape}"
         )
-    given, ranks = on_host(array, dtype).astype(np.int64, copy=False), _sorted_ranks(group)
-    # NumPy sorts integers of up to 16 bits in linear time. Both ends of the table mean "no member".
-    table = np.full(ranks[-1] + 3, group.size, np.min_scalar_type(group.size))
-    table[ranks + 1] = np.arange(group.size)
-    places: Ints = table.take(given + 1, mode="clip")
-    if len(places) and places.max() == group.size:
+    dest = np.require(on_host(dest, dtype), np.int64, ["C", "A"]) if _needs_copy(dest) else dest
+    names = ["arrays"] if keys is None else [f"arrays[{key!r}]" for key in keys]
+    columns, arrays = [], []
+    for name, value in sorted(zip(names, values, strict=True), key=itemgetter(0)):
+        array, dtype = _as_rows(value, name, len(dest))
+        columns.append((name, dtype, array.shape[1:]))
+        arrays.append(array)
+    migration = _Migration(_prepared(members, tuple(columns)), keys, dest)
+    if members.group.whole_segment and all(type(array) is np.ndarray for array in arrays):
+        return Operation(migration, arrays)
+    return Operation(migration, migration.split(arrays))
+
+
+def _needs_copy(dest: Array) -> bool:
+    return not (type(dest) is np.ndarray and dest.dtype == _INT64 and dest.flags.carray)
+
+
+def _sorted_by_rank(dest: Ints, members: Members) -> tuple[Ints, Ints]:
+    """Return the rows in the order of their destinations, and how many go to each sorted rank."""
+    places = _place_of_each_rank(members).take(dest + 1, mode="clip")
+    counts = np.bincount(places, minlength=members.size)
+    if len(counts) > members.size:
         row = int(places.argmax())
-        raise ValueError(f"dest[{row}] is {given[row]}, which is not in the group of {group.label}")
-    return places
+        raise ValueError(
+            f"dest[{row}] is {dest[row]}, which is not in the group of {members.label}"
+        )
+    return places.argsort(kind="stable"), counts
+
+
+@cached
+def _place_of_each_rank(members: Members) -> Ints:
+    """Tabulate the places among the sorted members, from rank -1 on. Both ends mean "no member"."""
+    ranks = members.group.members
+    # NumPy sorts integers of up to 16 bits in linear time.
+    table: Ints = np.full(ranks[-1] + 3, members.size, np.min_scalar_type(members.size))
+    table[ranks + 1] = np.arange(members.size)
+    return table
 
 
 def _as_rows(thing: Any, name: str, count: int) -> tuple[Array, DType]:
@@ -122,102 +153,120 @@ def _as_rows(thing: Any, name: str, count: int) -> tuple[Array, DType]:
 
 
 def _take(array: Array, order: Ints) -> Array:
+    if isinstance(array, np.ndarray):
+        return array.take(order, 0)
     device = device_of(array)
     with device.current():
         return device.xp.take(array, device.xp.asarray(order), axis=0)
 
 
-class _Migration(Procedure):
+class _Migration(Call):
     """The ranks tell each other how many rows will come, make room, and exchange them.
 
-    Args:
-        places: Which of the group's sorted ranks each row goes to.
+    Within one node they first try to do that in a single step, for which the core sorts the rows.
     """
 
-    def __init__(self, group: Group, keys: Any, columns: Sequence[_Column], places: Ints) -> None:
-        self._tell, self._bound = _preparing_calls(group, tuple(sorted(columns)))
-        super().__init__(group.channel, self._tell.facts)
-        self._keys, self._columns, self._ranks = keys, columns, _sorted_ranks(group)
-        self._pattern = over_all(ALL_TO_ALL, group.mesh)
-        self._me = int(self._ranks.searchsorted(group.channel.rank))
-        stays = places == self._me
-        leaving, self._staying = np.flatnonzero(~stays), np.flatnonzero(stays)
-        self._leaving = leaving[np.argsort(places[leaving], kind="stable")]
-        self._sent = np.bincount(places[leaving], minlength=group.size)
-        self._received = np.empty_like(self._sent)
+    def __init__(self, prepared: _Prepared, keys: Any, dest: Ints) -> None:
+        super().__init__(prepared.members.group, prepared.tell.signature)
+        self._prepared, self._keys, self._dest = prepared, keys, dest
+        self._is_split, self._leaving = False, -1
 
-    def split(self, array: Array) -> tuple[Array, Array]:
-        """Return a column's two operands: the rows that leave, in order, and those that stay.
+    def split(self, arrays: Sequence[Array]) -> list[Array]:
+        """Return two operands for each array: the rows that leave, in order, and those that stay.
 
         The host picks the latter later, straight into the result. A GPU has to do it now, while
         the caller's stream is current.
         """
-        staying = array if device_of(array) is HOST else _take(array, self._staying)
-        return _take(array, self._leaving), staying
+        order, self._counts = _sorted_by_rank(self._dest, self._prepared.members)
+        first = int(self._counts[: self.group.position].sum())
+        stop = first + int(self._counts[self.group.position])
+        self._staying, leaving = order[first:stop], np.concatenate([order[:first], order[stop:]])
+        self._is_split, operands = True, []
+        for array in arrays:
+            staying = array if isinstance(array, np.ndarray) else _take(array, self._staying)
+            operands += [_take(array, leaving), staying]
+        return operands
 
     def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
-        sent, received = self._sent, self._received
-        yield from self._tell.steps([sent[None], received[:, None]], None, HOST, async_op)
-        most_rows = np.array([sent.sum(), received.sum()])
-        received[self._me] = len(self._staying)
+        group, results = self.group, None
+        if (segment := group.whole_segment) is not None:
+            tally = tally_for(self.name, group) if open_traces else None
+            flags = yield from self.agreed_flags(functools.partial(self._check, segment, arrays))
+            if not flags & NO_DATA:
+                results = segment.core.unpack_rows(arrays, self._dest, group.members)
+            if results and tally:
+                rows = self._leaving, len(results[0]) - len(self._dest) + self._leaving
+                sent, received = (count * self._prepared.row_bytes for count in rows)
+                tally.count(SHARED, sent, received, sent + received)
+                tally.finish()
+        if results is None:
+            results = yield from self._in_rounds(arrays, worker, async_op)
+        if self._keys is None:
+            return cast(T, results[0])
+        by_name = {
+            name: rows for (name, _, _), rows in zip(self._prepared.columns, results, strict=True)
+        }
+        return cast(T, {key: by_name[f"arrays[{key!r}]"] for key in self._keys})
+
+    def _check(self, segment: Segment, arrays: Sequence[Array]) -> Check:
+        call_hash = self._prepared.call_hash
+        if not self._is_split and len(self._dest) * self._prepared.row_bytes <= _SMALL_BYTES:
+            self._leaving = segment.core.pack_rows(arrays, self._dest, self.group.members)
+        return segment.compare(with_flags(call_hash, NO_DATA) if self._leaving < 0 else call_hash)
+
+    def _in_rounds(
+        self, arrays: Sequence[Array], worker: Worker, async_op: bool
+    ) -> Steps[list[Array]]:
+        group, (members, columns, _, _, tell, bound) = self.group, self._prepared
+        try:
+            arrays = arrays if self._is_split else self.split(arrays)
+        except (ValueError, MemoryError) as error:
+            yield from raise_on_all_ranks(group, self.name, error)
+        sent, received = self._counts, np.empty_like(self._counts)
+        yield from tell.steps([sent[None], received[:, None]], None, HOST, async_op)
         try:
             results = [
-                device_of(staying).empty((int(received.sum()), *column.row), column.dtype)
-                for column, staying in zip(self._columns, arrays[1::2], strict=True)
+                device_of(staying).empty((int(received.sum()), *row), dtype)
+                for (_, dtype, row), staying in zip(columns, arrays[1::2], strict=True)
             ]
         except MemoryError as error:
-            yield from object_to(self.channel, self.name, error)
+            yield from raise_on_all_ranks(group, self.name, error)
         worker.follow_current_stream()
-        yield from self._bound.steps([most_rows, most_rows], None, HOST, async_op)
+        sent[group.position] = 0
+        most_rows = np.array([sent.sum(), received.sum() - len(self._staying)])
+        yield from bound.steps([most_rows, most_rows], None, HOST, async_op)
         yield from wait_for_inputs(worker)
-        for staying, target in zip(arrays[1::2], results, strict=True):
-            self._keep(staying, target, worker)
 
-        legs, parts = [], list[Array]()
-        for column, source, target in sorted(zip(self._columns, arrays[::2], results, strict=True)):
-            route, own = self._route(column.dtype, source, target, most_rows)
-            legs.append(Leg(route, range(len(parts), len(parts) + len(own))))
-            parts += own
-        if self._keys is None:
-            result = results[0]
-        else:
-            result = cast(T, dict(zip(self._keys, results, strict=True)))
-        call = Call(self.facts, self.channel, legs)
-        return (yield from call.steps(parts, result, worker, async_op))
+        routes, ends, start = [], list[Array](), int(received[: group.position].sum())
+        for k, (_, dtype, _) in enumerate(columns):
+            (source, staying), target = arrays[2 * k : 2 * k + 2], results[k]
+            own = target[start : start + len(self._staying)]
+            if isinstance(staying, np.ndarray):
+                staying.take(self._staying, 0, own, "clip")  # "raise" would buffer it
+            else:
+                worker.do(copying(own.shape, own.shape), [own, staying])
+            if dtype not in NAMES:
+                dtype, source, target = _BYTES, _bytes(source), _bytes(target)
+            row = source.shape[1:]
+            most_sent, most_received = (most_rows * math.prod(row)).tolist()
+            pieces = self._pieces(0, row, sent), self._pieces(1, row, received)
+            stage = all_to_all_stage(members, dtype, (most_sent, most_received), *pieces)
+            routes.append(TensorRoute(stage.route(), (2 * k, 2 * k + 1)))
+            ends += [source, target]
+        request = Request(self.signature, group, routes)
+        return (yield from request.steps(ends, results, worker, async_op))
 
-    def _keep(self, staying: Array, result: Array, worker: Worker) -> None:
-        """Put the rows that stay into their place in a column's result."""
-        start = int(self._received[: self._me].sum())
-        own = result[start : start + len(self._staying)]
-        if device_of(staying) is HOST:
-            staying.take(self._staying, axis=0, out=own, mode="clip")  # "raise" would buffer it
-        else:
-            worker.do(Work([Copy(Region(0, (...,)), Region(1, (...,)))]), [own, staying])
-
-    def _route(
-        self, dtype: DType, source: Array, target: Array, most_rows: Ints
-    ) -> tuple[Route, list[Array]]:
-        """Plan one column's way, and list its arrays: the outgoing parts, then the incoming."""
-        if dtype not in NAMES:
-            dtype, source, target = _BYTES, _bytes(source), _bytes(target)
-        outgoing, incoming = self._parts(source, self._sent), self._parts(target, self._received)
-        me = self.channel.rank
-        sends = [(k, a.shape, rank) for k, (rank, a) in enumerate(outgoing.items()) if rank != me]
-        receives: list[tuple[int, Shape, list[int | Patch]]] = [
-            (k, a.shape, [rank])
-            for k, (rank, a) in enumerate(incoming.items(), start=len(outgoing))
-            if rank != me
-        ]
-        most_sent, most_received = (most_rows * math.prod(source.shape[1:])).tolist()
-        stage = WholeArrays(dtype, (most_sent, most_received), sends, receives, None, self._pattern)
-        return stage.route(), [*outgoing.values(), *incoming.values()]
-
-    def _parts(self, array: Array, counts: Ints) -> dict[int, Array]:
-        """Cut sorted rows by rank. This rank's part is always there, so that a call has arrays."""
-        places = sorted({self._me, *np.flatnonzero(counts).tolist()})
-        edges = itertools.pairwise(itertools.accumulate(counts[places].tolist(), initial=0))
-        ranks = self._ranks[places].tolist()
-        return {rank: array[start:stop] for rank, (start, stop) in zip(ranks, edges, strict=True)}
+    def _pieces(self, array: int, row: Shape, counts: Ints) -> Pieces:
+        """Cut sorted rows by rank, and leave out this rank's."""
+        ranks, starts = self.group.members, counts.cumsum() - counts
+        return tuple(
+            (
+                int(ranks[k]),
+                Region(array, (int(starts[k]), *[0] * len(row)), (int(counts[k]), *row)),
+            )
+            for k in np.flatnonzero(counts)
+            if k != self.group.position
+        )
 
 
 def _bytes(array: Array) -> Array:
@@ -226,22 +275,22 @@ def _bytes(array: Array) -> Array:
     return np.ndarray((len(array), row_bytes), _BYTES, array)
 
 
-@functools.lru_cache(maxsize=256)
-def _sorted_ranks(group: Group) -> Ints:
-    return np.sort(group.mesh.mesh)
-
-
-@functools.lru_cache(maxsize=256)
-def _preparing_calls(group: Group, columns: tuple[_Column, ...]) -> tuple[Call, Call]:
-    """Prepare the transposition of the counts, and the search for the largest totals."""
-    facts = {"operation": _NAME, "group": group.label, "arrays": ", ".join(c.name for c in columns)}
+@cached
+def _prepared(members: Members, columns: tuple[_Column, ...]) -> _Prepared:
+    names = ", ".join(name for name, _, _ in columns)
+    signature = {"operation": _NAME, "group": members.label, "arrays": names}
     for name, dtype, row in columns:
-        facts |= {f"the dtype of {name}": str(dtype), f"the shape of a row of {name}": str(row)}
-    mesh = ProcessMesh(_sorted_ranks(group))
+        signature |= {f"the dtype of {name}": str(dtype), f"the shape of a row of {name}": str(row)}
+    mesh = ProcessMesh(members.group.members)
 
-    def call(shape: Shape, before: Placement, after: Placement) -> Call:
+    def call(shape: Shape, before: Placement, after: Placement) -> Request:
         plan = ReshardPlan(Layout(shape, mesh, [before]), Layout(shape, mesh, [after]), "int64")
-        legs = [Leg(route_of(plan, current_job().nodes), (0, 1))]
-        return Call(facts, group.channel, legs, traced=False)
+        routes = [TensorRoute(route_of(plan, current_job().nodes), (0, 1))]
+        return Request(signature, members.group, routes, traced=False)
 
-    return call((group.size,) * 2, Shard(0), Shard(1)), call((2,), Partial("max"), Replicate())
+    row_bytes = sum(math.prod(row) * dtype.itemsize for _, dtype, row in columns)
+    tell, bound = (
+        call((members.size,) * 2, Shard(0), Shard(1)),
+        call((2,), Partial("max"), Replicate()),
+    )
+    return _Prepared(members, columns, row_bytes, hash_of(signature), tell, bound)

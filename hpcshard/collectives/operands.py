@@ -3,9 +3,9 @@
 from typing import Any
 
 from ..device.arrays import as_array, copy_to
-from ..device.seam import Array
+from ..device.base import Array
 from ..device.selection import device_of
-from ..execute.symbols import Symbol
+from ..engine.symbols import Symbol
 from ..layout.dtypes import DType
 
 

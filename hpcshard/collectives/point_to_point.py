@@ -1,6 +1,5 @@
 """send and recv. A header goes ahead of the data, so that the receiver can check them."""
 
-import functools
 import json
 import math
 from collections.abc import Sequence
@@ -8,18 +7,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..device.base import Array, Worker
 from ..device.host import HOST
-from ..device.seam import Array, Worker
-from ..execute.call import Call, Procedure
-from ..execute.operation import Operation, Ranks, submit
-from ..execute.symbols import Symbol
+from ..engine.call import Call
+from ..engine.operation import Callers, Operation, submit
+from ..engine.request import Request
+from ..engine.symbols import Symbol
 from ..layout.dtypes import DTYPES, NAMES, DType
 from ..layout.values import Shape, as_int
-from ..plan.rounds.schedule import Leg
-from ..plan.steps import bytes_of
+from ..plan.regions import bytes_of, whole
+from ..plan.stages import TensorRoute
 from ..plan.whole_arrays import WholeArrays
 from ..runtime.agreement import RankError
-from ..runtime.channel import channel_with
+from ..runtime.cache import cached
+from ..runtime.group import group_with
 from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
 from .groups import GroupLike, look_at
@@ -50,7 +51,7 @@ def send(
     array = either(array, tensor, "array and tensor")
     if (end := _end_in(group, dst, group_dst, tag, True)) is None:
         return Task()
-    if end.peer == end.channel.rank and not async_op and type(array) is not Symbol:
+    if end.peer == end.group.rank and not async_op and type(array) is not Symbol:
         raise ValueError("a blocking send to this same rank would never end; use async_op=True")
     return submit("send", end, async_op, end.operation, array) or Task()
 
@@ -77,14 +78,16 @@ def recv(
     return submit("recv", end, async_op, end.operation, array) or Task()
 
 
-class _End(Ranks):
+class _End(Callers):
     """This rank's end of the messages to or from one peer, with one tag."""
 
     def __init__(self, peer: int, tag: int, sending: bool, group: str) -> None:
-        super().__init__(channel_with(peer, tag, sending=sending))
-        self.peer, self.sending, self._group = peer, sending, group
+        super().__init__(group_with(peer, tag, sending=sending))
+        self.peer, self.sending, self._label = peer, sending, group
+        self.shared = group_with(peer, tag, sending=sending, shared=peer != self.group.rank)
+        """The group of large arrays, which wait for their receive."""
         name, way = ("send", "to") if sending else ("recv", "from")
-        self.facts = {"operation": name, "tag": str(tag), "peer": f"{way} rank {peer}"}
+        self.signature = {"operation": name, "tag": str(tag), "peer": f"{way} rank {peer}"}
 
     def operation(self, thing: Any) -> Operation:
         array, dtype = operand(thing, "array", writable=not self.sending)
@@ -94,25 +97,24 @@ class _End(Ranks):
         """Keep in step with the peer, then raise ``error``."""
         if not self.are_checked:
             raise error
-        return self.channel.call(name, self._fail(error), async_op)
+        return self.group.call(name, self._fail(error), async_op)
 
     def check(self, expected: str, asks: bool) -> Steps[bool]:
         """Compare the two arrays, on the receiver alone. Return whether the sender ``asks``."""
         if self.sending:
-            yield from self._announce({"array": expected, "asks": asks, "group": self._group})
+            yield from self._announce({"array": expected, "asks": asks, "group": self._label})
             return asks
         sent, asks, group = yield from self._announced()
-        if group != self._group:
+        if group != self._label:
             yield from self._discard(sent, asks)
             raise RankError(
                 f"recv: the next message from rank {self.peer} is on the group of {group}, but "
-                f"rank {self.channel.rank} receives on {self._group}; give each group its own tag"
+                f"rank {self.group.rank} receives on {self._label}; give each group its own tag"
             )
         if sent != expected:
             yield from self._discard(sent, asks)
             raise RankError(
-                f"recv: rank {self.peer} sent {sent}, "
-                f"but rank {self.channel.rank} expects {expected}"
+                f"recv: rank {self.peer} sent {sent}, but rank {self.group.rank} expects {expected}"
             )
         return asks
 
@@ -126,12 +128,12 @@ class _End(Ranks):
         raise error
 
     def _announce(self, header: dict[str, Any]) -> Steps[None]:
-        request = self.channel.send(json.dumps(header).encode(), self.peer)
-        yield from self.channel.wait(([request], [self.peer]))
+        request = self.group.send(json.dumps(header).encode(), self.peer)
+        yield from self.group.wait(([request], [self.peer]))
 
     def _announced(self) -> Steps[tuple[str, bool, str]]:
         buffer = bytearray(_HEADER_BYTES)
-        yield from self.channel.wait(([self.channel.receive(buffer, self.peer)], [self.peer]))
+        yield from self.group.wait(([self.group.receive(buffer, self.peer)], [self.peer]))
         header = json.loads(buffer[: buffer.find(0)])
         if "error" in header:
             raise RankError(f"recv: the send on rank {self.peer} failed with {header['error']}")
@@ -142,36 +144,40 @@ class _End(Ranks):
         name, _, extents = sent.partition(" ")
         shape, dtype = tuple(json.loads(extents)), DTYPES[name]
         sink = np.ndarray(shape, dtype, np.empty(1, dtype), strides=(0,) * len(shape))
-        yield from _call(self, shape, dtype, asks).steps([sink], None, HOST, False)
+        call = _call(self, shape, dtype, asks)
+        yield from call.group.after_opening(call.steps([sink], None, HOST, False))
 
 
-class _Transfer(Procedure):
+class _Transfer(Call):
     def __init__(self, end: _End, dtype: DType) -> None:
-        super().__init__(end.channel, end.facts)
+        super().__init__(end.group, end.signature)
         self._end, self._dtype = end, dtype
 
     def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
         end, shape, dtype = self._end, arrays[0].shape, self._dtype
-        # To ask the receiver about its array pays only for a large one on another rank's GPU.
-        asks = bytes_of(shape, dtype) > _LARGEST_UNASKED and end.peer != self.channel.rank
+        # A small array goes at once. For a large one it pays to ask the receiver about its own.
+        asks = bytes_of(shape, dtype) > _LARGEST_UNASKED and end.peer != self.group.rank
         if end.are_checked:
-            asks = yield from end.check(
-                f"{NAMES[dtype]} {list(shape)}", asks and worker is not HOST
-            )
-        return (yield from _call(end, shape, dtype, asks).steps(arrays, result, worker, async_op))
+            asks = yield from end.check(f"{NAMES[dtype]} {list(shape)}", asks)
+        call = _call(end, shape, dtype, asks)
+        return (yield from call.group.after_opening(call.steps(arrays, result, worker, async_op)))
 
 
-_end = functools.lru_cache(maxsize=256)(_End)
+_end = cached(_End)
 
 
-@functools.lru_cache(maxsize=256)
-def _call(end: _End, shape: Shape, dtype: DType, asks: bool) -> Call:
+@cached
+def _call(end: _End, shape: Shape, dtype: DType, asks: bool) -> Request:
     traffic = math.prod(shape), math.prod(shape)
     if end.sending:
-        stage = WholeArrays(dtype, traffic, [(0, shape, end.peer)], [])
+        stage = WholeArrays(dtype, traffic, [(whole(0, shape), end.peer)], [])
     else:
-        stage = WholeArrays(dtype, traffic, [], [(0, shape, [end.peer])])
-    return Call(end.facts, end.channel, [Leg(stage.route(), [0])], checked=False, unasked=not asks)
+        stage = WholeArrays(dtype, traffic, [], [(whole(0, shape), [end.peer])])
+    signature = {"operation": "send and recv", "array": f"{NAMES[dtype]} {shape}"}
+    group, routes = end.shared if asks else end.group, [TensorRoute(stage.route(), [0])]
+    request = Request(signature, group, routes, checked=False, unasked=not asks)
+    request.name = end.signature["operation"]
+    return request
 
 
 def _end_in(group: GroupLike, rank: Any, place: Any, tag: Any, sending: bool) -> _End | None:

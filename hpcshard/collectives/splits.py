@@ -2,18 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..device.arrays import overlap
-from ..device.seam import Array
-from ..execute.operation import Operation
+from ..device.base import Array
+from ..engine.all_to_all_v import Pieces
+from ..engine.operation import Operation
 from ..layout.dtypes import DType
 from ..layout.values import Shape, as_extents
-from ..plan.steps import Patch
+from ..plan.regions import Region
 from ..runtime.tasks import Task
-from .exchanges import Piece, Pieces, exchange
-from .groups import Group, GroupLike, submit_to
+from .exchanges import exchange
+from .groups import GroupLike, Members, submit_to
 from .operands import detached, operand
 
 _NAME = "all_to_all_single"
@@ -32,12 +33,18 @@ def all_to_all_single(
 
     Both are split along their first axis: into the given numbers of rows, or else equally.
     """
-    sizes = output_split_sizes, input_split_sizes
-    return submit_to(group, _NAME, async_op, _operation, output, input, *sizes)
+    sizes = _frozen(output_split_sizes), _frozen(input_split_sizes)
+    args = output, input, *sizes
+    return submit_to(group, _NAME, async_op, _operation, args, (input, output), sizes)
+
+
+def _frozen(sizes: Any) -> Any:
+    """Turn a list into a tuple, by which a call can be looked up."""
+    return tuple(sizes) if type(sizes) is list else sizes
 
 
 def _operation(
-    group: Group, output: Any, input: Any, output_sizes: Any, input_sizes: Any
+    members: Members, output: Any, input: Any, output_sizes: Any, input_sizes: Any
 ) -> Operation:
     output, dtype = operand(output, "output", writable=True)
     input, input_dtype = operand(input, "input")
@@ -48,9 +55,9 @@ def _operation(
             "input and output are split along a first axis, and need the same other axes, "
             f"but their shapes are {input.shape} and {output.shape}"
         )
-    sends = _splits(0, "input", input.shape, _given(input_sizes, "input"), group.size)
-    receives = _splits(1, "output", output.shape, _given(output_sizes, "output"), group.size)
-    call = exchange(_NAME, group, dtype, sends, receives)
+    sends = _splits(0, "input", input.shape, _given(input_sizes, "input"), members.ranks)
+    receives = _splits(1, "output", output.shape, _given(output_sizes, "output"), members.ranks)
+    call = exchange(_NAME, members, dtype, sends, receives)
     return Operation(call, [input, output], None, [1], functools.partial(_keep_apart, dtype))
 
 
@@ -58,10 +65,9 @@ def _given(sizes: Any, what: str) -> Shape:
     return () if sizes is None else as_extents(sizes, f"{what}_split_sizes")
 
 
-@functools.lru_cache(maxsize=256)
-def _splits(array: int, what: str, shape: Shape, sizes: Shape, count: int) -> Pieces:
-    """Cut an array into a piece for each of ``count`` ranks; without ``sizes``, equally."""
-    rows, rest = shape[0], shape[1:]
+def _splits(array: int, what: str, shape: Shape, sizes: Shape, peers: Sequence[int]) -> Pieces:
+    """Cut an array into a piece for each peer; without ``sizes``, equally."""
+    rows, rest, count = shape[0], shape[1:], len(peers)
     if not sizes and rows % count:
         raise ValueError(
             f"{what} has {rows} rows, which {count} ranks cannot share equally; "
@@ -75,8 +81,8 @@ def _splits(array: int, what: str, shape: Shape, sizes: Shape, count: int) -> Pi
         )
     starts = itertools.accumulate(sizes, initial=0)
     return tuple(
-        Piece(member, Patch(array, (start, *[0] * len(rest))), (size, *rest))
-        for member, (start, size) in enumerate(zip(starts, sizes, strict=False))
+        (peer, Region(array, (start, *[0] * len(rest)), (size, *rest)))
+        for peer, start, size in zip(peers, starts, sizes, strict=False)
     )
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..device.array_checks import check_data
 from ..device.arrays import as_data, copy_into, copy_to, overlap, same_view
+from ..device.base import Array, Device
 from ..device.host import HOST
-from ..device.meaning import check_data
-from ..device.seam import Array, Device
 from ..device.selection import device_of
 from ..device.torch_memory import mark_written
 from ..layout.dtypes import EXTENDED, DType, accumulator, as_dtype

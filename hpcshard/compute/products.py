@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..device.arrays import copy_to
-from ..execute.operation import Ranks, agreed
+from ..engine.operation import Callers, prepare_on_all_ranks
 from ..layout.dtypes import accumulator, as_dtype
 from ..layout.layout import Placements, layout_of, pending_op
 from ..layout.placements import Partial, Placement, Replicate, Shard, on_axis, resolved
@@ -31,7 +31,7 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
     try:
         a, b = adopted(a), adopted(b)
     except ValueError as error:  # a DTensor whose part does not fit still names its ranks
-        Ranks(ranks_of_all([a, b])).refuse("matmul", error)
+        Callers(ranks_of_all([a, b])).refuse("matmul", error)
     first = as_tensor(a if isinstance(a, DistTensor) else b, "a or b")
     mesh, device = first.mesh, home_of(first)
 
@@ -48,10 +48,10 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
             return None, {}
         shape, labels = _label(left.shape, right.shape)
         result = None if placements is None else layout_of(shape, mesh, placements)
-        facts = {"a": f"{left.dtype} {left.layout}", "b": f"{right.dtype} {right.layout}"}
-        return (left, right, shape, labels), facts | {"the result": str(result)}
+        signature = {"a": f"{left.dtype} {left.layout}", "b": f"{right.dtype} {right.layout}"}
+        return (left, right, shape, labels), signature | {"the result": str(result)}
 
-    if (prepared := agreed("matmul", Ranks(mesh.mesh), prepare)) is None:
+    if (prepared := prepare_on_all_ranks("matmul", Callers(mesh.mesh), prepare)) is None:
         return handle(mesh, placements or [], device)
     a, b, shape, (*labels, result_labels) = prepared
     splits = _choose_splits(zip((a, b), labels, strict=True))

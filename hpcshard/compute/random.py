@@ -8,15 +8,15 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike
 
-from ..device.seam import Array
+from ..device.base import Array
 from ..device.selection import device_named
-from ..device.views import box_in
+from ..device.views import view_of
 from ..layout.dtypes import DType, accumulator, as_dtype
 from ..layout.layout import Placements
 from ..layout.values import ShapeLike, as_int, as_shape
 from ..plan.boxes import block_shape, blocks
-from ..plan.cyclic.strided import multiplied, own_runs, strides_with
-from ..plan.steps import slices
+from ..plan.cyclic.strided import multiplied, own_runs
+from ..plan.regions import slices
 from ..runtime.job import current_job
 from ..tensor.creation import Mesh, allocate, fill_if_idle
 from ..tensor.dist_tensor import DistTensor
@@ -61,10 +61,8 @@ def random(
     steps = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
     fill_box = getattr(target, "random", _fill_on_host)
     for box, place in multiplied(own_runs(x.layout, current_job().rank)):
-        own_steps = strides_with(steps, box.repeats)
-        first = sum(at * step for at, step in zip(box.start, own_steps, strict=True))
         with target.current():
-            fill_box(box_in(x.local, place), kind, (first, own_steps), keys, bits)
+            fill_box(view_of(x.local, place, target.xp), kind, box.place_in(steps), keys, bits)
     return x
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..device.arrays import fill
-from ..device.seam import Array, Device
-from ..execute.operation import Ranks, together
+from ..device.base import Array, Device
+from ..engine.operation import Callers, collective_errors
 from ..layout.dtypes import DTYPES, DType, accumulator, as_dtype, check_op
 from ..layout.layout import layout_of, pending_op
 from ..layout.placements import Partial, Placement, Shard, on_axis, resolved
@@ -23,7 +23,7 @@ def reduce_axes(
     if not is_known(x):
         return handle(x.mesh, [], home_of(x))
     op = "sum" if name == "mean" else name
-    with together(name, Ranks(x.mesh.mesh)):
+    with collective_errors(name, Callers(x.mesh.mesh)):
         # np.sum(x) and its kin call the methods with dtype=None and out=None.
         if odd := [key for key in unset if key not in ("dtype", "out") or unset[key] is not None]:
             raise TypeError(f"{name} takes axis and keepdims, not {odd[0]}")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..device.selection import device_named
-from ..execute.operation import Ranks, together
+from ..engine.operation import Callers, collective_errors
 from ..layout import pytorch
 from ..layout.dist_attr import DistAttr
 from ..layout.layout import as_target, layout_of
@@ -50,7 +50,7 @@ def shard_op(
         out_shapes = [out_shapes]
     # The exchange of shapes at the end can tell the other ranks of an error.
     exchanges = out_shapes is None and any(spec is not None for spec in outs or [[]])
-    told = functools.partial(together, "shard_op", Ranks(mesh.mesh))
+    told = functools.partial(collective_errors, "shard_op", Callers(mesh.mesh))
     told_if_possible = told if exchanges else contextlib.nullcontext
 
     @functools.wraps(fn)

@@ -1,25 +1,28 @@
 """Taking in the arrays that users hand over, without copying them."""
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from ..layout import pytorch
 from ..layout.dtypes import EXTENDED, NAMES, DType, as_bits, as_dtype
 from ..layout.exact import exact_array
-from ..plan.steps import Copy, Fill, Region, Work, aligned
-from .host import HOST
-from .meaning import check_data, check_exporter, check_numpy, check_subclass, check_torch
-from .seam import Array, Device
+from ..layout.values import Shape
+from ..plan.regions import BoxOp, BoxOps, aligned, broadcast, whole
+from ..runtime.compiled import CORE
+from . import interpreter
+from .array_checks import check_data, check_exporter, check_numpy, check_subclass, check_torch
+from .base import Array, Device
+from .host import HOST, bind
 from .selection import device_named, device_of, worker_for
 from .torch_memory import link, link_result
 
 _DLPACK_HOST = 1, 3  # kDLCPU, kDLCUDAHost
 _DLPACK_CUDA = 2
 _OVERLAP_EFFORT = 10_000
-_FIRST, _SECOND = Region(0, (...,)), Region(1, (...,))
+_FEW_ELEMENTS = 1 << 15  # NumPy has copied them before the core has bound a table
 
 
 def as_array(thing: Any, what: str, *, writable: bool = False) -> tuple[Array, DType]:
@@ -75,8 +78,16 @@ def as_torch(array: Array, dtype: DType, wrap: Callable[[Any], Any] | None = Non
 
 def copy_into(target: Array, source: Array) -> None:
     """Copy between arrays of one dtype on any devices, with broadcasting."""
-    if target.size:
-        worker_for((target, source)).do(Work([Copy(_FIRST, _SECOND)]), (target, source))
+    worker = worker_for((target, source))
+    if worker is HOST and (target.size < _FEW_ELEMENTS or np.may_share_memory(target, source)):
+        interpreter.copy(target, source)
+    elif target.size:
+        worker.do(copying(target.shape, source.shape), (target, source))
+
+
+def copying(shape: Shape, source: Shape) -> BoxOps:
+    """Return the operation that fills buffer 0 from buffer 1, with broadcasting."""
+    return BoxOps([BoxOp(whole(0, shape), [broadcast(1, source, shape)])])
 
 
 def copy_to(device: Device, array: Array, dtype: DType) -> Array:
@@ -112,7 +123,25 @@ def snapshot(arrays: Sequence[tuple[Array, DType]]) -> list[Array]:
 
 def fill(target: Array, value: Any, dtype: DType) -> None:
     """Set all elements of an array on any device."""
-    worker_for((target,)).do(Work([Fill(_FIRST, value, dtype)]), (target,))
+    op = BoxOp(whole(0, target.shape), (), value=np.array(value, dtype).tobytes())
+    worker_for((target,)).do(BoxOps([op]), (target,))
+
+
+def comparison_with(
+    arrays: Sequence[Array], written: Container[int]
+) -> Callable[[Sequence[Array]], bool]:
+    """Give a quick test of whether arrays lie as these do, and the written ones are writable."""
+    if CORE.module and worker_for(arrays) is HOST:  # a table that is never run
+        wholes = [whole(k, a.shape) for k, a in enumerate(arrays) if k in written and a is not None]
+        table = bind([([BoxOp(box, [box]) for box in wholes], (), ())], arrays, repeatable=True)
+        return cast(Callable[[Sequence[Array]], bool], table.fits)
+
+    def described(array: Array) -> Any:
+        is_writable = isinstance(array, np.ndarray) and array.flags.writeable
+        return array is None or (array.shape, array.strides, array.dtype, is_writable)
+
+    before = list(map(described, arrays))
+    return lambda others: list(map(described, others)) == before
 
 
 def same_view(one: Array, other: Array) -> bool:

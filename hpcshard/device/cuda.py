@@ -12,11 +12,11 @@ import numpy as np
 from ..layout.dtypes import DTYPES, EXTENDED, FLOAT32, DType, accumulator, as_bits
 from ..layout.values import Shape
 from . import kernels
+from .base import Array, Buffers
 from .card import Card
-from .seam import Array, Buffers
+from .conversions import LOST_BITS, conversion_tables
 
 _BFLOAT16 = DTYPES["bfloat16"]
-_LOST_BITS = 14  # of a float32, they matter to bfloat16 and float8 only as "some are set"
 
 
 class Cuda(Card):
@@ -60,7 +60,7 @@ class Cuda(Card):
             return array.astype(to)
         # Rounding to odd first leaves the final rounding as NumPy's, whatever the format.
         bits = array.view(np.uint32)
-        index = (bits >> _LOST_BITS) | ((bits & ((1 << _LOST_BITS) - 1)) != 0)
+        index = (bits >> LOST_BITS) | ((bits & ((1 << LOST_BITS) - 1)) != 0)
         return cupy.take(self._table(to)[1], index).view(self.storage(to))
 
     def matmul(self, left: Array, right: Array, dtypes: tuple[DType, DType], to: DType) -> Array:
@@ -143,12 +143,9 @@ class Cuda(Card):
         return self.capability >= 80 and self._computes_bfloat16
 
     def _table(self, dtype: DType) -> tuple[Array, Array]:
-        """Return the float32 of every bit pattern of ``dtype``, and the way back."""
+        """Return a dtype's `conversion_tables` on the GPU."""
         if dtype not in self._tables:
-            patterns = np.arange(1 << 8 * dtype.itemsize).astype(as_bits(dtype))
-            floats = (np.arange(1 << 32 - _LOST_BITS, dtype=np.uint32) << _LOST_BITS).view(FLOAT32)
-            with np.errstate(all="ignore"):
-                tables = patterns.view(dtype).astype(FLOAT32), as_integers(floats.astype(dtype))
+            tables = conversion_tables(dtype)
             on_gpu = cupy.asarray(tables[0]), cupy.asarray(tables[1])
             cupy.cuda.get_current_stream().synchronize()  # once, as other streams will read them
             self._tables.setdefault(dtype, on_gpu)

@@ -1,7 +1,7 @@
 """The local work of a call on a GPU: a round's boxes as a few launches of boxes.cu.
 
 A blocking call queues its work on the current stream, and a task on the tasks' stream, behind an
-event of the current one. MPI and other ranks know nothing of streams, so the executor waits for a
+event of the current one. MPI and other ranks know nothing of streams, so a transport waits for a
 `CudaWorker.fence` before it lets them at a buffer.
 """
 
@@ -13,16 +13,15 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from ..layout.dtypes import as_bits
 from ..plan.boxes import block_shape, blocks
-from ..plan.rounds.schedule import Schedule
-from ..plan.steps import ALIGN, Copy, Fill, Reduce, Span, Work, bytes_of, slices
-from . import kernels
+from ..plan.regions import ALIGN, BoxOp, BoxOps, Reduction, Region, slices
+from ..plan.schedule import Schedule
+from . import interpreter, kernels
+from .base import Array, Buffers
 from .card import Streams
 from .cuda import Cuda, as_integers, bytes_in, dense
-from .host import HOST
 from .recipes import Recipe, Recipes, on_host
-from .seam import Array, Buffers, Place
+from .views import view_of
 
 _CROSSING_BYTES = 1 << 20  # at a time, between the host and the GPU, where either is strided
 _COLOUR = 0xFF3B7DD8
@@ -48,7 +47,9 @@ class CudaWorker:
         self._streams = Streams(gpu.task_stream) if is_task else gpu.users_streams()
         self._stream = self._streams.own
         self._mpi_sees_gpu = False
+        self._wire: Array = None
         self._staging: Array = None
+        self._round_bytes = 0
         self._busy = True  # with the user's own kernels, at first
         self._is_task = is_task
         self._earlier: list[Any] = []
@@ -78,31 +79,36 @@ class CudaWorker:
                 buffers = Buffers(wire, *map(on_gpu, sizes[1:]))
             else:
                 self._stream.wait_event(buffers.last_use)
-        self._staging, self._busy = buffers.staging, True
+        self._wire, self._staging, self._busy = buffers.wire, buffers.staging, True
+        self._round_bytes = schedule.round_bytes
         return buffers
 
     def release(self, buffers: Buffers) -> None:
         buffers.last_use = self._event()
         self._gpu.spare[self._mpi_sees_gpu].append(buffers)
 
-    def view(self, buffer: Array, span: Span) -> Array:
-        part = buffer[span.offset : span.offset + bytes_of(span.shape, span.dtype)]
-        return part.view(as_bits(span.dtype)).reshape(span.shape)
+    def view(self, buffer: Array, region: Region) -> Array:
+        return view_of(buffer, region, np if on_host(buffer) else cupy)
 
     def exposed(self, array: Array) -> Array | None:
         return as_integers(array) if self._mpi_sees_gpu and array.flags.c_contiguous else None
 
-    def do(self, work: Work, arrays: Sequence[Array], places: Sequence[Place] = ()) -> None:
-        if not work:
+    def do(self, ops: BoxOps, buffers: Sequence[Array]) -> None:
+        if not ops:
             return
-        if work.prepared is None:
-            work.prepared = Recipes(work)
+        recipes = ops.on_gpu = ops.on_gpu or Recipes(ops)
         self._busy = True
         with self._current():
-            recipe, addresses = work.prepared.find(work, arrays, places)
+            # The staging buffer mirrors this round's half of the pinned buffer.
+            half, staged = 0, {}
+            for number in recipes.messages:
+                if on_host(buffers[number]):
+                    at = buffers[number].ctypes.data - self._wire.ctypes.data
+                    half, staged[number] = divmod(at, self._round_bytes)
+            recipe, addresses = recipes.find(ops, buffers, staged, self._staging)
             if recipe.with_host:
-                self._do_with_host(recipe.with_host, arrays, places)
-            self._launch(recipe, addresses, places)
+                self._do_with_host(recipe.with_host, buffers)
+            self._launch(recipe, addresses, half * self._round_bytes)
 
     def follow_current_stream(self) -> None:
         if self._is_task:
@@ -142,71 +148,58 @@ class CudaWorker:
         with self._current():
             return self._stream.record(cupy.cuda.Event(disable_timing=True))
 
-    def _launch(self, recipe: Recipe, addresses: list[int], places: Sequence[Place]) -> None:
+    def _launch(self, recipe: Recipe, addresses: list[int], wire_offset: int) -> None:
         """Do the boxes that are on the GPU. Messages in pinned memory pass through a copy."""
-        if recipe.uploads or recipe.downloads:
-            wire = next(place[0] for place in places if place and on_host(place[0]))
         for part in recipe.uploads:
-            self._staging[part].set(wire[part])
+            self._staging[part].set(self._wire[wire_offset:][part])
         launches = recipe.launches(addresses)
         totals = cupy.empty(launches.spare_bytes, np.uint8) if launches.spare_bytes else None
-        own = [0 if memory is None else memory.data.ptr for memory in (self._staging, totals)]
-        bases = np.array([*addresses, *own], np.int64)
+        bases = np.array([*addresses, 0 if totals is None else totals.data.ptr], np.int64)
         for table in launches.tables:
             table.use_float8(self._gpu.float8_tables(table.dtype))
             kernels.launch("boxes.cu", table.variant, table.blocks, table.argument(bases))
         for part in recipe.downloads:
-            self._staging[part].get(out=wire[part], blocking=False)
+            self._staging[part].get(out=self._wire[wire_offset:][part], blocking=False)
 
-    def _do_with_host(
-        self, ops: Sequence[Copy | Fill | Reduce], arrays: Sequence[Array], places: Any
-    ) -> None:
+    def _do_with_host(self, ops: Sequence[BoxOp], buffers: Sequence[Array]) -> None:
         """Do boxes that involve a host array of the call, one by one."""
-
-        def locate(where: Any) -> Array:
-            if type(where) is Span and not on_host(places[where.message][0]):
-                return self.view(places[where.message][0], where)  # the scratch buffer
-            return HOST.locate(where, arrays, places)
-
         self._stream.synchronize()  # the GPU may still be reading the pinned buffer
         for op in ops:
-            target = locate(op.target)
-            if isinstance(op, Fill):
-                target[...] = op.value
-            elif isinstance(op, Copy):
-                _copy_across(target, locate(op.source))
-            else:
-                terms = [locate(term) for term in op.terms]
-                terms = [term if on_host(term) else _on_host(term, op) for term in terms]
-                total = target if on_host(target) else _like(target, op)
-                HOST.reduce(total, terms, op.reduction)
+            target, *terms = (self.view(buffers[r.buffer], r) for r in (op.target, *op.sources))
+            if op.reduction:
+                terms = [term if on_host(term) else _on_host(term, op.reduction) for term in terms]
+                total = target if on_host(target) else _like(target, op.reduction)
+                interpreter.reduce(total, terms, op.reduction)
                 if total is not target:
                     _copy_across(target, total)
+            elif terms:
+                _copy_across(target, terms[0])
+            else:
+                interpreter.interpret([op], buffers)
 
 
-def _like(array: Array, op: Reduce) -> Array:
+def _like(array: Array, reduction: Reduction) -> Array:
     """Make a host array for the values of a GPU array: a reduction's own, or wider totals."""
-    dtype = op.reduction.dtype
+    dtype = reduction.dtype
     return np.empty(array.shape, dtype if array.dtype.itemsize == dtype.itemsize else array.dtype)
 
 
-def _on_host(term: Array, op: Reduce) -> Array:
-    copy = _like(term, op)
+def _on_host(term: Array, reduction: Reduction) -> Array:
+    copy = _like(term, reduction)
     _copy_across(copy, term)
     return copy
 
 
 def _copy_across(target: Array, source: Array) -> None:
-    """Copy, with broadcasting, where one of the arrays is on the host or both are."""
+    """Copy where one of the arrays is on the host or both are."""
     if not target.size:
         return
     target, source = as_integers(target), as_integers(source)
     if on_host(target) and on_host(source):
-        HOST.copy(target, source)
-    elif target.shape != source.shape and on_host(target):
-        target[...] = dense(source).get()
-    elif target.shape != source.shape:
-        cupy.copyto(target, _uploaded(source))
+        interpreter.copy(target, source)
+    elif 0 in source.strides and source.size > 1:  # what is broadcast crosses only once
+        once = source[tuple(slice(None if step else 1) for step in source.strides)]
+        target[...] = dense(once).get() if on_host(target) else _uploaded(once)
     elif target.flags.c_contiguous and source.flags.c_contiguous and target.dtype == source.dtype:
         source.get(out=target) if on_host(target) else _upload(target, source)
     else:

@@ -1,33 +1,22 @@
-"""Arrays in host memory, through NumPy."""
+"""Arrays in host memory. The compiled core does the work on them, or else NumPy."""
 
 import contextlib
-import contextvars
-import functools
-import io
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..layout.dtypes import UFUNCS, DType, accumulator
+from ..layout.dtypes import DType, accumulator
 from ..layout.values import Shape
-from ..plan.rounds.round import Combine, Slots
-from ..plan.rounds.schedule import Schedule
-from ..plan.steps import EndToEnd, Fill, Reduce, Reduction, Region, Span, Work
-from .seam import Array, Buffers, Place, PlainArrays
+from ..plan.regions import BoxOps, Region
+from ..plan.schedule import Schedule
+from ..runtime.compiled import CORE
+from .base import Array, Buffers
+from .conversions import conversion_tables
+from .interpreter import interpret
+from .views import view_of
 
-_FEW_ELEMENTS = 2048
-_SHORT_ROW = 1024  # bytes
-# glibc copies runs that fit the L2 cache with a string instruction, which does not read the target
-# first. Above that, and below a threshold that may be hundreds of MiB, it is up to a fifth slower.
-_LONGEST_RUN = 256 << 10
-
-_UFUNCS = {op: getattr(np, name) for op, name in UFUNCS.items()}
-
-# An overflow that warned or raised would do so on one rank only. This is a cheap np.errstate.
-_QUIET = contextvars.Context()
-_QUIET.run(np.seterr, all="ignore")
+_MOST_TABLES = 4  # for the same work, on arrays that lie in different ways
 
 
 class Host:
@@ -76,60 +65,20 @@ class Host:
     def release(self, buffers: Buffers) -> None:
         self._spare[:] = [buffers]
 
-    def view(self, buffer: Array, span: Span) -> Array:
-        return np.ndarray(span.shape, span.dtype, buffer, span.offset)
+    def view(self, buffer: Array, region: Region) -> Array:
+        return view_of(buffer, region)
 
     def exposed(self, array: Array) -> Array | None:
         return array if array.flags.c_contiguous and array.dtype.isnative else None
 
-    def do(self, work: Work, arrays: Sequence[Array], places: Sequence[Place] = ()) -> None:
-        if type(work) is EndToEnd and type(arrays) is PlainArrays:
-            _copy_as_bytes(work, arrays)
-            return
-        op: Any
-        for op in work:  # without a call for each operand, which small boxes would feel
-            if type(op) is Reduce:
-                terms = [self.locate(term, arrays, places) for term in op.terms]
-                self.reduce(arrays[op.target.array][op.target.index], terms, op.reduction)
-            elif type(op) is Fill:
-                arrays[op.target.array][op.target.index] = op.value
-            else:
-                target, source = op
-                if type(target) is Span:
-                    if place := places[target.message]:
-                        packed = np.ndarray(
-                            target.shape, target.dtype, place[0], place[1] + target.offset
-                        )
-                        self.copy(packed, arrays[source.array][source.index])
-                elif type(source) is not Span:
-                    self.copy(
-                        arrays[target.array][target.index], arrays[source.array][source.index]
-                    )
-                elif place := places[source.message]:
-                    packed = np.ndarray(
-                        source.shape, source.dtype, place[0], place[1] + source.offset
-                    )
-                    self.copy(arrays[target.array][target.index], packed)
-
-    def do_on_board(self, work: Work, arrays: Sequence[Array], side: Array) -> None:
-        """Do `BoardWork` on one side of its board."""
-        if work.prepared is None:
-            work.prepared = {}
-        if (ops := work.prepared.get(id(side))) is None:
-            ops = work.prepared[id(side)] = [_with_views(op, side) for op in work]
-        for array, index, shape, part, slots, how in ops:
-            tiles = arrays[array][index]
-            if shape:
-                tiles = tiles.reshape(shape)[part] if part else tiles.reshape(shape)
-            if how is True:
-                self.copy(slots, tiles)
-            elif how is False:
-                self.copy(tiles, slots)
-            elif type(slots) is list:
-                terms = [arrays[t[0]][t[1]] if type(t) is Region else t for t in slots]
-                self.reduce(tiles, terms, how)
-            else:
-                _QUIET.copy().run(_reduce_stack, tiles, slots, how)
+    def do(self, ops: BoxOps, buffers: Sequence[Array]) -> None:
+        if CORE.module is None:
+            interpret(ops, buffers)
+        elif ops:
+            tables = ops.on_host = ops.on_host or []
+            table = fitting(tables, buffers) or keep(tables, bind([(ops, (), ())], buffers))
+            if table.run(buffers):
+                raise ValueError("an array that is written to is read-only")
 
     def follow_current_stream(self) -> None:
         pass
@@ -143,105 +92,26 @@ class Host:
     def labelled(self, name: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def locate(
-        self, where: Region | Span, arrays: Sequence[Array], places: Sequence[Place]
-    ) -> Array:
-        """Return a region of an array, or a span of a message in host memory."""
-        if isinstance(where, Region):
-            return arrays[where.array][where.index]
-        place: Any = places[where.message]
-        return np.ndarray(where.shape, where.dtype, place[0], place[1] + where.offset)
 
-    def copy(self, target: Array, source: Array) -> None:
-        """Copy values of one dtype, with broadcasting."""
-        if target.size > _FEW_ELEMENTS and target.shape == source.shape:
-            if target.flags.c_contiguous and source.flags.c_contiguous:
-                target, source = target.reshape(-1), source.reshape(-1)
-                step = _LONGEST_RUN // target.itemsize
-                for at in range(0, target.size, step):
-                    target[at : at + step] = source[at : at + step]
-                return
-            rows = _as_rows(target.shape, target.strides, source.strides, target.itemsize)
-            if rows is not None and target.dtype == source.dtype:
-                target = target.reshape(rows[0]).view(rows[1])[..., 0]
-                source = source.reshape(rows[0]).view(rows[1])[..., 0]
-        target[...] = source  # NumPy does nothing if they are the same memory
-
-    def reduce(self, target: Array, terms: Sequence[Array], reduction: Reduction) -> None:
-        """Combine terms from first to last. The target may be one of them."""
-        ufunc, wide = _UFUNCS[reduction.op], accumulator(reduction.dtype)
-        if len(terms) == 2 and reduction.divisor == 1 and wide is reduction.dtype:
-            _QUIET.copy().run(ufunc, terms[0], terms[1], out=target)
-        else:
-            _QUIET.copy().run(_accumulate, target, terms, ufunc, wide, reduction.divisor)
+def bind(
+    rounds: Iterable[Any], buffers: Sequence[Array], segment: Any = None, repeatable: bool = False
+) -> Any:
+    """Make a table of the compiled core, for all buffers that lie as these do."""
+    return CORE.module.Table(rounds, buffers, segment, conversion_tables, repeatable)
 
 
-def _with_views(op: Any, side: Array) -> tuple[Any, ...]:
-    """Flatten an op of a board: its tiles, its slots as arrays, and its direction or reduction."""
-
-    def view(slots: Region | Slots) -> Any:
-        if isinstance(slots, Region):
-            return slots
-        return np.ndarray(slots.shape, slots.dtype, side, slots.offset, slots.strides)
-
-    if type(op) is not Combine:
-        return *op.tiles, view(op.slots), op.to_board
-    terms = view(op.terms) if isinstance(op.terms, Slots) else list(map(view, op.terms))
-    return *op.target, (), (), terms, op.reduction
+def fitting(tables: list[Any], buffers: Sequence[Array]) -> Any:
+    """Return the table that fits some buffers, or None."""
+    for table in tables:
+        if table.fits(buffers):
+            return table
+    return None
 
 
-def _reduce_stack(target: Array, terms: Array, reduction: Reduction) -> None:
-    """Combine the rows of ``terms`` from first to last, in one pass."""
-    ufunc, wide = _UFUNCS[reduction.op], accumulator(reduction.dtype)
-    is_final = wide is reduction.dtype and reduction.divisor == 1 and target.size > 1
-    if target.size > 1:  # with its identity to start from, a sum of -0.0 would be 0.0
-        total = ufunc.reduce(terms, 0, wide, target if is_final else None, initial=None)
-    else:  # along its innermost axis NumPy adds in pairs
-        total = ufunc.accumulate(terms, 0, wide)[-1]
-    if not is_final:
-        by = reduction.divisor
-        target[...] = total if by == 1 else np.divide(total, by, dtype=wide)
-
-
-def _copy_as_bytes(work: EndToEnd, arrays: PlainArrays) -> None:
-    """Join or part small arrays in a third of the time that NumPy takes."""
-    members = work.pick(arrays)
-    if work.inward:
-        joined = arrays.joined[work.flat] = io.BytesIO(b"".join(members))
-        arrays[work.flat] = np.frombuffer(joined.getbuffer(), arrays[work.flat].dtype)
-    else:
-        arrays[work.flat] = None
-        list(map(arrays.joined.pop(work.flat).readinto, members))
-
-
-@functools.lru_cache(maxsize=256)
-def _as_rows(shape: Shape, one: Shape, other: Shape, itemsize: int) -> tuple[Shape, DType] | None:
-    """Where it is faster for two strides, give a shape and a dtype with one item per row.
-
-    NumPy starts a loop for each row, which takes far longer than copying a few bytes. And between
-    parts of one array, as in a halo, it goes through a temporary unless they have just one axis.
-    """
-    axes, nbytes = len(shape), itemsize
-    while axes and (shape[axes - 1] == 1 or one[axes - 1] == other[axes - 1] == nbytes):
-        axes -= 1
-        nbytes *= shape[axes]
-    outer = [(n, step) for n, step in zip(shape[:axes], one, strict=False) if n > 1]
-    in_line = all(step == n * inner for (_, step), (n, inner) in itertools.pairwise(outer))
-    if in_line and one == other and nbytes <= _LONGEST_RUN:
-        rows: Shape = (-1,)
-    elif itemsize < nbytes <= _SHORT_ROW:
-        rows = shape[:axes]
-    else:
-        return None
-    kind = "u" if nbytes in (1, 2, 4, 8) else "V"  # NumPy copies integers twice as fast
-    return (*rows, nbytes // itemsize), np.dtype(f"{kind}{nbytes}")
-
-
-def _accumulate(target: Array, terms: Sequence[Array], ufunc: Any, wide: DType, by: int) -> None:
-    total, running = terms[0], np.empty(target.shape, wide)
-    for term in terms[1:]:
-        total = ufunc(total, term, out=running, dtype=wide)
-    target[...] = total if by == 1 else np.divide(total, by, out=running, dtype=wide)
+def keep(tables: list[Any], table: Any) -> Any:
+    """Add a table to the last few, and return it."""
+    tables[:] = table, *tables[: _MOST_TABLES - 1]
+    return table
 
 
 HOST = Host()

@@ -5,8 +5,8 @@ import ctypes
 import cupy
 import numpy as np
 
+from .base import Array
 from .cuda import Cuda
-from .seam import Array
 
 
 def memory_of(gpu: Cuda) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..layout.dtypes import DType
 from ..layout.values import MOST_AXES
-from .seam import Array
+from .base import Array
 from .tables import THREADS, Variant, float_kind
 
 # Contracting a product and a sum would round otherwise than the host does.
@@ -34,7 +34,7 @@ def source_of(file: str, variant: Variant) -> str:
     """Put together the text of one build of a kernel."""
     macros = "".join(f"#define {name} {value}\n" for name, value in variant)
     folder = resources.files(__package__)
-    return macros + "".join((folder / name).read_text() for name in ("values.cu", file))
+    return macros + "".join((folder / name).read_text() for name in ("values.h", file))
 
 
 def launch(file: str, variant: Variant, blocks: int, argument: Array) -> None:

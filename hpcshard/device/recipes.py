@@ -1,49 +1,56 @@
-"""What a GPU does for some `Work`, worked out once for each way in which its arrays lie."""
+"""What a GPU does for some operations, worked out once for each way in which their buffers lie."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ..layout.values import Shape
-from ..plan.steps import ALIGN, Copy, Fill, Reduce, Region, Span, Work, bytes_of
-from .seam import Array, Place
-from .tables import Box, Launches, View, packed_strides
+from ..plan.regions import ALIGN, BoxOp, Region, bytes_of
+from .base import Array
+from .tables import Box, Launches, View
 
 _MOST_KEPT = 8
 
 
 class Recipes:
-    """The recipes of one work, by the strides and the alignment of its arrays and buffers.
+    """The recipes of some operations, by the strides and the alignment of their buffers."""
 
-    The bases of their tables are the work's arrays, its messages, and the staging buffer.
-    """
-
-    def __init__(self, work: Work) -> None:
-        used = {where.array for op in work for where in _operands(op) if type(where) is Region}
-        self._numbers = sorted(used)
+    def __init__(self, ops: Sequence[BoxOp]) -> None:
+        self._numbers = sorted({r.buffer for op in ops for r in (op.target, *op.sources)})
+        self.messages = [number for number in self._numbers if number < 0]
         self._kept: dict[Hashable, Recipe] = {}
 
     def find(
-        self, work: Work, arrays: Sequence[Array], places: Sequence[Place]
+        self,
+        ops: Sequence[BoxOp],
+        buffers: Sequence[Array],
+        staged: Mapping[int, int],
+        staging: Array,
     ) -> tuple[Recipe, list[int]]:
-        """Return the recipe for these arrays and places, and the address of each."""
+        """Return the recipe for these buffers, and the address of each on the GPU.
+
+        Args:
+            staged: For each message in pinned memory, where in ``staging`` the GPU has it.
+        """
         addresses: list[int] = []
         key: list[Hashable] = []
         for number in self._numbers:
-            array = arrays[number]
-            addresses.append(0 if on_host(array) else array.data.ptr)
-            key.append("host" if on_host(array) else (array.strides, addresses[-1] % ALIGN))
-        for place in places:
-            is_on_gpu = place is not None and not on_host(place[0])
-            addresses.append(place[0].data.ptr + place[1] if place and is_on_gpu else 0)
-            key.append(addresses[-1] % ALIGN if is_on_gpu else place and "host")
+            buffer = buffers[number]
+            if number in staged:
+                addresses.append(staging.data.ptr + staged[number])
+                key.append(staged[number])
+            elif buffer is None or on_host(buffer):
+                addresses.append(0)
+                key.append(None if buffer is None else "host")
+            else:
+                addresses.append(buffer.data.ptr)
+                key.append((buffer.strides, addresses[-1] % ALIGN))
         recipe = self._kept.get(tuple(key))
         if recipe is None:
             if len(self._kept) == _MOST_KEPT:
                 del self._kept[next(iter(self._kept))]
-            recipe = self._kept[tuple(key)] = Recipe(work, self._numbers, arrays, places)
+            recipe = self._kept[tuple(key)] = Recipe(ops, self._numbers, buffers, staged)
         return recipe, addresses
 
 
@@ -51,76 +58,48 @@ class Recipe:
     """Boxes for the kernel, the copies to and from pinned memory around them, and the rest."""
 
     def __init__(
-        self, work: Work, numbers: Sequence[int], arrays: Sequence[Array], places: Sequence[Place]
+        self,
+        ops: Sequence[BoxOp],
+        numbers: Sequence[int],
+        buffers: Sequence[Array],
+        staged: Mapping[int, int],
     ) -> None:
-        self.with_host: list[Copy | Fill | Reduce] = []
-        """The boxes that involve a host array of the call."""
-        self._base_of = {number: base for base, number in enumerate(numbers)}
+        self.with_host: list[BoxOp] = []
+        """The operations that involve a host array of the call."""
+        base_of = {number: base for base, number in enumerate(numbers)}
         self._boxes: list[Box] = []
-        read: list[Span] = []
-        written: list[Span] = []
-        for op in work:
-            operands = _operands(op)
-            spans = [where for where in operands if type(where) is Span]
-            found = [places[span.message] for span in spans]
-            if any(place is None for place in found):
+        self._twins: list[tuple[int, View, View]] = []
+        read: list[Region] = []
+        written: list[Region] = []
+        for op in ops:
+            regions = op.target, *op.sources
+            if any(buffers[region.buffer] is None for region in regions):
                 continue
-            if any(type(where) is Region and on_host(arrays[where.array]) for where in operands):
+            if any(region.buffer >= 0 and on_host(buffers[region.buffer]) for region in regions):
                 self.with_host.append(op)
                 continue
-            pinned = [
-                s for s, place in zip(spans, found, strict=True) if place and on_host(place[0])
-            ]
-            (written if type(op.target) is Span else read).extend(pinned)
-            self._boxes.append(self._box(op, arrays, places))
-        self.uploads, self.downloads = _joined(read), _joined(written)
-        self._twins = [
-            (number, *box.views[0][:2], *box.views[1][:2])
-            for number, box in enumerate(self._boxes)
-            if not box.reduction and not box.value and _may_be_the_same(box, len(numbers))
-        ]
+            written.append(op.target)
+            read += op.sources
+            views = [_view(base_of[r.buffer], buffers[r.buffer], r) for r in regions]
+            is_within_arrays = len(regions) == 2 and min(r.buffer for r in regions) >= 0
+            if is_within_arrays and not op.reduction and views[0].strides == views[1].strides:
+                self._twins.append((len(self._boxes), views[0], views[1]))
+            self._boxes.append(Box(op.target.shape, views, op.reduction, op.value))
+        self.uploads, self.downloads = _joined(read, staged), _joined(written, staged)
         self._launches: dict[tuple[int, ...], Launches] = {}
 
     def launches(self, addresses: Sequence[int]) -> Launches:
         """Return the tables, without the copies of memory onto itself."""
         in_place = tuple(
             number
-            for number, target, target_offset, source, source_offset in self._twins
-            if addresses[target] + target_offset == addresses[source] + source_offset
+            for number, target, source in self._twins
+            if addresses[target.base] + target.offset == addresses[source.base] + source.offset
         )
         if in_place not in self._launches:
             skipped = set(in_place)
             boxes = [box for number, box in enumerate(self._boxes) if number not in skipped]
-            self._launches[in_place] = Launches(boxes, [*addresses, 0])
+            self._launches[in_place] = Launches(boxes, addresses)
         return self._launches[in_place]
-
-    def _box(
-        self, op: Copy | Fill | Reduce, arrays: Sequence[Array], places: Sequence[Place]
-    ) -> Box:
-        located = [self._view(where, arrays, places) for where in _operands(op)]
-        shape = located[0][0]
-        views = [
-            view._replace(strides=_broadcast(own, view.strides, shape)) for own, view in located
-        ]
-        if isinstance(op, Fill):
-            return Box(shape, views, value=np.array(op.value, op.dtype).tobytes())
-        return Box(shape, views, op.reduction if isinstance(op, Reduce) else None)
-
-    def _view(
-        self, where: Region | Span, arrays: Sequence[Array], places: Sequence[Place]
-    ) -> tuple[Shape, View]:
-        if isinstance(where, Region):
-            array = arrays[where.array]
-            part = array[where.index]
-            offset = part.data.ptr - array.data.ptr
-            view = View(self._base_of[where.array], offset, part.strides, part.dtype.itemsize)
-            return part.shape, view
-        place, itemsize = places[where.message], where.dtype.itemsize
-        assert place is not None
-        base = len(self._base_of) + (len(places) if on_host(place[0]) else where.message)
-        return where.shape, View(
-            base, where.offset, packed_strides(where.shape, itemsize), itemsize
-        )
 
 
 def on_host(array: Array) -> bool:
@@ -128,26 +107,20 @@ def on_host(array: Array) -> bool:
     return isinstance(array, np.ndarray)
 
 
-def _operands(op: Copy | Fill | Reduce) -> list[Region | Span]:
-    if isinstance(op, Reduce):
-        return [op.target, *op.terms]
-    return [op.target, op.source] if isinstance(op, Copy) else [op.target]
+def _view(base: int, buffer: Array, region: Region) -> View:
+    dtype = buffer.dtype if region.dtype is None else region.dtype
+    return View(base, *region.place_in(buffer.strides), dtype.itemsize)
 
 
-def _may_be_the_same(copy: Box, arrays: int) -> bool:
-    target, source = copy.views
-    return target.strides == source.strides and max(target.base, source.base) < arrays
-
-
-def _broadcast(shape: Shape, strides: Shape, to: Shape) -> Shape:
-    own = [0 if extent == 1 else stride for extent, stride in zip(shape, strides, strict=True)]
-    return (*[0] * (len(to) - len(shape)), *own)
-
-
-def _joined(spans: Iterable[Span]) -> list[slice]:
-    """Join spans that touch, since each copy costs as much as a launch."""
+def _joined(regions: Iterable[Region], staged: Mapping[int, int]) -> list[slice]:
+    """List the staged bytes of some regions. Each copy is costly, so join those that touch."""
+    spans = [
+        (staged[region.buffer] + region.start[0], bytes_of(region.shape, region.dtype))
+        for region in regions
+        if region.buffer in staged and region.dtype is not None
+    ]
     parts: list[slice] = []
-    for start, nbytes in sorted((s.offset, bytes_of(s.shape, s.dtype)) for s in spans):
+    for start, nbytes in sorted(spans):
         touches = parts and parts[-1].stop == start
         parts.append(slice(parts.pop().start if touches else start, start + nbytes))
     return parts

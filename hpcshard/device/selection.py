@@ -12,8 +12,8 @@ from ..runtime.job import Job, current_job
 from ..runtime.process import environment
 from ..runtime.process.library import ask_library, library_name
 from ..runtime.ranks import name_ranks, to_runs
+from .base import Array, Device, Worker
 from .host import HOST
-from .seam import Array, Device, Worker
 
 if TYPE_CHECKING:
     from .cuda import Cuda
@@ -28,6 +28,9 @@ _AWARE_SWITCHES = {
 
 class Devices:
     """This rank's GPU, if it has one, and what the job's ranks have agreed on about GPUs."""
+
+    current: Devices | None = None
+    """Those of the running job."""
 
     def __init__(self, device: str | None, cuda_aware: bool | None) -> None:
         if device is not None:
@@ -62,7 +65,7 @@ class Devices:
         has, lacks, awares, refutes = job.gather(gpu is not None, lacking, aware, refuted).T
         if lacks.any():
             ranks = np.flatnonzero(lacks).tolist()
-            why = job.groups.bcast(self.missing, ranks[0])
+            why = job.comm.bcast(self.missing, ranks[0])
             raise RuntimeError(
                 f"device 'cuda' is not available on {name_ranks(to_runs(ranks))}: {why}"
             )
@@ -91,9 +94,16 @@ class Devices:
                 self.missing = f"the GPU cannot be used ({error})"
 
 
+def current_devices() -> Devices:
+    """Return the job's devices, and start the job if need be."""
+    current_job()
+    assert Devices.current is not None
+    return Devices.current
+
+
 def device_named(name: str | None) -> Device:
     """Return the device that "cpu" or "cuda" means on this rank; for None, the default."""
-    devices = current_job().devices
+    devices = current_devices()
     if name is None:
         return devices.default
     if _device_name(name, "device") == "cpu":
@@ -110,13 +120,13 @@ def device_of(array: Array) -> Device:
 
 def worker_for(arrays: Sequence[Array | None], is_task: bool = False) -> Worker:
     """Return a worker for a call on these arrays, behind the current CUDA stream if need be."""
-    gpu = Job.current.devices.gpu if Job.current else None
+    gpu = Devices.current.gpu if Devices.current else None
     return HOST if gpu is None or _all_on_host(arrays) else _cuda_worker(gpu, is_task)
 
 
 def workers_of_a_task() -> Callable[[Sequence[Array | None]], Worker]:
     """Do `worker_for` for a task that starts now, but learns of its arrays in any thread."""
-    gpu = current_job().devices.gpu
+    gpu = current_devices().gpu
     worker = HOST if gpu is None else _cuda_worker(gpu, is_task=True)
     return lambda arrays: HOST if _all_on_host(arrays) else worker
 

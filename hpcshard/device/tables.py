@@ -17,7 +17,7 @@ import numpy as np
 from ..layout.dtypes import NAMES, DType, accumulator
 from ..layout.layout import Ints
 from ..layout.values import MOST_AXES, Shape
-from ..plan.steps import ALIGN, Reduction, aligned
+from ..plan.regions import ALIGN, Reduction, aligned, packed_strides
 
 THREADS = 256
 
@@ -182,13 +182,8 @@ def variant_of(axes: int, reduction: Reduction | None, only_width: int = 0) -> V
 
 
 def float_kind(dtype: DType) -> str:
-    """Name a floating-point dtype as values.cu does."""
+    """Name a floating-point dtype as values.h does."""
     return _FLOATS.get(NAMES[dtype], "Float8")
-
-
-def packed_strides(shape: Shape, itemsize: int) -> Shape:
-    """Return the strides of a C-contiguous array."""
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class _Axis(NamedTuple):

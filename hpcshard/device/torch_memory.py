@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..layout import pytorch
-from .seam import Array
+from .base import Array
 
 tensors_by_owner: dict[int, dict[int, Any]] = {}
 """For the id of an array, the tensors in its memory by their ids. Empty in a job without torch."""

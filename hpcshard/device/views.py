@@ -1,30 +1,25 @@
-"""Views in which a pattern that repeats along an array's axes is a plain box."""
+"""Regions as arrays."""
 
-from collections.abc import Sequence
+from typing import Any
 
-from ..plan.cyclic.strided import Repeats, Strided, shape_with, strides_with
-from ..plan.cyclic.views import Views
-from ..plan.steps import slices
-from .seam import Array
-from .selection import device_of
+import numpy as np
+
+from ..layout.dtypes import as_bits
+from ..plan.regions import Region, bytes_of, slices
+from .base import Array
 
 
-def view_with(array: Array, repeats: Repeats) -> Array:
-    """See an array on any device with further axes. Only its boxes are free of overlap."""
-    if not any(repeats):
-        return array
-    shape, strides = shape_with(array.shape, repeats), strides_with(array.strides, repeats)
+def view_of(array: Array, region: Region, xp: Any = np) -> Array:
+    """See a region of a buffer, which is an array of ``xp``."""
+    if region.dtype is not None:
+        packed = array[region.start[0] :][: bytes_of(region.shape, region.dtype)]
+        return packed.view(region.dtype if xp is np else as_bits(region.dtype)).reshape(
+            region.shape
+        )
+    if region.along is None:
+        return array[slices(region.start, region.shape)]
+    first = array[slices(region.start, (1,) * array.ndim)]
     # NumPy passes the dtype through the array interface, which cannot name every float8.
-    bits = array.view("uint8") if array.dtype.itemsize == 1 else array
-    return device_of(array).xp.lib.stride_tricks.as_strided(bits, shape, strides).view(array.dtype)
-
-
-def box_in(array: Array, box: Strided) -> Array:
-    """Return a strided box of an array."""
-    return view_with(array, box.repeats)[slices(box.start, box.shape)]
-
-
-def add_views(arrays: Sequence[Array], views: Views) -> list[Array]:
-    """Return a call's own arrays, followed by the views that its routes address."""
-    own = arrays[: next(iter(views))]
-    return [*own, *(view_with(own[number], repeats) for number, repeats in views.values())]
+    bits = first.view("uint8") if array.dtype.itemsize == 1 else first
+    strides = region.place_in(array.strides)[1]
+    return xp.lib.stride_tricks.as_strided(bits, region.shape, strides).view(array.dtype)

@@ -12,13 +12,13 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
-from ..runtime.agreement import agree, object_to
+from ..runtime.agreement import agree, raise_on_all_ranks
 from ..runtime.cartesian import cartesian_comm
-from ..runtime.channel import channel_among
+from ..runtime.group import group_among
 from ..runtime.job import current_job
 from ..runtime.process.library import is_communicator
 from . import pytorch
-from .squareness import squarest
+from .dims_create import squarest
 from .values import as_int
 
 if TYPE_CHECKING:
@@ -221,11 +221,11 @@ def create_mesh(dims: Mapping[str, int] | Iterable[tuple[str, int]]) -> ProcessM
     as equal as can be, the largest first.
     """
     job = current_job()
-    everyone = channel_among(np.arange(job.size))
+    everyone = group_among(np.arange(job.size))
     try:
         mesh = row_major_mesh(dims, job.size)
     except (TypeError, ValueError) as error:
-        everyone.run("create_mesh", object_to(everyone, "create_mesh", error))
+        everyone.run("create_mesh", raise_on_all_ranks(everyone, "create_mesh", error))
     everyone.run("create_mesh", agree(everyone, {"operation": "create_mesh", "mesh": str(mesh)}))
     set_mesh(mesh)
     return mesh

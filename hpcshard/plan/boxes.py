@@ -60,6 +60,14 @@ def divide(
     return lo, hi
 
 
+def volumes_of(extents: Ints) -> Ints:
+    """Multiply the extents in each row. NumPy's ``prod`` is slow along so short an axis."""
+    volumes = np.ones(len(extents), extents.dtype)
+    for column in extents.T:
+        volumes *= column
+    return volumes
+
+
 def block_shape(shape: Shape, most: int) -> Shape:
     """Return the shape of blocks of at most so many elements that are contiguous in C order.
 
@@ -106,7 +114,8 @@ def run_of(shape: Shape, start: int, stop: int) -> list[tuple[Point, Shape]]:
     if first > last:
         return in_row(last)
     whole = [((first, *[0] * len(shape[1:])), (last - first, *shape[1:]))] if first < last else []
-    return in_row(first - 1) + whole + in_row(last)
+    before = in_row(first - 1) if start % length else []
+    return before + whole + (in_row(last) if stop % length else [])
 
 
 def rank_among_equals(labels: Ints) -> tuple[Ints, Ints]:

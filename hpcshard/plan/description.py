@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..layout.dtypes import NAMES
 from ..layout.layout import Box, Layout, cycles_of, spans_of
 from ..layout.placements import format_placements
-from .cyclic.views import with_views
-from .rounds.schedule import Leg, Schedule, schedule_of
+from .schedule import Schedule, by_messages
+from .stages import TensorRoute
 from .tables import INPUT, OUTPUT, ranks_of
 
 if TYPE_CHECKING:
@@ -36,16 +36,17 @@ class Cost(NamedTuple):
 
 
 def schedule_for(plan: ReshardPlan, rank: int) -> Schedule:
-    """Return one rank's rounds, on the host."""
-    legs, _ = with_views([Leg(plan._route, (INPUT, OUTPUT))], rank)
-    return schedule_of(legs, rank, 0, plan.max_buffer_bytes)
+    """Return one rank's rounds, for messages between host arrays."""
+    routes, budget = [TensorRoute(plan._route, (INPUT, OUTPUT))], plan.max_buffer_bytes
+    ranks = len(ranks_of(plan.src, plan.dst))
+    return Schedule(routes, rank, ranks, budget, by_messages(budget, ranks))
 
 
 def cost_of(plan: ReshardPlan, rank: int) -> Cost:
     """Work out one rank's share of a plan."""
     schedule = schedule_for(plan, rank)
-    sends = [message.nbytes for now in schedule.rounds for message in now.sends]
-    receives = [message.nbytes for now in schedule.rounds for message in now.receives]
+    sends = [message.nbytes for now in schedule for message in now.sends]
+    receives = [message.nbytes for now in schedule for message in now.receives]
     buffers = schedule.wire_bytes + schedule.scratch_bytes
     boxes = outlines_of(plan.src, rank), outlines_of(plan.dst, rank)
     return Cost(rank, *boxes, sum(sends), sum(receives), len(sends), len(receives), buffers)

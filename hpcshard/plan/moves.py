@@ -1,6 +1,7 @@
 """The one rule: each wanted box is the reduction of the held boxes that intersect it."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import add, sub
@@ -10,10 +11,12 @@ import numpy as np
 
 from ..layout.dtypes import DType
 from ..layout.layout import Ints
-from .boxes import Corners, rank_among_equals, subtract
+from .boxes import Corners, subtract
 from .cyclic.crossing import Crossing
+from .loads import loads_of
+from .regions import Reduction, Region
 from .senders import Senders
-from .steps import ALL_TO_ALL, LONG, Incoming, Name, Outgoing, Patch, Pattern, Reduction
+from .stages import ALL_TO_ALL, Incoming, Outgoing, Pattern
 from .tables import Table
 
 
@@ -32,8 +35,10 @@ class Move:
     had: Sequence[Table] = ()
     """What ranks have already, and so are not sent."""
     pattern: Pattern | None = None
+    concurrent: bool = False
+    first_term: int | None = None
+    """An array that has one more term of each wanted box, in the same place as the target."""
     _last: list[Any] = field(default_factory=list, init=False, repr=False)
-    _last_crossing: list[Any] = field(default_factory=list, init=False, repr=False)
 
     @functools.cached_property
     def crosses(self) -> bool:
@@ -51,81 +56,72 @@ class Move:
     @functools.cached_property
     def load(self) -> tuple[int, int]:
         """Upper bounds on the elements that a rank packs, and that it gets from all its peers."""
-        held, wanted, terms = self.held, self.wanted, self.held.terms
-        packed, received = self.traffic[0], wanted.heaviest * terms
+        held, wanted = self.held, self.wanted
         if not (len(held) and len(wanted)):
             return 0, 0
-        simple = held.one_row_each and wanted.one_row_each and held.ranks.min() >= 0
-        if simple and held.replicas == 1 and self.copies is not None and not self.crosses:
-            own = self._own_volumes()
-            leaving = held.volumes[:, None, None] * self.copies - own[held.ranks]
-            packed = min(packed, int(leaving.max()))
-            received = int((wanted.volumes * terms - own[wanted.ranks.ravel()]).max())
-        if (
-            self.pattern and self.pattern.kind != ALL_TO_ALL
-        ):  # all peers get the same, which is packed once
-            packed = min(held.heaviest, wanted.heaviest)
+        packed, received = self.traffic[0], wanted.heaviest * held.terms
+        if self.copies is not None:
+            sent, received = loads_of(held, wanted, self.copies)
+            packed = min(packed, sent)
+        if self.pattern and self.pattern.kind != ALL_TO_ALL:  # all peers get the same bytes
+            packed = min(packed, held.heaviest, wanted.heaviest)
         return packed, received
 
     @functools.cached_property
-    def surely_contiguous(self) -> bool:
-        """Whether, in C-contiguous arrays, each message is one run of memory at both ends."""
+    def per_pair(self) -> tuple[int, int]:
+        """Upper bounds on the elements and the reduced boxes that go from one rank to another."""
         held, wanted = self.held, self.wanted
-        if not self.contiguous or held.replicas > 1 or any(had is not held for had in self.had):
-            return False
-        row = (held.hi - held.lo)[0, 1:]
-        return all(
-            table.one_row_each
-            and not (table.lo + table.shift)[:, 1:].any()
-            and not (table.lo[:, 1:] % row).any()
-            for table in (held, wanted)
-        )
+        if not (len(held) and len(wanted)):
+            return 0, 0
+        boxes = held.most_rows * wanted.most_rows
+        largest = np.minimum(*((table.hi - table.lo).max(axis=0) for table in (held, wanted)))
+        elements = min(boxes * math.prod(largest.tolist()), wanted.heaviest)
+        return elements, boxes if self.reduction else 1
 
     @functools.cached_property
     def contiguous(self) -> bool:
-        """Whether boxes are likely to need no packing: all have the same, whole rows."""
-        if self.crosses:
+        """Whether, in C-contiguous arrays, each message is one run of memory at both ends."""
+        held, wanted = self.held, self.wanted
+        if self.crosses or self.copies is None or held.replicas > 1:
             return False
-        rows = [(table.hi - table.lo)[:, 1:] for table in (self.held, self.wanted)]
-        return self.copies is not None and all((extents == rows[0][:1]).all() for extents in rows)
+        row = (held.hi - held.lo)[0, 1:]
+        return (
+            all(had is held for had in self.had)
+            and all(
+                table.one_row_each
+                and table.array >= 0  # a scratch array may have longer rows than its boxes
+                and ((table.hi - table.lo)[:, 1:] == row).all()
+                and not (table.lo + table.shift)[:, 1:].any()
+                and not (table.lo[:, 1:] % row).any()
+                for table in (held, wanted)
+            )
+        )
+
+    def stays_within(self, nodes: Ints) -> bool:
+        """Tell whether all rows that can meet have their ranks on one node."""
+        tables = self.held, self.wanted
+        ranks = np.concatenate([table.ranks.ravel() for table in tables])
+        kept, subgroup = (
+            np.concatenate([np.repeat(getattr(t, name), t.terms * t.replicas) for t in tables])
+            for name in ("kept", "subgroup")
+        )
+        placed = np.stack([nodes[ranks], subgroup, kept])[:, ranks >= 0]
+        changes = np.diff(placed[:, np.lexsort(placed)], axis=1) != 0
+        return not (changes[0] & ~changes[1] & ~changes[2]).any()
 
     def transfers(self, rank: int) -> tuple[list[Outgoing], list[Incoming]]:
         """List what a rank sends and obtains."""
         if not len(self.wanted):
             return [], []
-        if self.crosses:
-            crossing = self.crossing(rank)
-            return crossing.outgoing, crossing.incoming
         last = self._last[:]  # many tensors of one layout ask the same in a row
         if not last or last[0] != rank:
-            last = self._last[:] = [rank, list(self._outgoing(rank)), list(self._incoming(rank))]
+            if self.crosses:
+                crossing = Crossing(self.held, self.wanted, self._senders, rank)
+                last = [rank, list(crossing.outgoing()), list(crossing.incoming())]
+            else:
+                last = [rank, list(self._outgoing(rank)), list(self._incoming(rank))]
+            self._last[:] = last
         return last[1], last[2]
-
-    def crossing(self, rank: int) -> Crossing:
-        """Return a rank's part in a move that `crosses`."""
-        last = self._last_crossing[:]
-        if not last or last[0] != rank:
-            part = Crossing(self.held, self.wanted, self._senders, self._strided_name, rank)
-            last = self._last_crossing[:] = [rank, part]
-        crossing: Crossing = last[1]
-        return crossing
-
-    def _own_volumes(self) -> Ints:
-        """Count, by rank, the elements that it both holds and wants. Each has one box at most."""
-        held, wanted = self.held, self.wanted
-        row_of = np.full(max(held.ranks.max(), wanted.ranks.max()) + 1, -1)
-        row_of[held.ranks] = np.arange(len(held))[:, None, None]
-        receivers = wanted.ranks.ravel()
-        rows = row_of[receivers]
-        common = np.minimum(held.hi[rows], wanted.hi) - np.maximum(held.lo[rows], wanted.lo)
-        meet = (
-            (rows >= 0)
-            & (held.kept[rows] == wanted.kept)
-            & (held.subgroup[rows] == wanted.subgroup)
-        )
-        own = np.zeros_like(row_of)
-        own[receivers] = np.where(meet, common.clip(0).prod(axis=1), 0)
-        return own
 
     def _outgoing(self, rank: int) -> Iterator[Outgoing]:
         receivers = self.wanted.ranks.ravel()
@@ -137,29 +133,27 @@ class Move:
             else:
                 shares = self._senders.shares(row, term, rank, sending=True)
                 requests = [(wanted_row, box) for wanted_row, _, box in shares]
-            shift = self.held.shift[row].tolist()
             for wanted_row, box in requests:
                 peer = int(receivers[wanted_row])
-                if peer == rank:
-                    continue
-                for lo_, hi_ in self._lacking(peer, wanted_row, box)[0]:
-                    source = Patch(self.held.array, tuple(map(add, lo_, shift)))
-                    name = self._name(wanted_row, row, lo_)
-                    yield Outgoing(name, tuple(map(sub, hi_, lo_)), source, peer)
+                if peer != rank:
+                    for part in self._lacking(peer, wanted_row, box)[0]:
+                        yield Outgoing(
+                            (wanted_row, row, part[0]), _region(self.held, row, part), peer
+                        )
 
     def _incoming(self, rank: int) -> Iterator[Incoming]:
         for wanted_row, _ in self.wanted.rows_of(rank):
-            shift = self.wanted.shift[wanted_row].tolist()
             for row, senders, box in self._offers(wanted_row, rank):
                 lacking, at_hand = self._lacking(rank, wanted_row, box)
-                parts: list[tuple[Corners, tuple[int | Patch, ...]]] = [*at_hand]
+                parts: list[tuple[Corners, tuple[int | Region, ...]]] = [*at_hand]
                 for part in lacking:
-                    terms = [_patch(self.held, row, part) if s == rank else s for s in senders]
+                    terms = [_region(self.held, row, part) if s == rank else s for s in senders]
                     parts.append((part, tuple(terms)))
-                for (lo, hi), sources in parts:
-                    target = Patch(self.wanted.array, tuple(map(add, lo, shift)))
-                    name = self._name(wanted_row, row, lo)
-                    yield Incoming(name, tuple(map(sub, hi, lo)), target, sources)
+                for part, sources in parts:
+                    target = _region(self.wanted, wanted_row, part)
+                    if self.first_term is not None:
+                        sources = target._replace(buffer=self.first_term), *sources
+                    yield Incoming((wanted_row, row, part[0]), target, sources)
 
     def _offers(self, wanted_row: int, rank: int) -> Iterator[tuple[int, list[int], Corners]]:
         """Yield each held row that a wanted row meets, the sender of each term, and the box."""
@@ -182,7 +176,7 @@ class Move:
 
     def _lacking(
         self, rank: int, wanted_row: int, box: Corners
-    ) -> tuple[list[Corners], list[tuple[Corners, tuple[Patch]]]]:
+    ) -> tuple[list[Corners], list[tuple[Corners, tuple[Region]]]]:
         """Split a box into what a rank lacks, and what it has in an array other than the target."""
         lacking, at_hand = [box], []
         for table, (ranks, rows) in zip(self.had, self._had_by_rank, strict=True):
@@ -194,27 +188,12 @@ class Move:
                 results = [subtract(part, hole) for part in lacking]
                 lacking = [part for rest, _ in results for part in rest]
                 if table.array != self.wanted.array:
-                    at_hand += [(c, (_patch(table, row, c),)) for _, c in results if c is not None]
+                    at_hand += [(c, (_region(table, row, c),)) for _, c in results if c is not None]
         return lacking, at_hand
-
-    def _name(self, wanted_row: int, row: int, lo: tuple[int, ...]) -> Name:
-        if self.held.terms <= LONG:
-            return 0, wanted_row, row, lo
-        # A rank has one running total, so its boxes take turns; ranks start at different ones.
-        turn = (row - wanted_row) % len(self.held), int(self._ordinals[wanted_row])
-        return turn, wanted_row, row, lo
-
-    def _strided_name(self, wanted_row: int, row: int, number: int) -> Name:
-        turn, *rest = self._name(wanted_row, row, (number,))
-        return (*turn, number) if self.held.terms > LONG else turn, *rest
 
     @functools.cached_property
     def _senders(self) -> Senders:
         return Senders(self.held, self.wanted, self.nodes, self.dtype.itemsize)
-
-    @functools.cached_property
-    def _ordinals(self) -> Ints:
-        return rank_among_equals(self.wanted.ranks.ravel())[0]
 
     @functools.cached_property
     def _had_by_rank(self) -> list[tuple[Ints, Ints]]:
@@ -227,5 +206,8 @@ def _corners(lo: Ints, hi: Ints) -> Iterator[Corners]:
     return zip(map(tuple, lo.tolist()), map(tuple, hi.tolist()), strict=True)
 
 
-def _patch(table: Table, row: int, box: Corners) -> Patch:
-    return Patch(table.array, tuple(map(add, box[0], table.shift[row].tolist())))
+def _region(table: Table, row: int, box: Corners) -> Region:
+    lo, hi = box
+    return Region(
+        table.array, tuple(map(add, lo, table.shift[row].tolist())), tuple(map(sub, hi, lo))
+    )

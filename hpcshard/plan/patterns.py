@@ -15,7 +15,7 @@ from ..layout.mesh import ProcessMesh
 from ..layout.placements import Partial, Replicate
 from .moves import Move
 from .routes import first_parts, kept_partials, reduction_of
-from .steps import ALL_GATHER, ALL_TO_ALL, BROADCAST, LONG, Pattern, Route
+from .stages import ALL_GATHER, ALL_TO_ALL, BROADCAST, MANY_TERMS, Pattern, Route
 from .tables import INPUT, OUTPUT, Table, table_of
 
 
@@ -27,7 +27,8 @@ def route_with_patterns(
     new_partial = any(
         isinstance(p, Partial) and k not in kept for k, p in enumerate(dst.placements)
     )
-    has_tree = bool(general.scratch)  # its few steps and its order of terms have to stay
+    # A tree's few steps and its order of terms have to stay. A chain adds the terms in their order.
+    has_tree = general.scratch and not any(getattr(s, "first_term", None) for s in general.stages)
     if not general.stages or new_partial or has_tree or cycles_of(src) != cycles_of(dst):
         return None
     if src.mesh == dst.mesh:
@@ -35,9 +36,10 @@ def route_with_patterns(
     if src.mesh.size == 1 and (root := src.mesh.process_ids[0]) in dst.mesh:
         return _from_one_rank(src, dst, dtype, root)
     if dst.mesh.size == 1 and dst.mesh.process_ids[0] in src.mesh and not _replicated(src):
-        (only,) = general.stages
+        only, *others = general.stages
         assert isinstance(only, Move)
-        return Route([replace(only, pattern=over_all(ALL_TO_ALL, src.mesh))])
+        if not others:  # or else it is a chain of nodes
+            return Route([replace(only, pattern=over_all(ALL_TO_ALL, src.mesh))])
     return None
 
 
@@ -72,7 +74,9 @@ def _within_a_mesh(
     twins = tuple(dim for dim in copied if dim in _replicated(dst))
     cells = _confined(table_of(dst, OUTPUT, [*kept, *twins]), mesh, dims)
     reduction = reduction_of(src, held, dtype)
-    if reduction and reduction.terms > LONG and copied:  # other owners, so another order of terms
+    if (
+        reduction and reduction.terms > MANY_TERMS and copied
+    ):  # other owners, so another order of terms
         return None
 
     gathered = tuple(dim for dim in dims if dim in _replicated(dst))

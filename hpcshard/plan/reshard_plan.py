@@ -19,9 +19,8 @@ from ..layout.records import Record, layout_from, layout_record
 from ..layout.values import as_int
 from .description import describe
 from .patterns import route_with_patterns
-from .rounds.schedule import DEFAULT_BUDGET
 from .routes import route_between
-from .steps import Elementwise, Route
+from .stages import DEFAULT_BUDGET, AllReduce, Route
 
 _MOST_PIECES = 1 << 20
 
@@ -66,7 +65,6 @@ class ReshardPlan:
         self._ranks_per_node = ranks_per_node
         self._key = src, dst, self._dtype, self._budget, ranks_per_node
         self._hash = hash(self._key)
-        self._prepared: Any = None  # by the job that runs it
 
     @property
     def src(self) -> Layout:
@@ -96,7 +94,7 @@ class ReshardPlan:
     def bytes_received(self, rank: int) -> int:
         """Count the bytes that a rank gets from other ranks."""
         return sum(
-            math.prod(box.shape) * stage.dtype.itemsize
+            math.prod(box.target.shape) * stage.dtype.itemsize
             for stage in self._route.stages
             for box in stage.transfers(as_int(rank, "rank", least=0))[1]
             for term in box.terms
@@ -197,11 +195,14 @@ def route_of(plan: ReshardPlan, nodes: Ints | None) -> Route:
     route = route_between(plan.src, plan.dst, plan.dtype, plan.max_buffer_bytes, nodes)
     other = functools.partial(route_with_patterns, plan.src, plan.dst, plan.dtype, nodes, route)
     return dataclasses.replace(
-        route, with_patterns=functools.cache(other), elementwise=_elementwise(plan, nodes)
+        route,
+        with_patterns=functools.cache(other),
+        mesh=plan.src.mesh if plan.src.mesh == plan.dst.mesh else None,
+        all_reduce=_as_all_reduce(plan, nodes),
     )
 
 
-def _elementwise(plan: ReshardPlan, nodes: Ints | None) -> Elementwise | None:
+def _as_all_reduce(plan: ReshardPlan, nodes: Ints | None) -> AllReduce | None:
     """Recognise an all-reduce whose budget has room to join it with others."""
     src, dst, mesh = plan.src, plan.dst, plan.src.mesh
     all_terms = all(isinstance(p, Partial) for p in src.placements)
@@ -214,7 +215,7 @@ def _elementwise(plan: ReshardPlan, nodes: Ints | None) -> Elementwise | None:
         return route_of(plan._between(*flat), nodes)
 
     kind = mesh, pending_op(src), plan.dtype, plan.ranks_per_node
-    return Elementwise(kind, mesh, src.shape, plan.dtype, of_length)
+    return AllReduce(kind, mesh, src.shape, plan.dtype, of_length)
 
 
 def bytes_by_receiver(plan: ReshardPlan, rank: int) -> Counter[int]:
@@ -222,7 +223,7 @@ def bytes_by_receiver(plan: ReshardPlan, rank: int) -> Counter[int]:
     sent: Counter[int] = Counter()
     for stage in plan._route.stages:
         for box in stage.transfers(rank)[0]:
-            sent[box.peer] += math.prod(box.shape) * stage.dtype.itemsize
+            sent[box.peer] += math.prod(box.source.shape) * stage.dtype.itemsize
     return sent
 
 

@@ -2,6 +2,7 @@
 
 Most routes are one move. More come in where one would waste bytes or messages:
 
+- A few terms on several nodes are added node by node, along a chain.
 - Many terms on several nodes are reduced up a tree first, within each node and then between them.
 - Many shards that a few ranks want are gathered up a tree first.
 - The replicas of a result each obtain a part, and pass the parts on: when it is a reduction, when
@@ -20,22 +21,11 @@ from ..layout.layout import Ints, Layout, pending_op
 from ..layout.placements import Partial
 from ..layout.values import Shape
 from . import trees
+from .chains import chain_for
 from .moves import Move
-from .rounds.schedule import DEFAULT_BUDGET
+from .regions import BoxOp, Reduction, aligned, bytes_of, whole
 from .slabs import packed_closely, tree_for
-from .steps import (
-    SMALL,
-    Copy,
-    Fill,
-    LocalSteps,
-    Reduction,
-    Region,
-    Route,
-    aligned,
-    bundle_limit,
-    bytes_of,
-    weight_of,
-)
+from .stages import DEFAULT_BUDGET, SMALL_BYTES, LocalSteps, Route, bundle_limit, weight_of
 from .tables import INPUT, OUTPUT, Table, table_of
 from .trees import NODE, RADIX, Level
 
@@ -54,24 +44,25 @@ def route_between(
     if held.cycles != cells.cycles:
         moves = _across(held, reduction_of(src, held, dtype), cells, dtype, nodes)
         return Route(moves, finish=finish)
-    chain = _Chain(held, reduction_of(src, held, dtype), cells, dtype, budget, nodes)
-    if not chain.reduce_up_a_tree():
-        chain.gather_up_a_tree(src.shape)
-        chain.deliver()
-    return Route(chain.moves, chain.scratch, finish=finish)
+    draft = _Draft(held, reduction_of(src, held, dtype), cells, dtype, budget, nodes)
+    if not (draft.reduce_along_a_chain() or draft.reduce_up_a_tree()):
+        draft.gather_up_a_tree(src.shape)
+        draft.deliver()
+    return Route(draft.moves, draft.scratch, finish=finish)
 
 
-def destination(dst: Layout, dtype: DType, kept: Sequence[int] = ()) -> tuple[Table, LocalSteps]:
+def destination(
+    dst: Layout, dtype: DType, kept: Sequence[int] = ()
+) -> tuple[Table, LocalSteps | None]:
     """Return who wants the value of each box, and the filling of those that hold an identity."""
     cells = table_of(dst, OUTPUT, kept).filled()
     identity = IDENTITIES.get(pending_op(dst) or "")
     if identity is None:
         receivers = cells.ranks.reshape(len(cells), 1, cells.terms * cells.replicas)
-        idle = cells.ranks[:, :0]
-    else:
-        receivers, idle = cells.ranks[:, :1], cells.ranks[:, 1:]
-    fill = Fill(Region(OUTPUT, (...,)), identity, dtype)
-    return replace(cells, ranks=receivers), functools.partial(_fill_if_idle, idle, fill)
+        return replace(cells, ranks=receivers), None
+    value = np.array(identity, dtype).tobytes()
+    fill = functools.partial(_fill_if_idle, cells.ranks[:, 1:], dst, value)
+    return replace(cells, ranks=cells.ranks[:, :1]), fill
 
 
 def reduction_of(src: Layout, held: Table, dtype: DType) -> Reduction | None:
@@ -89,8 +80,8 @@ class Spread:
         self, cells: Table, dtype: DType, nodes: Ints | None, sources: int, first_axes: Ints
     ) -> None:
         cell_bytes = int(cells.volumes.max()) * dtype.itemsize
-        self.small = cell_bytes < SMALL * cells.replicas
-        self.width = max(sources, cell_bytes // SMALL)
+        self.small = cell_bytes < SMALL_BYTES * cells.replicas
+        self.width = max(sources, cell_bytes // SMALL_BYTES)
         self._cells, self._dtype, self._nodes, self._sources = cells, dtype, nodes, sources
         self._axes = _axes_to_cut(cells, cells.replicas, first_axes)
         cells, node = trees.by_node(cells, nodes)
@@ -127,7 +118,7 @@ class Spread:
         for above, below in zip(self.levels[first:], self.levels[first + 1 :], strict=False):
             held, wanted = self.table(above, above), self.table(below, above)
             had.append(held)
-            copies = -(-below.count // above.count) if below.labels.max() < below.count else None
+            copies = trees.most_parts(above, below)
             moves.append(Move(held, wanted, self._dtype, copies=copies, had=[*had, *source]))
         return moves
 
@@ -147,7 +138,7 @@ def _spread_for(held: Table, cells: Table, dtype: DType, nodes: Ints | None) -> 
 
 
 @dataclass
-class _Chain:
+class _Draft:
     """A route under construction. ``held`` is where the data are after the moves so far."""
 
     held: Table
@@ -158,6 +149,22 @@ class _Chain:
     nodes: Ints | None
     moves: list[Move] = field(default_factory=list)
     scratch: list[tuple[Shape, DType]] = field(default_factory=list)
+
+    def reduce_along_a_chain(self) -> bool:
+        """Return whether that has been planned, up to the delivery of the result."""
+        if self.reduction is None or self.nodes is None or self.held.terms > RADIX:
+            return False
+        spread = Spread(self.cells, self.dtype, self.nodes, 1, np.empty(0, np.int64))
+        # Two nodes each take all of a total at once. More would wait for the last node's link.
+        first = int(
+            len(spread.levels) > 1 and spread.levels[1].by_node and spread.levels[1].count <= 2
+        )
+        parts, copies = spread.table(spread.levels[first]), spread.levels[first].count
+        deliver = functools.partial(Move, wanted=parts, dtype=self.dtype, copies=copies)
+        chain = chain_for(self.held, self.reduction, self.nodes, self.budget // 8, deliver)
+        if chain is not None:
+            self.moves, self.scratch = [*chain[0], *spread.moves(first, [])], chain[1]
+        return chain is not None
 
     def reduce_up_a_tree(self) -> bool:
         """Return whether that has delivered the result too, as it does slab by slab."""
@@ -186,7 +193,7 @@ class _Chain:
             return
         axes = _axes_to_cut(self.cells, count, _overlap(self.held, self.cells)[1])
         nbytes = math.prod(shape) * self.dtype.itemsize
-        if nbytes < SMALL * count and self._fits(shape):
+        if nbytes < SMALL_BYTES * count and self._fits(shape):
             array, width = self._new_scratch(shape), count // RADIX
             while width > 1:
                 self._collect(replace(self._collectors(shape, width, axes), array=array))
@@ -232,12 +239,11 @@ class _Chain:
         # Others' bits depend on the code path: fused complex products, the sign of max(0, -0).
         same_bits = kind in "biu" or op == "sum" or (kind != "c" and op in ("prod", "avg"))
         nbytes = in_one.wanted.heaviest * self.reduction.terms * self.dtype.itemsize
-        # In place, all of a term must have left before the result overwrites it: one round.
-        return (
-            same_bits
-            and nbytes <= _TINY_REDUCTION
-            and weight_of(in_one) <= bundle_limit(self.budget)
-        )
+        is_tiny = nbytes <= _TINY_REDUCTION and weight_of(in_one) <= bundle_limit(self.budget)
+        # Two ranks send no more in this way, and pass over the array only once.
+        pairs = self.held.ranks[:, :, 0], self.cells.ranks[:, 0]
+        is_pair = self.held.ranks.shape[1:] == (2, 1) and np.array_equal(*pairs)
+        return same_bits and (is_tiny or (is_pair and np.array_equal(self.held.lo, self.cells.lo)))
 
     def _fits(self, shape: Shape) -> bool:
         arrays = [*self.scratch, (shape, self.dtype)]
@@ -286,5 +292,6 @@ def _axes_to_cut(cells: Table, parts: int, first_axes: Ints) -> list[int]:
     )
 
 
-def _fill_if_idle(idle: Ints, fill: Fill, rank: int, on_gpu: bool) -> list[list[Copy | Fill]]:
-    return [[fill]] if idle.size and rank in idle else []
+def _fill_if_idle(idle: Ints, dst: Layout, value: bytes, rank: int, _: bool) -> list[list[BoxOp]]:
+    shape = dst.local_shape(rank) if rank in idle else None
+    return [] if shape is None else [[BoxOp(whole(OUTPUT, shape), (), value=value)]]

@@ -17,11 +17,12 @@ from ..layout.values import Shape
 from . import trees
 from .boxes import Point, block_shape, blocks, rank_among_equals
 from .moves import Move
-from .steps import LONG, SMALL, Reduction, aligned, bytes_of
+from .regions import Reduction, aligned, bytes_of
+from .stages import MANY_TERMS, SMALL_BYTES
 from .tables import Table
 from .trees import NODE, RADIX
 
-_MOST_SLABS = 4096
+MOST_SLABS = 4096
 
 
 class Slab(NamedTuple):
@@ -53,19 +54,19 @@ def tree_for(
     """
     terms, node = trees.terms_by_node(terms, nodes)
     shape, dtype = tuple((terms.hi - terms.lo).max(axis=0).tolist()), reduction.dtype
-    is_small = bytes_of(shape, dtype) < SMALL * terms.terms
+    is_small = bytes_of(shape, dtype) < SMALL_BYTES * terms.terms
     if terms.terms <= NODE and (node[-1] == 0 or (node[-1] + 1 == terms.terms and not is_small)):
         return None
-    radices = (RADIX, RADIX) if is_small else (NODE if node[-1] else LONG, LONG)
+    radices = (RADIX, RADIX) if is_small else (NODE if node[-1] else MANY_TERMS, MANY_TERMS)
     steps = trees.merging_steps(node, *radices)
     share = sum(1 / step.sum(axis=1).min() for step in steps) * accumulator(dtype).itemsize
     most = int(0.9 * room / share)
     while most:
         block = block_shape(shape, most)
         count = math.prod(-(-n // b) for n, b in zip(shape, block, strict=True))
-        if count > _MOST_SLABS:
+        if count > MOST_SLABS:
             break
-        width = max(readers // count, min(bytes_of(block, dtype) // SMALL, NODE), 1)
+        width = max(readers // count, min(bytes_of(block, dtype) // SMALL_BYTES, NODE), 1)
         tree = _Builder(terms, reduction, steps, width, axes).tree(shape, block)
         if sum(aligned(bytes_of(*array)) for array in tree.scratch) <= room:
             return tree
@@ -123,7 +124,7 @@ class _Builder:
             divisor = reduction.divisor if step is self._steps[-1] else 1
             how = reduction._replace(terms=step.shape[1], divisor=divisor)
             moves.append(Move(held, totals, wide if depth else reduction.dtype, how))
-        return Slab(moves, totals)
+        return Slab(moves, replace(totals, subgroup=0 * totals.subgroup))
 
     def _in_scratch(self, table: Table, depth: int, shape: Shape) -> Table:
         table = packed_closely(table, -1 - depth, shape, table.shift[:, 0] if shape else 0)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from ..layout.cuts import Cycle
 from ..layout.layout import Ints, Layout, cycles_of, grid_of
 from ..layout.placements import Partial, Replicate
-from .boxes import Point, divide
+from .boxes import Point, divide, volumes_of
 
 INPUT, OUTPUT = 0, 1
 """The numbers of a route's arrays. Its scratch arrays are -1, -2, and so on."""
@@ -55,8 +55,7 @@ class Table:
     @functools.cached_property
     def volumes(self) -> Ints:
         """The number of elements of each box."""
-        volumes: Ints = (self.hi - self.lo).prod(axis=1)
-        return volumes
+        return volumes_of(self.hi - self.lo)
 
     @functools.cached_property
     def heaviest(self) -> int:
@@ -65,14 +64,21 @@ class Table:
         return int(np.bincount(self.ranks.ravel() + 1, weights, 2)[1:].max())
 
     @functools.cached_property
+    def most_rows(self) -> int:
+        """The most boxes that any one rank has."""
+        return int(np.bincount(self.ranks.ravel() + 1, minlength=2)[1:].max())
+
+    @property
     def one_row_each(self) -> bool:
         """Whether no rank has more than one box."""
-        return bool(np.bincount(self.ranks.ravel() + 1, minlength=2)[1:].max() <= 1)
+        return self.most_rows <= 1
 
     def take(self, rows: Any, **changes: Any) -> Table:
         """Select rows; ``changes`` replace whole fields."""
         names = {"ranks", "lo", "hi", "shift", "kept", "subgroup"} - changes.keys()
-        return replace(self, **{name: getattr(self, name)[rows] for name in names}, **changes)
+        numbers = np.arange(len(self))[rows]  # `take` is several times as fast as indexing
+        taken = {name: getattr(self, name).take(numbers, axis=0) for name in names}
+        return replace(self, **taken, **changes)
 
     def filled(self) -> Table:
         """Drop the empty boxes."""
@@ -81,11 +87,8 @@ class Table:
     def divided(self, part: ArrayLike, parts: ArrayLike, axes: Sequence[int]) -> Table:
         """Replace each box with one of its parts, and drop those that are empty."""
         lo, hi = divide(self.lo, self.hi, part, parts, axes)
-        return (
-            replace(self, lo=lo, hi=hi)
-            .take(slice(None) if axes else np.asarray(part) == 0)
-            .filled()
-        )
+        parted = replace(self, lo=lo, hi=hi)
+        return (parted if axes else parted.take(np.asarray(part) == 0)).filled()
 
     def per_replica(self) -> Table:
         """Give each replica a row of its own."""
@@ -111,7 +114,9 @@ class Table:
 
 def ranks_of(*layouts: Layout) -> Ints:
     """List the ranks of some layouts' meshes."""
-    return np.unique(np.concatenate([layout.mesh.mesh.ravel() for layout in layouts]))
+    ranks = np.sort(np.concatenate([layout.mesh.mesh.ravel() for layout in layouts]))
+    distinct: Ints = ranks[np.diff(ranks, prepend=-1) > 0]  # np.unique is ten times as slow
+    return distinct
 
 
 def table_of_boxes(array: int, ranks: ArrayLike, lo: Ints, hi: Ints, at: Ints | Point) -> Table:

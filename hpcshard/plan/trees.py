@@ -2,8 +2,8 @@
 
 A subgroup holds a box between its members, each a part. Spreading splits subgroups until every rank
 is one of its own; reducing merges them until one is left. A step changes their number by at most
-`RADIX` where parts are small, and by `LONG` between nodes where they are large, so that a rank has
-O(log p) peers outside its node, whatever p is.
+`RADIX` where parts are small, and by `MANY_TERMS` between nodes where they are large, so that a
+rank has O(log p) peers outside its node, whatever p is.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import numpy as np
 
 from ..layout.layout import Ints
 from .boxes import rank_among_equals
-from .steps import LONG
+from .stages import MANY_TERMS
 from .tables import Table
 
 RADIX = 8
@@ -56,9 +56,9 @@ def spreading_levels(node: Ints, *, gradual: bool) -> list[Level]:
     local_count = int(local.max()) + 1
 
     # Subgroups are interleaved, so that a member's next part contains its last.
-    levels = [Level(node % n, n) for n in _powers(node_count, RADIX if gradual else LONG)]
+    levels = [Level(node % n, n) for n in _powers(node_count, RADIX if gradual else MANY_TERMS)]
     levels.append(Level(node, node_count, by_node=True))
-    radix = RADIX if gradual else LONG if local_count > NODE else NODE
+    radix = RADIX if gradual else MANY_TERMS if local_count > NODE else NODE
     for n in [*_powers(local_count, radix), local_count][1:]:
         levels.append(Level(node * n + local % n, min(node_count * n, replicas)))
     return levels
@@ -69,6 +69,14 @@ def subgroup_ids(level: Level) -> Ints:
     rows = np.arange(len(level.labels))[:, None]
     ids: Ints = (level.labels + rows * (level.labels.max() + 1)).ravel()
     return ids
+
+
+def most_parts(above: Level, below: Level) -> int:
+    """Count the most subgroups of one level into which a subgroup of the level above is split."""
+    if below.count < below.labels.shape[1]:  # or else uneven nodes may have cut the count short
+        return -(-below.count // above.count)
+    firsts = np.unique(subgroup_ids(below), return_index=True)[1]
+    return int(np.bincount(subgroup_ids(above)[firsts]).max())
 
 
 def parts_of(members: Table, subgroups: Ints, width: int, axes: Sequence[int]) -> Table:
@@ -118,7 +126,9 @@ def subgroups(terms: Table, step: Ints, width: int, axes: Sequence[int]) -> Tabl
     member = starts + np.arange(parts)[:, None] * sizes // parts
     ranks = np.where(sizes > 0, terms.ranks[:, np.minimum(member, terms.terms - 1), 0], -1)
     row, part, subgroup = np.indices((len(terms), parts, len(step))).reshape(3, -1)
-    table = terms.take(row, ranks=ranks.reshape(-1, together, 1), subgroup=subgroup)
+    table = terms.take(
+        row, ranks=ranks.reshape(-1, together, 1), subgroup=row * len(step) + subgroup
+    )
     return table.divided(part, parts, axes)
 
 

@@ -1,11 +1,13 @@
 """Routes whose transfers are given outright: lists of arrays, and send and recv."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..layout.dtypes import DType
-from ..layout.values import Shape
-from .steps import ALL_GATHER, Incoming, Outgoing, Patch, Pattern, Reduction, Route
+from ..layout.layout import Ints
+from .regions import Reduction, Region
+from .stages import ALL_GATHER, Incoming, Outgoing, Pattern, Route
 
 
 @dataclass(frozen=True)
@@ -14,13 +16,13 @@ class WholeArrays:
 
     dtype: DType
     traffic: tuple[int, int]
-    sends: Sequence[tuple[int | Patch, Shape, int]]
-    """The array or where in it to start, the shape, and the peer."""
-    receives: Sequence[tuple[int | Patch, Shape, list[int | Patch]]]
-    """The same, with the terms instead of a peer."""
+    sends: Sequence[tuple[Region, int]]
+    """Each has its peer. Two ranks exchange at most one each way."""
+    receives: Sequence[tuple[Region, Sequence[int | Region]]]
+    """Each has its terms."""
     reduction: Reduction | None = None
     pattern: Pattern | None = None
-    contiguous = True
+    concurrent = False
 
     @property
     def load(self) -> tuple[int, int]:
@@ -31,9 +33,18 @@ class WholeArrays:
         return packed, received * (self.reduction.terms if self.reduction else 1)
 
     @property
-    def surely_contiguous(self) -> bool:
+    def per_pair(self) -> tuple[int, int]:
+        """Upper bounds on the elements and the reduced boxes that go from one rank to another."""
+        return self.traffic[1], 1
+
+    @property
+    def contiguous(self) -> bool:
         """Whether messages need no packing. A collective wants them all in one array."""
         return self.pattern is None
+
+    def stays_within(self, nodes: Ints) -> bool:
+        """One rank's transfers do not tell that."""
+        return False
 
     def route(self) -> Route:
         """Return the route of this one stage."""
@@ -41,13 +52,12 @@ class WholeArrays:
         return Route([self], with_patterns=lambda: plain) if self.pattern else plain
 
     def transfers(self, rank: int) -> tuple[list[Outgoing], list[Incoming]]:
-        """List what this rank sends and obtains. Two ranks exchange at most one array each way."""
+        """List what this rank sends and obtains."""
         return (
-            [Outgoing((0,), s, whole(a, s), peer) for a, s, peer in self.sends if 0 not in s],
-            [Incoming((0,), s, whole(a, s), tuple(t)) for a, s, t in self.receives if 0 not in s],
+            [Outgoing((0,), box, peer) for box, peer in self.sends if math.prod(box.shape)],
+            [
+                Incoming((0,), box, (*terms,))
+                for box, terms in self.receives
+                if math.prod(box.shape)
+            ],
         )
-
-
-def whole(array: int | Patch, shape: Shape) -> Patch:
-    """Refer to all of an array, unless a place in it is given."""
-    return array if isinstance(array, Patch) else Patch(array, (0,) * len(shape))

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..device.seam import Array, PlainArrays
-from ..execute.call import Call
-from ..execute.operation import Operation, Ranks
-from ..execute.symbols import Symbol, map_symbols
+from ..device.base import Array
+from ..engine.operation import Callers, Operation
+from ..engine.request import Request
+from ..engine.symbols import Symbol, map_symbols
 from ..layout.placements import format_placements
 from ..layout.values import Shape
-from ..plan.steps import picker
 
 _MOST_SIZES = 64
 
@@ -20,7 +19,7 @@ class Recorded(NamedTuple):
     """An operation on a Program's values."""
 
     name: str
-    ranks: Ranks
+    ranks: Callers
     operation: Operation
     build: functools.partial[Operation]
 
@@ -59,15 +58,19 @@ class Recorded(NamedTuple):
     def __str__(self) -> str:
         names, call = [operand.name for operand in self.operands], self.operation.call
         if call is not None and self.name == "exchange_halo":
-            shown = [f"{k}={v}" for k, v in call.facts.items() if k.startswith(("width", "bound"))]
+            shown = [
+                f"{k}={v}" for k, v in call.signature.items() if k.startswith(("width", "bound"))
+            ]
             return f"{', '.join(names[1::2])} = exchange_halo({', '.join(names[::2] + shown)})"
         if call is None or self.name == "reshard":
             dst = self.operands[1].layout
             assert dst is not None
             to = f"{format_placements(dst.placements)} on {dst.mesh}"
             return f"{names[1]} = reshard({names[0]}) to {to}"
-        options = [f"{k}={v}" for k, v in call.facts.items() if k in ("op", "src", "dst", "tag")]
-        where = call.facts.get("peer") or f"over {call.facts['group']}"
+        options = [
+            f"{k}={v}" for k, v in call.signature.items() if k in ("op", "src", "dst", "tag")
+        ]
+        where = call.signature.get("peer") or f"over {call.signature['group']}"
         return f"{self.name}({', '.join([*dict.fromkeys(names), *options])}) {where}"
 
 
@@ -79,8 +82,8 @@ def independent_prefix(entries: Sequence[Recorded]) -> int:
     for count, entry in enumerate(entries):
         reads, writes = {s.number for s in entry.operands}, {s.number for s in entry.written}
         call = entry.operation.call
-        alike = isinstance(call, Call) and (call.channel, call.budget) == (
-            first.channel,
+        alike = isinstance(call, Request) and (call.group, call.budget) == (
+            first.group,
             first.budget,
         )
         if not alike or reads & written or writes & read:
@@ -102,9 +105,9 @@ class Batch:
         self._open = sorted({s.number for e in entries for s in e.operands if s.open_axes})
         self._with_shapes = functools.lru_cache(_MOST_SIZES)(self._rebuilt)
         calls: list[Any] = [entry.operation.call for entry in entries]
-        self.call = _merged(entries, calls) if isinstance(calls[0], Call) else calls[0]
-        self.ranks = Ranks(self.call.channel) if isinstance(calls[0], Call) else entries[0].ranks
-        self._pick = picker([symbol.number for entry in entries for symbol in entry.operands])
+        self.call = _merged(entries, calls) if isinstance(calls[0], Request) else calls[0]
+        self.ranks = Callers(self.call.group) if isinstance(calls[0], Request) else entries[0].ranks
+        self._numbers = [symbol.number for entry in entries for symbol in entry.operands]
         self._special: list[tuple[slice, Recorded]] = []
         first = 0
         for entry in entries:
@@ -118,9 +121,9 @@ class Batch:
             return self
         return self._with_shapes(tuple(values[number].shape for number in self._open))
 
-    def arrays(self, values: Sequence[Array], plain: bool) -> list[Array]:
-        """Pick the call's arrays from a run's values, which may all be `PlainArrays`."""
-        arrays = (PlainArrays if plain else list)(self._pick(values))
+    def arrays(self, values: Sequence[Array]) -> list[Array]:
+        """Pick the call's arrays from a run's values."""
+        arrays = list(map(values.__getitem__, self._numbers))
         for part, entry in self._special:
             pairs = zip(arrays[part], entry.operands, strict=True)
             own = [array[None] if symbol.stacked else array for array, symbol in pairs]
@@ -132,12 +135,12 @@ class Batch:
         return Batch([entry.sized(by_number) for entry in self.entries])
 
 
-def _merged(entries: Sequence[Recorded], calls: Sequence[Call]) -> Call:
-    facts = {"operation": "Program.run", "the number of calls": str(len(calls))}
-    legs, first = [], 0
+def _merged(entries: Sequence[Recorded], calls: Sequence[Request]) -> Request:
+    signature = {"operation": "Program.run", "the number of calls": str(len(calls))}
+    routes, first = [], 0
     for number, (entry, call) in enumerate(zip(entries, calls, strict=True), start=1):
-        facts |= {f"{name} in call {number}": value for name, value in call.facts.items()}
-        legs += [leg._replace(arrays=[first + k for k in leg.arrays]) for leg in call.legs]
+        signature |= {f"{name} in call {number}": value for name, value in call.signature.items()}
+        routes += [one._replace(arrays=[first + k for k in one.arrays]) for one in call.routes]
         first += len(entry.operands)
     budget = calls[0].budget if any(call.own_budget for call in calls) else None
-    return Call(facts, calls[0].channel, legs, budget)
+    return Request(signature, calls[0].group, routes, budget)

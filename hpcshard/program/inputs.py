@@ -1,22 +1,18 @@
 """Checking the arrays that a Program is run on."""
 
-import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..device.arrays import as_array, overlapping_pairs
-from ..device.seam import Array
+from ..device.arrays import as_array, comparison_with, overlapping_pairs
+from ..device.base import Array
 from ..device.selection import device_of
-from ..execute.symbols import Symbol
+from ..engine.symbols import Symbol
 from ..layout.dtypes import DType
 from ..runtime.job import current_job
 from ..tensor.dist_tensor import as_tensor, is_known
-
-_OF_NUMPY = operator.attrgetter("shape", "strides", "dtype", "flags.writeable")
-_OF_CUPY = operator.attrgetter("shape", "strides", "dtype")
 
 
 class Inputs:
@@ -31,12 +27,9 @@ class Inputs:
         self._tensors = [symbol for symbol in inputs if symbol.layout is not None]
         self._passed: list[int] = []
         self._watched: list[weakref.ref[Array]] = []
-        self._describers: list[Callable[[Any], Any]] = []
-        self._described: list[Any] = []
+        self._are_unchanged: Callable[[Sequence[Any]], bool] = bool
         self.aliases: list[tuple[int, int]] = []
         """The pairs of inputs that share memory, as of the last call of `arrays`."""
-        self.plain = False
-        """Whether all were then contiguous host arrays in native byte order."""
 
     def arrays(self, feeds: Mapping[str, Any]) -> list[Array | None]:
         """Return the local array of each input."""
@@ -53,12 +46,9 @@ class Inputs:
             raise ValueError(f"inputs {sorted(missing)} are missing, and {list(extra)} are unknown")
         for symbol in self._tensors:
             values[symbol.number] = _local_of(values[symbol.number], symbol)
-        if list(map(id, values)) != self._passed or self._describe(values) != self._described:
+        if list(map(id, values)) != self._passed or not self._are_unchanged(values):
             self._check(values)
         return values
-
-    def _describe(self, values: Sequence[Array | None]) -> list[Any]:
-        return list(map(operator.call, self._describers, values))
 
     def _check(self, values: list[Any]) -> None:
         self._passed = []
@@ -72,9 +62,7 @@ class Inputs:
             values[symbol.number] = array
         owners = {id(v) for v in values if type(v) is np.ndarray and v.base is None}
         self.aliases = [] if len(owners) == len(values) else overlapping_pairs(values)
-        self.plain = all(value is None or _is_plain(value) for value in values)
-        self._describers = list(map(_describer, values))
-        self._described = self._describe(values)
+        self._are_unchanged = comparison_with(values, self._written)
         # Another array may get the id of one that is gone.
         passed = self._passed = list(map(id, values))
         self._watched = [weakref.ref(v, lambda _: passed.clear()) for v in values if v is not None]
@@ -85,15 +73,6 @@ def _fits(symbol: Symbol, array: Array, dtype: DType) -> bool:
         return symbol.admits(array.shape) and dtype == symbol.dtype
     fits_dtype = dtype in (symbol.dtype, device_of(array).storage(symbol.dtype))
     return fits_dtype and array.shape == symbol.layout.local_shape(current_job().rank)
-
-
-def _describer(array: Array | None) -> Callable[[Any], Any]:
-    """Give a function that reads all that can change about an array, but for its values."""
-    return type if array is None else _OF_NUMPY if isinstance(array, np.ndarray) else _OF_CUPY
-
-
-def _is_plain(array: Array) -> bool:
-    return isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype.isnative
 
 
 def _local_of(value: Any, symbol: Symbol) -> Array | None:

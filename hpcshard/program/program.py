@@ -5,17 +5,17 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from ..device.seam import Array
+from ..device.base import Array
 from ..device.selection import device_named, device_of
 from ..device.torch_memory import tensors_by_owner, writing
-from ..execute.call import Call
-from ..execute.operation import Ranks, agreed
-from ..execute.symbols import Recording, Symbol
+from ..engine.operation import Callers, prepare_on_all_ranks
+from ..engine.request import Request
+from ..engine.symbols import Recording, Symbol
 from ..layout.dtypes import as_dtype
 from ..layout.layout import Layout, check_dtype
 from ..layout.values import Shape, ShapeLike, as_int, as_shape
+from ..runtime.answers import allgather_answers
 from ..runtime.job import current_job
-from ..runtime.pooling import pool_answers
 from ..runtime.tasks import Task
 from ..tensor.dist_tensor import DistTensor
 from .batches import Batch, Recorded, independent_prefix
@@ -77,7 +77,7 @@ class Program:
         run = _Run()
         try:
             run.values = self._checker.arrays(feeds) + [None] * self._recording.created
-            run.aliases, run.plain = self._checker.aliases, self._checker.plain
+            run.aliases = self._checker.aliases
         except (TypeError, ValueError) as error:
             run.fail(error)
         for batch in self._batches:
@@ -107,10 +107,12 @@ class Program:
     def _plan_next(self) -> Batch:
         """Take the next batch off the record. Ranks may have recorded different calls around it."""
         call, count = self._unplanned[0].operation.call, 1
-        if isinstance(call, Call):
-            ranks = Ranks(call.channel, always_checked=True)
-            mine = agreed(_FIRST_RUN, ranks, lambda: (independent_prefix(self._unplanned), {}))
-            answers = call.channel.run(_NAME, pool_answers(call.channel, {"calls": str(mine)}))
+        if isinstance(call, Request):
+            ranks = Callers(call.group, always_checked=True)
+            mine = prepare_on_all_ranks(
+                _FIRST_RUN, ranks, lambda: (independent_prefix(self._unplanned), {})
+            )
+            answers = call.group.run(_NAME, allgather_answers(call.group, {"calls": str(mine)}))
             count = min(map(int, answers["calls"]))
         batch = Batch(self._unplanned[:count])
         del self._unplanned[:count]
@@ -123,7 +125,6 @@ class _Run:
     def __init__(self) -> None:
         self.values: list[Array | None] = []
         self.aliases: list[tuple[int, int]] = []
-        self.plain = False
         self._pending: list[tuple[Recorded, Task[Any]]] = []
         self._cause: Exception | None = None
         self._verdict: Exception | None = None
@@ -176,7 +177,7 @@ class _Run:
             if shape is not None and self.values[made.number] is None:
                 device = device_named(None) if given is None else device_of(given)
                 self.values[made.number] = device.empty(shape, made.dtype)
-        return batch.arrays(self.values, self.plain)
+        return batch.arrays(self.values)
 
     def _wait(self, pending: Sequence[tuple[Recorded, Task[Any]]]) -> None:
         for item in pending:

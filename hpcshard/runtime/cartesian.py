@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .agreement import agree
-from .channel import channel_among
+from .group import group_among
 from .job import current_job
 
 if TYPE_CHECKING:
@@ -23,9 +23,9 @@ def cartesian_comm(shape: Sequence[int], ranks: Sequence[int], label: str) -> Ca
     communicators, key = current_job().communicators, (tuple(shape), tuple(ranks))
     if communicators.lent.get(key):  # false also if the user has freed it
         return communicators.lent[key]
-    channel = channel_among(ranks)
-    if not channel.included:
+    group = group_among(ranks)
+    if not group.included:
         return None
-    channel.run("mesh.comm", agree(channel, {"operation": "mesh.comm", "mesh": label}))
-    communicators.lent[key] = communicators.create(np.reshape(ranks, shape), channel.creation_tag)
+    group.run("mesh.comm", agree(group, {"operation": "mesh.comm", "mesh": label}))
+    communicators.lent[key] = communicators.create(np.reshape(ranks, shape), group.creation_tag)
     return communicators.lent[key]

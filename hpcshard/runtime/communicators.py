@@ -24,13 +24,13 @@ _Kept: TypeAlias = "dict[Hashable, Cartcomm | None]"
 MOST_IN_ALL = 256
 """MPICH has about 2,000 for the whole process."""
 
-MOST_PER_CHANNEL = 32
+MOST_PER_GROUP = 32
 
 
 class Communicators:
     """This rank's cartesian communicators.
 
-    Those for collectives belong to one channel, whose calls come in one order on all members.
+    Those for collectives belong to one group, whose calls come in one order on all members.
     So all members find, make and drop them alike, with no word about it.
     """
 
@@ -40,7 +40,7 @@ class Communicators:
         """Those that users hold. Ranks drop their meshes at different times, so they stay."""
         self.right_to_block = threading.Lock()
         """Held by the one call that may block in MPI. Two threads could block in either order."""
-        self._by_channel: dict[Hashable, _Kept] = {}
+        self._by_group: dict[Hashable, _Kept] = {}
 
     def create(self, grid: Grid, tag: int) -> Cartcomm:
         """Make the communicator of a grid that includes this rank. It blocks."""
@@ -52,9 +52,9 @@ class Communicators:
             used.Free()
         return comm
 
-    def find(self, channel: Hashable, names: Collection[Hashable]) -> _Kept | None:
-        """Return a channel's communicators if it has all of these, which count as just used."""
-        kept = self._by_channel.get(channel, {})
+    def find(self, group: Hashable, names: Collection[Hashable]) -> _Kept | None:
+        """Return a group's communicators if it has all of these, which count as just used."""
+        kept = self._by_group.get(group, {})
         for name in names:
             if name in kept:
                 kept[name] = kept.pop(name)
@@ -62,22 +62,22 @@ class Communicators:
 
     def have_room_for(self, count: int) -> bool:
         """Tell whether this rank may make so many more."""
-        total = sum(map(len, list(self._by_channel.values())))
-        return count <= MOST_PER_CHANNEL and total + count <= MOST_IN_ALL
+        total = sum(map(len, list(self._by_group.values())))
+        return count <= MOST_PER_GROUP and total + count <= MOST_IN_ALL
 
-    def add(self, channel: Hashable, tag: int, grids: Mapping[Hashable, Grid | None]) -> _Kept:
-        """Make those that a channel lacks, and drop its oldest. A rank outside one has no grid."""
-        kept = self._by_channel.setdefault(channel, {})
+    def add(self, group: Hashable, tag: int, grids: Mapping[Hashable, Grid | None]) -> _Kept:
+        """Make those that a group lacks, and drop its oldest. A rank outside one has no grid."""
+        kept = self._by_group.setdefault(group, {})
         for name, grid in grids.items():
             if name not in kept:
                 kept[name] = None if grid is None else self.create(grid, tag)
-        while len(kept) > MOST_PER_CHANNEL:
+        while len(kept) > MOST_PER_GROUP:
             if oldest := kept.pop(next(iter(kept))):
                 oldest.Free()
         return kept
 
-    def drop(self, channel: Hashable) -> None:
-        """Free those of a channel that all its members are closing."""
-        for comm in self._by_channel.pop(channel, {}).values():
+    def drop(self, group: Hashable) -> None:
+        """Free those of a group that all its members are closing."""
+        for comm in self._by_group.pop(group, {}).values():
             if comm:
                 comm.Free()

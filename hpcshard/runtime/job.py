@@ -14,19 +14,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .cache import CACHE
 from .communicators import Communicators
-from .links.envelopes import Envelopes
-from .links.opening import Links
+from .monitor import PeerMonitor, QueueName
+from .named_messages import NamedMessages
+from .opening import Openings
 from .process import abort, environment
-from .tasks import Engine
-from .watch import Line, Watch
+from .tasks import Scheduler
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm, Intracomm
 
-    from ..device.selection import Devices
-    from ..transport.resources import Transports
-    from .channel import Channel
+    from .group import Group
 
 
 class Job:
@@ -39,9 +38,6 @@ class Job:
     start: Callable[[], Job]
     """Starts the job with default settings, for a first call that implies `init`."""
 
-    devices: Devices
-    transports: Transports
-
     def __init__(self, mpi: Any, comm: Intracomm, background: bool) -> None:
         self.mpi = mpi
         self.user_comm = comm
@@ -52,13 +48,13 @@ class Job:
         self.max_tag: int = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
         self.threads: bool = mpi.Query_thread() == mpi.THREAD_MULTIPLE
 
-        self.groups = self._duplicate(comm)  # calls on a set of ranks; the tag names the set
-        self.pairs = self.groups.Dup()  # from send to recv; the tag is the user's
-        self.replies = self.groups.Dup()  # from recv back to send
-        self.envelopes = Envelopes(mpi, self.groups.Dup())  # for sets that have no tag
-        self.node = self.groups.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)
-        self.communicators = Communicators(self.groups.Dup())
-        self.watch = Watch(self.groups.Dup(), self.timeout)
+        self.comm = self._duplicate(comm)  # calls on a set of ranks; the tag names the set
+        self.pairs = self.comm.Dup()  # from send to recv; the tag is the user's
+        self.replies = self.comm.Dup()  # from recv back to send
+        self.named_messages = NamedMessages(mpi, self.comm.Dup())  # for sets that have no tag
+        self.node = self.comm.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)
+        self.communicators = Communicators(self.comm.Dup())
+        self.monitor = PeerMonitor(self.comm.Dup(), self.timeout)
 
         self.local_rank: int = self.node.rank
         leaders, checks = self.gather(self.node.bcast(self.rank), wants_checks).T
@@ -66,18 +62,18 @@ class Job:
         """A number for each rank's node; None if the job has one node."""
         self.checks = bool(checks.any())  # a check that some ranks skip would hang the others
 
-        self.engine = Engine(
-            self.watch,
+        self.scheduler = Scheduler(
+            self.monitor,
             background=background and self.threads,
             shares_cores=self.node.size > (os.cpu_count() or 1),
         )
-        self.links = Links(self.max_tag + 1)
-        self.channels_lock = threading.RLock()
-        self.channels: weakref.WeakValueDictionary[bytes, Channel] = weakref.WeakValueDictionary()
+        self.openings = Openings(self.max_tag + 1)
+        self.groups_lock = threading.RLock()
+        self.groups: weakref.WeakValueDictionary[bytes, Group] = weakref.WeakValueDictionary()
         self.serial_numbers = itertools.count()
-        self.saves: dict[Any, Line] = {}
-        """The background saves that are under way, and the line of each."""
-        self.last_saves: dict[Line, Any] = {}
+        self.saves: dict[Any, QueueName] = {}
+        """The background saves that are under way, and the queue of each."""
+        self.last_saves: dict[QueueName, Any] = {}
         """The newest background save of each group."""
         self.at_stop = contextlib.ExitStack()
         """What the upper layers have to give back."""
@@ -87,22 +83,23 @@ class Job:
 
         Unless ``for_good`` the communicators stay, and users' exit handlers can still send on them.
         """
-        self.engine.stop_thread()
+        self.scheduler.stop_thread()
+        CACHE.clear()
         self.at_stop.close()
         if for_good:
-            own = self.pairs, self.replies, self.node, self.communicators.parent, self.watch.comm
-            for comm in (*own, self.envelopes.comm, self.groups):
+            own = self.pairs, self.replies, self.node, self.communicators.parent, self.monitor.comm
+            for comm in (*own, self.named_messages.comm, self.comm):
                 comm.Free()
 
     def gather(self, *numbers: int) -> NDArray[np.int64]:
         """Collect a row of numbers from every rank. It blocks, so it is for start-up only."""
         table = np.empty((self.size, len(numbers)), np.int64)
-        self.groups.Allgather(np.array(numbers, np.int64), table)
+        self.comm.Allgather(np.array(numbers, np.int64), table)
         return table
 
     def ranks_of(self, comm: Comm) -> list[int]:
         """Translate the ranks of a communicator into ranks of the job."""
-        theirs, ours = comm.Get_group(), self.groups.Get_group()
+        theirs, ours = comm.Get_group(), self.comm.Get_group()
         ranks = list(theirs.Translate_ranks(None, ours))
         theirs.Free()
         ours.Free()

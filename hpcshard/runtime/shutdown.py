@@ -9,6 +9,7 @@ import threading
 import time
 from typing import Any
 
+from .cache import CACHE
 from .job import Job
 from .process import hooks
 from .process.abort import abort, shared_world, tell
@@ -21,11 +22,11 @@ _PATIENCE = 30.0  # seconds before a rank that may have failed says that it is w
 
 def arrange_leaving(job: Job) -> None:
     """Make this rank's failure end the job, and have the job stop with Python or with MPI."""
-    departure = _Departure(job)
-    job.at_stop.callback(departure.withdraw)
+    handler = _ExitHandler(job)
+    job.at_stop.callback(handler.withdraw)
 
 
-class _Departure:
+class _ExitHandler:
     """What a job has installed in its process, and the way out of it."""
 
     def __init__(self, job: Job) -> None:
@@ -53,14 +54,15 @@ class _Departure:
     def _in_child(self) -> None:
         if self._active:  # else the job has stopped, or this is a grandchild and inherits it all
             self.withdraw()
-            self._job.watch.forked = self._shared  # a lone process has nobody to confuse
+            self._job.monitor.forked = self._shared  # a lone process has nobody to confuse
+            CACHE.clear()  # its repeated calls would go straight to the parent's shared memory
             end_without_mpi()
 
     def _at_end_of_program(self) -> None:
         """Keep a failure from waiting behind threads that may never end."""
         if not self._active:
             return
-        started, self._ended = time.monotonic(), self._job.watch.comm.Ibarrier()
+        started, self._ended = time.monotonic(), self._job.monitor.comm.Ibarrier()
         while self._status.get() and _other_threads_live() and not self._ended.Test():
             self._abort_if_failed(time.monotonic() - started)
             time.sleep(1e-3)
@@ -72,18 +74,19 @@ class _Departure:
     def _leave(self) -> None:
         """Serve unfinished tasks, then stay until every rank is on its way out."""
         job, started, told = self._job, time.monotonic(), False
-        job.engine.stop_thread()
-        queues, barrier = job.engine.queues, None
+        job.scheduler.stop_thread()
+        job.scheduler.queue_unfinished()
+        queues, barrier = job.scheduler.queues, None
         if self._ended is None:
-            self._ended = job.watch.comm.Ibarrier()
+            self._ended = job.monitor.comm.Ibarrier()
         while barrier is None or not job.mpi.Request.Testall([self._ended, barrier]):
             for queue in queues.copy().values():
                 for task in list(queue)[:1]:
                     task._test()
             busy = [*queues.copy(), *job.saves.copy().values()]
-            job.watch.answer_on_exit({line[:3] for line in busy})
+            job.monitor.answer_on_exit({name[:3] for name in busy})
             if barrier is None and not queues and not job.saves:
-                barrier = job.watch.comm.Ibarrier()
+                barrier = job.monitor.comm.Ibarrier()
             waited = time.monotonic() - started
             self._abort_if_failed(waited)
             if waited > _PATIENCE and not told:
@@ -91,8 +94,8 @@ class _Departure:
                 told = True
             if not queues:
                 time.sleep(1e-3)
-        job.watch.answer_on_exit(())
-        for reason in job.engine.failures.values():
+        job.monitor.answer_on_exit(())
+        for reason in job.scheduler.failures.values():
             abort(reason)
         job.stop(for_good=False)
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from ..plan.description import format_boxes
-from ..plan.steps import slices
+from ..plan.regions import slices
 from .blocks import Block, Bytes, Location, blocks_of
 from .contents import ArrayEntry, Contents
 from .files import CheckpointError, open_shared, read_all

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from ..device.arrays import on_host
-from ..device.seam import Array
+from ..device.base import Array
 
 if TYPE_CHECKING:
     from .dist_tensor import DistTensor

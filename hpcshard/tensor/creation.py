@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..device.arrays import as_data, copy_into, fill, is_array
+from ..device.base import Array, Device
 from ..device.host import HOST
-from ..device.seam import Array, Device
-from ..device.selection import device_named, device_of
-from ..device.views import box_in
-from ..execute.operation import Operation, Ranks, agreed, submit, together
+from ..device.selection import device_named, device_of, worker_for
+from ..engine.operation import Callers, Operation, collective_errors, prepare_on_all_ranks, submit
 from ..layout.dist_attr import DistAttr
 from ..layout.dtypes import IDENTITIES, NAMES, DType, as_dtype
 from ..layout.inference import layout_from_pieces
@@ -32,12 +31,13 @@ from ..layout.placements import Partial, Replicate, format_placements
 from ..layout.values import Shape, ShapeLike, as_shape
 from ..plan.cyclic.runs import Run, RunPair
 from ..plan.cyclic.strided import multiplied, own_runs
-from ..runtime.channel import channel_among, check_in_job
+from ..plan.regions import BoxOp, BoxOps
+from ..runtime.answers import allgather_answers
+from ..runtime.group import check_in_job, group_among
 from ..runtime.job import current_job
-from ..runtime.pooling import pool_answers
 from ..runtime.ranks import from_runs
 from .dist_tensor import DistTensor, handle
-from .handles import ALONE, ReshardRanks
+from .handles import ALONE, ReshardCallers
 from .preparation import reshard_operation
 from .reshard import one_rank
 
@@ -90,8 +90,8 @@ def dtensor_from_local(
     """
     placements = _or_replicated(mesh, placements)
     grid = mesh.mesh if isinstance(mesh, DistAttr) else as_target(mesh, ())[0]
-    channel = channel_among(grid.mesh)
-    if not channel.included:
+    group = group_among(grid.mesh)
+    if not group.included:
         layout = None if shape is None else Layout(shape, mesh, placements)
         dtype = None if local is None or layout is None else as_data(local, "local")[1]
         return handle(*as_target(mesh, placements), device_named(None), layout, dtype)
@@ -99,19 +99,19 @@ def dtensor_from_local(
         layout = layout_of(as_shape(shape), mesh, placements)
         array, dtype = as_data(local, "local")
     else:
-        array, dtype, placements = agreed(
+        array, dtype, placements = prepare_on_all_ranks(
             "dtensor_from_local",
-            Ranks(channel, always_checked=True),
+            Callers(group, always_checked=True),
             lambda: _checked_piece(local, mesh, placements),
         )
-        steps = pool_answers(channel, {"shape": json.dumps(array.shape)})
-        answers = channel.run("dtensor_from_local", steps)["shape"]
+        steps = allgather_answers(group, {"shape": json.dumps(array.shape)})
+        answers = group.run("dtensor_from_local", steps)["shape"]
         shapes = {rank: json.loads(text) for text in answers for rank in from_runs(answers[text])}
         layout = layout_from_pieces(shapes, grid, placements)
     check_dtype(layout, dtype)
-    if array.shape != (expected := layout.local_shape(channel.rank)):
+    if array.shape != (expected := layout.local_shape(group.rank)):
         raise ValueError(
-            f"rank {channel.rank} holds {expected} of {layout}, but local has shape {array.shape}"
+            f"rank {group.rank} holds {expected} of {layout}, but local has shape {array.shape}"
         )
     return DistTensor(array, layout, dtype, device_of(array))
 
@@ -256,8 +256,8 @@ def fill_if_idle(x: DistTensor) -> bool:
 
 
 def _copy_runs(local: Array, whole: Array, by_axis: list[list[RunPair]]) -> None:
-    for box, place in multiplied(by_axis):
-        copy_into(box_in(local, place), box_in(whole, box))
+    ops = BoxOps(BoxOp(place, [box]) for box, place in multiplied(by_axis))
+    worker_for((whole, local)).do(ops, (whole, local))
 
 
 def _or_replicated(mesh: Any, placements: Any) -> Any:
@@ -278,12 +278,12 @@ def _broadcasts(shape: Shape, to: Shape) -> bool:
 
 def _checked_piece(local: Any, mesh: Mesh, placements: Any) -> tuple[Any, dict[str, str]]:
     (array, dtype), (grid, placements) = as_data(local, "local"), as_target(mesh, placements)
-    facts = {"dtype": NAMES[dtype], "the number of axes": str(array.ndim), "mesh": str(grid)}
-    return (array, dtype, placements), facts | {"placements": format_placements(placements)}
+    signature = {"dtype": NAMES[dtype], "the number of axes": str(array.ndim), "mesh": str(grid)}
+    return (array, dtype, placements), signature | {"placements": format_placements(placements)}
 
 
 def _scatter(data: Any, mesh: Mesh, placements: Any, src: Any, device: str | None) -> DistTensor:
-    with together("shard_tensor", ReshardRanks({ALONE: (mesh, None, None)})):
+    with collective_errors("shard_tensor", ReshardCallers({ALONE: (mesh, None, None)})):
         source = one_rank(src, "src")
     unknown = handle(source, [Replicate()], HOST)
 
@@ -294,6 +294,6 @@ def _scatter(data: Any, mesh: Mesh, placements: Any, src: Any, device: str | Non
             whole = DistTensor(array, layout_of(array.shape, source, []), dtype, device_of(array))
         return reshard_operation("shard_tensor", whole, mesh, placements, None, target.name)
 
-    ranks = ReshardRanks({ALONE: (unknown, mesh, placements)})
+    ranks = ReshardCallers({ALONE: (unknown, mesh, placements)})
     x: DistTensor = submit("shard_tensor", ranks, False, build)
     return x if x.local is not None else x.to(device_named(device).name)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ..device.arrays import as_array, as_torch, copy_to
-from ..device.seam import Array, Device
+from ..device.base import Array, Device
 from ..device.selection import device_named, device_of
 from ..layout import pytorch
 from ..layout.dist_attr import DistAttr, dist_attr_of
@@ -166,6 +166,11 @@ def handle(
     tensor = DistTensor(None, layout, dtype, device)
     tensor._place = mesh, placements
     return tensor
+
+
+def fields_of(x: DistTensor) -> tuple[Array | None, Any, Any, Device]:
+    """Return a tensor's local array, layout, dtype and device, faster than its properties do."""
+    return x._local, x._layout, x._dtype, x._device
 
 
 def home_of(x: DistTensor) -> Device:

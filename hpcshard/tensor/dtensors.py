@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from ..device.arrays import as_array, as_torch
+from ..device.base import Array, Device
 from ..device.host import HOST
-from ..device.seam import Array, Device
 from ..device.selection import device_named, device_of
 from ..device.torch_memory import link
 from ..layout import pytorch

@@ -1,6 +1,5 @@
 """Halo exchange, for stencils."""
 
-import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,21 +8,23 @@ from typing import Any
 import numpy as np
 
 from ..device.arrays import as_array, fill, overlapping_pairs, same_view
-from ..device.seam import Array
-from ..execute.call import Call
-from ..execute.operation import Operation, Ranks, submit
-from ..execute.symbols import Symbol, new_symbol
+from ..device.base import Array
+from ..device.torch_memory import tensors_by_owner
+from ..engine.operation import Callers, Operation, submit
+from ..engine.request import Request
+from ..engine.symbols import Symbol, new_symbol
 from ..layout.dtypes import NAMES, DType, as_bits
 from ..layout.layout import Layout, pending_op
 from ..layout.placements import format_placements, resolved
 from ..plan.halo.axes import Sides
 from ..plan.halo.route import halo_route
 from ..plan.halo.walls import wall_route
-from ..plan.rounds.schedule import Leg
-from ..runtime.channel import channel_among
+from ..plan.stages import TensorRoute
+from ..runtime.cache import CACHE, cached
+from ..runtime.group import group_among
 from ..runtime.job import current_job
 from ..runtime.tasks import Task
-from .dist_tensor import DistTensor, as_tensor, home_of
+from .dist_tensor import DistTensor, as_tensor, fields_of, home_of
 from .handles import ranks_of_all
 from .sides import check_fill, describe_sides, sides_of
 
@@ -62,6 +63,16 @@ def exchange_halo(
             Without it, what is not written is zero.
         async_op: Return a `Task` at once, whose ``wait()`` gives the result.
     """
+    key = local = None
+    if type(x) is DistTensor and out is not None and not (async_op or tensors_by_owner):
+        local, layout, dtype, _ = fields_of(x)
+        value = fill if type(fill) is int else (fill, repr(fill))  # 0.0 and -0.0 are equal
+        try:
+            again = CACHE.recent.get(key := (_NAME, layout, dtype, width, boundary, value, corners))
+        except TypeError:
+            key = again = None
+        if again is not None and again((local, out)):
+            return out
     if type(x) is not DistTensor and isinstance(x, Mapping):
         tensors = tuple(x.values())
         arguments = tensors, tuple(x), width, boundary, fill, corners, *_split(out)
@@ -69,17 +80,18 @@ def exchange_halo(
     try:
         x = _as_field(x, "x")
     except ValueError as error:  # a DTensor whose part does not fit still names its ranks
-        return Ranks(ranks_of_all(x)).refuse(_NAME, error, async_op)
+        return Callers(ranks_of_all(x)).refuse(_NAME, error, async_op)
     if _is_elsewhere(x):
         return Task() if async_op else None
-    return submit(_NAME, _OF_THE_FIELDS, async_op, _one, x, width, boundary, fill, corners, out)
+    args = x, width, boundary, fill, corners, out
+    return submit(_NAME, _OF_THE_FIELDS, async_op, _one, *args, key=key, given=(local, out))
 
 
-class _OfTheFields(Ranks):
+class _OfTheFields(Callers):
     """The ranks of a call's first argument, which are worked out only if the call fails."""
 
     def recover(self, name: str, error: Exception, async_op: bool, build: Any) -> Any:
-        return Ranks(ranks_of_all(build.args[0])).refuse(name, error, async_op)
+        return Callers(ranks_of_all(build.args[0])).refuse(name, error, async_op)
 
 
 _OF_THE_FIELDS = _OfTheFields([])
@@ -167,28 +179,33 @@ def _on_other_ranks() -> ValueError:
     return ValueError("the fields of one exchange need the same ranks; make one for each mesh")
 
 
-class _Exchange:
+class _Halos:
     """The halos of some fields, prepared for this rank. Each has two arrays: its part, and out."""
 
     def __init__(self, fields: Sequence[_Field], corners: bool) -> None:
         self._fields, rank = fields, current_job().rank
         members = ranks_of_all([layout for _, layout, *_ in fields])
         names = ", ".join(f"x{key}" for key, *_ in fields)
-        facts = {"operation": _NAME, "fields": names, "corners": str(corners)}
-        legs, self._shapes, self._interiors = [], [], []
+        signature = {"operation": _NAME, "fields": names, "corners": str(corners)}
+        routes: list[TensorRoute] = []
+        self._shapes, self._interiors = [], []
         for number, (key, layout, dtype, sides) in enumerate(fields):
             if layout.mesh.size != len(members):
                 raise _on_other_ranks()
             _check_placements(layout, f"x{key}")
             own = {"dtype": NAMES[dtype], "layout": str(layout)} | describe_sides(sides, dtype)
-            facts |= {f"{name} of x{key}" if key else name: fact for name, fact in own.items()}
+            signature |= {
+                f"{name} of x{key}" if key else name: value for name, value in own.items()
+            }
             halo = halo_route(layout, dtype, sides, corners)
-            routes = wall_route(layout, dtype, sides, corners), halo
-            legs += [Leg(route, (2 * number, 2 * number + 1)) for route in routes if route]
+            own_routes = wall_route(layout, dtype, sides, corners), halo
+            routes += [
+                TensorRoute(route, (2 * number, 2 * number + 1)) for route in own_routes if route
+            ]
             axes = list(zip(layout.local_shape(rank) or (), sides, strict=True))
             self._shapes.append(tuple(low.width + n + high.width for n, (low, high) in axes))
             self._interiors.append([slice(low.width, low.width + n) for n, (low, _) in axes])
-        self.call = Call(facts, channel_among(members), legs)
+        self.call = Request(signature, group_among(members), routes)
         boundaries = {side.boundary for *_, sides in fields for pair in sides for side in pair}
         self._has_gaps = not corners or "none" in boundaries
         self._apart: dict[tuple[int, ...], list[weakref.ref[Array]]] = {}
@@ -241,7 +258,7 @@ class _Exchange:
         return out
 
 
-_exchange = functools.lru_cache(maxsize=256)(_Exchange)
+_exchange = cached(_Halos)
 
 
 def _check_placements(layout: Layout, what: str) -> None:

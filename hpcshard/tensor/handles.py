@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..device.seam import Worker
+from ..device.base import Worker
 from ..device.selection import device_named, workers_of_a_task
 from ..device.torch_memory import writing
-from ..execute.operation import Operation, Ranks
+from ..engine.operation import Callers, Operation
 from ..layout import pytorch
 from ..layout.dist_attr import DistAttr
 from ..layout.dtypes import DTYPES, NAMES, DType
@@ -18,8 +18,8 @@ from ..layout.mesh import ProcessMesh
 from ..layout.placements import format_placements, parse_placements
 from ..layout.values import as_int
 from ..plan.reshard_plan import ReshardPlan
-from ..runtime.agreement import ask, object_to
-from ..runtime.channel import Channel, channel_among
+from ..runtime.agreement import ask, raise_on_all_ranks
+from ..runtime.group import Group, group_among
 from ..runtime.tasks import Steps, Task
 from .dist_tensor import DistTensor, UnknownTensorError, handle, home_of, is_known, learn
 
@@ -29,19 +29,19 @@ ALONE = object()
 _DEEPEST = 4  # of the containers in which a mistaken argument may have its meshes
 
 
-class ReshardRanks(Ranks):
+class ReshardCallers(Callers):
     """Those of all meshes in some moves, each of which is ``(tensor, mesh, placements)``."""
 
     def __init__(self, moves: Mapping[Any, Any], tag: Any = 0) -> None:
         self._moves, self._tag, self._always_checked = moves, tag, False
 
     @property
-    def channel(self) -> Channel:
+    def group(self) -> Group:
         try:
-            lane = as_lane(self._tag)
+            user_tag = as_tag(self._tag)
         except (TypeError, ValueError) as error:  # the others cannot be found without it
             raise ValueError from error
-        return channel_among(ranks_of_all(self._moves), lane)
+        return group_among(ranks_of_all(self._moves), user_tag)
 
     def recover(
         self, name: str, error: Exception, async_op: bool, build: Callable[[], Operation]
@@ -52,16 +52,16 @@ class ReshardRanks(Ranks):
             raise error  # this rank cannot know who else takes part
         if not isinstance(error, UnknownTensorError):
             return self.refuse(name, error, async_op)
-        if (channel := self.channel).included:
+        if (group := self.group).included:
             tensors = {label(key): x for key, (x, *_) in moves.items() if isinstance(x, DistTensor)}
-            steps = _learn_and_run(name, channel, tensors, build, workers_of_a_task())
-            return channel.call(name, steps, async_op)
+            steps = _learn_and_run(name, group, tensors, build, workers_of_a_task())
+            return group.call(name, steps, async_op)
         handles = {key: _bystanders_result(*move) for key, move in moves.items()}
         result = handles.get(ALONE, handles)
         return Task(result) if async_op else result
 
 
-def as_lane(tag: Any) -> int:
+def as_tag(tag: Any) -> int:
     """Check the ``tag`` of a reshard."""
     return as_int(tag, "tag", least=0)
 
@@ -103,14 +103,14 @@ def _meshes_in(thing: Any, depth: int) -> Iterator[ProcessMesh]:
 
 def _learn_and_run(
     name: str,
-    channel: Channel,
+    group: Group,
     tensors: Mapping[str, DistTensor],
     build: Callable[[], Operation],
     worker_for: Callable[[Sequence[Any]], Worker],
 ) -> Steps[Any]:
     """Fill in handles from the ranks that know their tensors, then do the call."""
     mine = offer_of({key: (x.layout, x.dtype) for key, x in tensors.items() if is_known(x)})
-    offers = yield from ask(channel, name, mine)
+    offers = yield from ask(group, name, mine)
     try:
         for offer in offers:
             for key, (shape, placements, dtype) in json.loads(offer).items():
@@ -118,7 +118,7 @@ def _learn_and_run(
                     learn(x, Layout(shape, x.mesh, parse_placements(placements)), DTYPES[dtype])
         operation = build()
     except Exception as error:
-        yield from object_to(channel, name, error)
+        yield from raise_on_all_ranks(group, name, error)
     call, arrays = operation.call, operation.arrays
     assert call is not None
     worker = worker_for(arrays)

@@ -1,27 +1,26 @@
 """Preparing a reshard on this rank: its plan, its result and its call."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from ..device.arrays import as_array, overlap
-from ..device.seam import Array
+from ..device.base import Array
 from ..device.selection import device_named, device_of
-from ..execute.call import Call
-from ..execute.operation import Operation
-from ..execute.symbols import Symbol, new_symbol
+from ..engine.operation import Operation
+from ..engine.request import Request
+from ..engine.symbols import Symbol, new_symbol
 from ..layout import pytorch
 from ..layout.dtypes import NAMES, DType
 from ..layout.layout import Layout, layout_of
 from ..layout.placements import format_placements
 from ..plan.reshard_plan import ReshardPlan, as_budget, given_budget, route_of
-from ..plan.rounds.schedule import Leg
+from ..plan.stages import TensorRoute
 from ..plan.tables import ranks_of
-from ..runtime.channel import Channel, channel_among, check_in_job
+from ..runtime.cache import cached
+from ..runtime.group import Group, check_in_job, group_among
 from ..runtime.job import current_job
 from .dist_tensor import DistTensor, adopted, as_tensor, from_torch, home_of, is_known, lies_as
-from .fortran import InEitherOrder, may_gain_by_transposing
-from .handles import as_lane, offer_of, ranks_of_all
+from .handles import as_tag, offer_of, ranks_of_all
 
 NamedPlans = Sequence[tuple[str, ReshardPlan]]
 
@@ -37,12 +36,12 @@ def reshard_operation(
     tag: Any = 0,
 ) -> Operation:
     """Check this rank's arguments, and make its result."""
-    lane = tag if type(tag) is int and tag >= 0 else as_lane(tag)
+    user_tag = tag if type(tag) is int and tag >= 0 else as_tag(tag)
     if type(x) is not Symbol and type(out) is not Symbol:
         x = adopted(x)
         prepared = prepared_plan(plan_for(x, mesh, placements, max_buffer_bytes))
         arrays, result = prepared.operands(x, out, device)
-        return Operation(prepared.call(name, lane), arrays, result, (1,))
+        return Operation(prepared.call(name, user_tag), arrays, result, (1,))
     if type(x) is not Symbol or device is not None:
         raise TypeError("a recorded reshard takes a Program's value as x, and no device")
     plan = plan_for(x, mesh, placements, max_buffer_bytes)
@@ -50,22 +49,24 @@ def reshard_operation(
         out = new_symbol(x.recording, plan.dst, plan.dtype)
     elif type(out) is Symbol and ((out.layout, out.dtype) != (plan.dst, plan.dtype) or out is x):
         raise ValueError(f"out is {out!r}, but it must be another {plan.dtype} {plan.dst}")
-    return Operation(prepared_plan(plan).call(name, lane), (x, out), out, written=[1])
+    return Operation(prepared_plan(plan).call(name, user_tag), (x, out), out, written=[1])
 
 
-class PreparedPlan:
+class LocalPlan:
     """What this rank needs to run a plan."""
 
     def __init__(self, plan: ReshardPlan) -> None:
-        self._dst, self._dtype = plan.dst, plan.dtype
+        self.dst, self._dtype = plan.dst, plan.dtype
         ranks = ranks_of(plan.src, plan.dst)
         check_in_job(int(ranks[-1]))
         self._holds = plan.src.local_shape(current_job().rank) is not None
-        self._shape = plan.dst.local_shape(current_job().rank)
-        self.call = functools.lru_cache(maxsize=64)(
-            lambda name, lane: _call(name, channel_among(ranks, lane), [("", plan)])
-        )
-        """Gives the call for an operation's name and tag; None on a rank that takes no part."""
+        self.shape = plan.dst.local_shape(current_job().rank)
+        self._plan, self._ranks = plan, ranks
+
+    @cached
+    def call(self, name: str, user_tag: int) -> Request | None:
+        """Return the request of an operation's name and tag; None on a rank that takes no part."""
+        return _call(name, group_among(self._ranks, user_tag), [("", self._plan)])
 
     def operands(self, x: Any, out: Any, device: str | None) -> tuple[Sequence[Array], Any]:
         """Return the local input and output, and the result: ``out``, or a new tensor."""
@@ -74,14 +75,13 @@ class PreparedPlan:
             raise TypeError("x is None, but this rank is in the plan's source mesh")
         if out is None:
             target = home_of(x) if device is None and x is not None else device_named(device)
-            local = None if self._shape is None else target.empty(self._shape, self._dtype)
-            return (source, local), DistTensor(local, self._dst, self._dtype, target)
+            local = None if self.shape is None else target.empty(self.shape, self._dtype)
+            return (source, local), DistTensor(local, self.dst, self._dtype, target)
         result = out if type(out) is DistTensor else self._wrap(out)
-        fits = lies_as(result, self._dst, self._dtype)
-        if not fits and (self._shape is not None or is_known(result)):
+        fits = lies_as(result, self.dst, self._dtype)
+        if not fits and (self.shape is not None or is_known(result)):
             raise ValueError(
-                f"out is {result.dtype} {result.layout}, "
-                f"but the result is {self._dtype} {self._dst}"
+                f"out is {result.dtype} {result.layout}, but the result is {self._dtype} {self.dst}"
             )
         if device is not None and device_named(device) is not home_of(result):
             raise ValueError(f"out is on {result.device}, but device is {device!r}")
@@ -95,29 +95,28 @@ class PreparedPlan:
         if pytorch.is_dtensor(out):
             return from_torch(out)
         array, dtype = as_array(out, "out")
-        if array.shape != self._shape:
-            raise ValueError(f"out has shape {array.shape}, but this rank's part is {self._shape}")
-        return DistTensor(array, self._dst, dtype, device_of(array))
+        if array.shape != self.shape:
+            raise ValueError(f"out has shape {array.shape}, but this rank's part is {self.shape}")
+        return DistTensor(array, self.dst, dtype, device_of(array))
 
 
-def prepared_plan(plan: ReshardPlan) -> PreparedPlan:
+def prepared_plan(plan: ReshardPlan) -> LocalPlan:
     """Prepare a plan, unless it or an equal one has been prepared."""
-    prepared: PreparedPlan | None = plan._prepared
-    if prepared is None:
-        prepared = plan._prepared = _remembered_preparation(plan, given_budget(plan))
-    return prepared
+    return _remembered_preparation(plan, given_budget(plan))
 
 
-@functools.lru_cache(maxsize=512)
-def _remembered_preparation(plan: ReshardPlan, budget: int | None) -> PreparedPlan:
+@cached
+def _remembered_preparation(plan: ReshardPlan, budget: int | None) -> LocalPlan:
     """``budget`` tells apart equal plans of which only one has the default."""
-    return PreparedPlan(plan)
+    return LocalPlan(plan)
 
 
-@functools.lru_cache(maxsize=32)
-def call_for_many(plans: NamedPlans, budgets: tuple[int | None, ...], lane: int) -> Call | None:
+@cached
+def call_for_many(
+    plans: NamedPlans, budgets: tuple[int | None, ...], user_tag: int
+) -> Request | None:
     """Prepare one call for several plans, in the way of `_remembered_preparation`."""
-    return _call("reshard_many", channel_among(ranks_of_all(plans), lane), plans)
+    return _call("reshard_many", group_among(ranks_of_all(plans), user_tag), plans)
 
 
 def plan_for(x: Any, mesh: Any, placements: Any, budget: int | None) -> ReshardPlan:
@@ -150,19 +149,19 @@ def plan_for(x: Any, mesh: Any, placements: Any, budget: int | None) -> ReshardP
     return mesh
 
 
-@functools.lru_cache(maxsize=512)
+@cached
 def _remembered_plan(src: Layout, dst: Layout, dtype: DType, budget: int | None) -> ReshardPlan:
     return ReshardPlan(src, dst, dtype, max_buffer_bytes=budget)
 
 
-def _call(operation: str, channel: Channel, plans: NamedPlans) -> Call | None:
-    if not channel.included:
+def _call(operation: str, group: Group, plans: NamedPlans) -> Request | None:
+    if not group.included:
         return None
     job, distinct = current_job(), {plan for _, plan in plans}
-    facts = {"operation": operation, "tensors": ", ".join(name for name, _ in plans)}
+    signature = {"operation": operation, "tensors": ", ".join(name for name, _ in plans)}
     for name, plan in plans:
         of = name and f" of {name}"
-        facts |= {
+        signature |= {
             f"shape{of}": str(plan.src.shape),
             f"dtype{of}": NAMES[plan.dtype],
             f"source mesh{of}": str(plan.src.mesh),
@@ -172,22 +171,22 @@ def _call(operation: str, channel: Channel, plans: NamedPlans) -> Call | None:
             f"max_buffer_bytes{of}": str(plan.max_buffer_bytes),
             f"ranks_per_node{of}": str(plan.ranks_per_node),
         }
-    routes = {plan: route_of(plan, job.nodes) for plan in distinct}
+    route_by_plan = {plan: route_of(plan, job.nodes) for plan in distinct}
     any_given = any(given_budget(plan) for _, plan in plans)
-    legs = [Leg(routes[plan], (2 * k, 2 * k + 1)) for k, (_, plan) in enumerate(plans)]
+    routes = [
+        TensorRoute(route_by_plan[plan], (2 * k, 2 * k + 1)) for k, (_, plan) in enumerate(plans)
+    ]
     budget = min(plan.max_buffer_bytes for plan in distinct) if any_given else None
 
     def offer() -> str:
         return offer_of({name: (plan.src, plan.dtype) for name, plan in plans})
 
-    if plans and all(map(may_gain_by_transposing, distinct)):
-        return InEitherOrder(facts, channel, legs, budget, [plan for _, plan in plans], offer)
-    return Call(
-        facts,
-        channel,
-        legs,
+    return Request(
+        signature,
+        group,
+        routes,
         budget,
         offer=offer,
         # Ranks outside a source may have to learn its shape, which they do in the check.
-        checked=job.checks or any(plan.src.mesh.size < channel.size for plan in distinct),
+        checked=job.checks or any(plan.src.mesh.size < group.size for plan in distinct),
     )

@@ -3,36 +3,42 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ..device.arrays import overlapping_pairs
-from ..device.seam import Array
-from ..execute.operation import Operation, Ranks, submit, together
-from ..execute.symbols import Symbol, has_symbols
+from ..device.base import Array
+from ..device.host import HOST
+from ..device.torch_memory import tensors_by_owner
+from ..engine.operation import Callers, Operation, collective_errors, is_immutable, submit
+from ..engine.symbols import Symbol, has_symbols
 from ..layout.dist_attr import DistAttr
 from ..layout.layout import Layout, Placements
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Replicate
 from ..layout.values import as_int
 from ..plan.reshard_plan import ReshardPlan, given_budget
-from ..runtime.channel import check_in_job
+from ..runtime.cache import CACHE
+from ..runtime.group import check_in_job
 from ..runtime.tasks import Task
-from .dist_tensor import DistTensor, adopted, as_tensor
-from .handles import ALONE, ReshardRanks, as_lane, label
+from .dist_tensor import DistTensor, adopted, as_tensor, fields_of
+from .handles import ALONE, ReshardCallers, as_tag, label
 from .preparation import call_for_many, plan_for, prepared_plan, reshard_operation
 
 K = TypeVar("K")
 Target = ProcessMesh | DistAttr | ReshardPlan | Layout
 
 
-class _OneTensor(Ranks):
+class _OneTensor(Callers):
     """The ranks of a `reshard_operation`, which are worked out only if it fails."""
 
     def recover(self, name: str, error: Exception, async_op: bool, build: Any) -> Any:
         _, x, mesh, placements, *options = build.args
-        ranks = ReshardRanks({ALONE: (x, mesh, placements)}, *options[3:])
+        ranks = ReshardCallers({ALONE: (x, mesh, placements)}, *options[3:])
         return ranks.recover(name, error, async_op, build)
 
 
 _ONE_TENSOR = _OneTensor([])
+_recent = CACHE.recent.get
 
 
 def reshard(
@@ -63,10 +69,40 @@ def reshard(
     Returns:
         A new `DistTensor`, or ``out``.
     """
-    name, build, budget = "reshard", reshard_operation, max_buffer_bytes
-    return submit(
-        name, _ONE_TENSOR, async_op, build, name, x, mesh, placements, out, device, budget, tag
-    )
+    # A call like an earlier one is one lookup, and one call into the core.
+    key: Any = None
+    known = None
+    if type(x) is DistTensor and not (async_op or tensors_by_owner):
+        source, layout, dtype, home = fields_of(x)
+        listed = tuple(placements) if type(placements) is list else placements
+        try:
+            if home is HOST and device is None and max_buffer_bytes is None:
+                known = _recent(key := (id(layout), dtype, mesh, listed, tag))
+        except TypeError:
+            key = None
+    if known is not None:
+        again, dst, shape, _ = known
+        if type(out) is DistTensor:
+            target, out_layout, out_dtype, out_home = fields_of(out)
+            if (
+                out_layout is dst
+                and out_dtype is dtype
+                and out_home is HOST
+                and again((source, target))
+            ):
+                return out
+        elif out is None and again(
+            (source, target := None if shape is None else np.empty(shape, dtype))
+        ):
+            return DistTensor(target, dst, dtype, HOST)
+
+    args = "reshard", x, mesh, placements, out, device, max_buffer_bytes, tag
+    result = submit("reshard", _ONE_TENSOR, async_op, reshard_operation, *args)
+    if key and layout and dtype is not None and is_immutable(key):
+        plan = prepared_plan(plan_for(x, mesh, placements, max_buffer_bytes))
+        if (call := plan.call("reshard", as_tag(tag))) and call.again:
+            CACHE.put(key, (call.again, plan.dst, plan.shape, layout))  # which keeps its id
+    return result
 
 
 def move(name: str, x: DistTensor, mesh: ProcessMesh, placements: Placements | None) -> DistTensor:
@@ -95,7 +131,7 @@ def reshard_many(
     """
     if not all(isinstance(part, Mapping) for part in (tensors, targets, out or {})):
         error = TypeError("reshard_many takes a dict of tensors and dicts of their targets and out")
-        return ReshardRanks({ALONE: (tensors, targets, None)}, tag).refuse(
+        return ReshardCallers({ALONE: (tensors, targets, None)}, tag).refuse(
             "reshard_many", error, async_op
         )
     pairs, outs = {key: _split_target(target) for key, target in targets.items()}, out or {}
@@ -109,7 +145,7 @@ def reshard_many(
         return Task(values) if async_op else values
 
     def build() -> Operation:
-        lane = as_lane(tag)
+        user_tag = as_tag(tag)
         if odd := (tensors.keys() ^ targets.keys()) | (outs.keys() - tensors.keys()):
             raise ValueError(
                 f"tensors, targets and out need the same keys; see {sorted(map(repr, odd))}"
@@ -125,11 +161,11 @@ def reshard_many(
         if outs and any(a % 2 or b % 2 for a, b in overlapping_pairs(arrays)):
             raise ValueError("a tensor in out shares memory with another tensor of the call")
         named = tuple(zip(map(label, keys), plans, strict=True))
-        call = call_for_many(named, budgets, lane) if keys else None
+        call = call_for_many(named, budgets, user_tag) if keys else None
         return Operation(call, arrays, results, range(1, len(arrays), 2))
 
     moves = {k: (tensors.get(k, ...), *pairs.get(k, (None, None))) for k in {*tensors, *targets}}
-    return submit("reshard_many", ReshardRanks(moves, tag), async_op, build)
+    return submit("reshard_many", ReshardCallers(moves, tag), async_op, build)
 
 
 def unshard_dtensor(x: DistTensor, *, dst: int | None = None) -> Array | None:
@@ -137,7 +173,7 @@ def unshard_dtensor(x: DistTensor, *, dst: int | None = None) -> Array | None:
 
     Collective over the mesh, and ``dst``. Other ranks get None.
     """
-    with together("unshard_dtensor", ReshardRanks({ALONE: (x, None, None)})):
+    with collective_errors("unshard_dtensor", ReshardCallers({ALONE: (x, None, None)})):
         x = as_tensor(x)
         mesh = x.mesh if dst is None else one_rank(dst, "dst")
     return move("unshard_dtensor", x, mesh, [Replicate()]).local

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..device.meaning import check_data
+from ..device.array_checks import check_data
 from ..layout.dtypes import DType, accumulator
 from ..layout.values import Shape, as_int, as_shape
 from ..plan.halo.axes import BOUNDARIES, REPEATING, Side, Sides

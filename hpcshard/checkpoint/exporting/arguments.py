@@ -10,7 +10,7 @@ import xxhash
 from ...device.arrays import as_data
 from ...layout.dtypes import as_dtype
 from ...layout.values import as_int
-from ...runtime.agreement import Facts
+from ...runtime.hashes import Signature
 from ...storage.contents import DEEPEST, Keys
 from ...storage.extras import TEXT, Attribute, Attributes
 from ...storage.formats import EXPORTS, export_suffix
@@ -35,7 +35,7 @@ class Request(NamedTuple):
     compression: str | None
     max_file_bytes: int | None
 
-    def facts(self) -> Facts:
+    def signature(self) -> Signature:
         """Return what the ranks must agree on. Coordinates are compared as the arrays are."""
         attrs = {text: dict(sorted(found.items())) for text, found in self.attrs.items()}
         texts = self._asdict() | {"coords": sorted(self.coords), "attrs": attrs}

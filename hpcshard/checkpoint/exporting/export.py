@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ...collectives.groups import GroupLike, as_group
+from ...collectives.groups import GroupLike, as_members
 from ...plan.boxes import block_shape
 from ...runtime.tasks import Task
 from ...storage.contents import BLOCK_BYTES, Contents
@@ -13,10 +13,10 @@ from ...storage.extras import Extras
 from ...storage.files import as_path
 from ...storage.formats import export_suffix, exporting_sink
 from ...storage.sink import Sink
+from ..moving.block_moves import Part
 from ..moving.ranks import FileRanks
 from ..moving.transfer import WriteOptions
-from ..moving.waves import Part
-from ..writing import Order, submit_order
+from ..writing import SaveRequest, submit_save
 from .arguments import Request, is_one_array, request_of, state_of
 from .labels import extras_of
 
@@ -59,7 +59,7 @@ def export(
         progress: Whether to show a bar; by default, for long work on a terminal.
     """
 
-    def order() -> Order:
+    def make() -> SaveRequest:
         target = as_path(path)
         request = request_of(dims, coords, attrs, encoding, compression, max_file_bytes)
         request.check_suits(target)
@@ -68,9 +68,9 @@ def export(
         state = state_of(named, request.coords)
         options = WriteOptions(progress=None if progress is None else bool(progress))
         arrange = functools.partial(_arrange, request)
-        return Order(state, target, request.facts(), arrange, options, first=first)
+        return SaveRequest(state, target, request.signature(), arrange, options, first=first)
 
-    return submit_order("export", as_group(group), async_op, order)
+    return submit_save("export", as_members(group), async_op, make)
 
 
 def _arrange(

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...collectives.groups import GroupLike, as_group
-from ...execute.operation import Ranks, agreed
+from ...collectives.groups import GroupLike, as_members
+from ...engine.operation import Callers, prepare_on_all_ranks
 from ...runtime.agreement import RankError, list_differences
 from ...runtime.tasks import Task
 from ...storage.contents import Contents, array_entry
@@ -17,10 +17,10 @@ from ...storage.files import as_path
 from ...storage.names import plain
 from ...storage.sink import Sink
 from ..background import finish_background_work
+from ..moving.block_moves import Part
 from ..moving.ranks import FileRanks
 from ..moving.transfer import WriteOptions
-from ..moving.waves import Part
-from ..writing import Order, submit_order
+from ..writing import SaveRequest, submit_save
 from .arguments import Request, request_of, state_of
 from .export import sink_of
 from .labels import extras_of
@@ -55,7 +55,7 @@ class Series:
         group: GroupLike = None,
     ) -> None:
         self._files = SeriesFiles(as_path(directory), descending=bool(descending))
-        self._members = as_group(group)
+        self._members = as_members(group)
         self._request = _without_time(request_of(dims, coords, attrs, encoding, compression))
         self._has_appended = False
 
@@ -85,7 +85,7 @@ class Series:
             async_op: As for `export`. So is ``first``.
         """
 
-        def order() -> Order:
+        def make() -> SaveRequest:
             moment, directory = as_time(time), self._files.directory
             request = self._request._replace(
                 coords={TIME: np.array([moment]), **self._request.coords}
@@ -97,17 +97,17 @@ class Series:
             state = state_of(arrays, request.coords)
             if self._members.position:  # the ranks' times may differ by roundoff
                 del state[TIME]
-            return Order(
+            return SaveRequest(
                 state,
                 directory,
-                {"descending": str(self._files.descending), **request.facts()},
+                {"descending": str(self._files.descending), **request.signature()},
                 functools.partial(self._arrange, request, moment),
                 options,
                 on_success=self._note_append,
                 first=first,
             )
 
-        return submit_order("export", self._members, async_op, order)
+        return submit_save("export", self._members, async_op, make)
 
     def rewind(self, time: float) -> None:
         """Set aside the times after ``time``, so that appends go on from there. Collective.
@@ -118,19 +118,19 @@ class Series:
         if self._members.position < 0:
             return
         finish_background_work()
-        files, channel = self._files, self._members.channel
-        facts = {"directory": files.directory, "descending": str(files.descending)}
-        moment = agreed(
+        files, group = self._files, self._members.group
+        signature = {"directory": files.directory, "descending": str(files.descending)}
+        moment = prepare_on_all_ranks(
             "rewind",
-            Ranks(channel, always_checked=True),
-            lambda: (as_time(time, infinite=True), facts),
+            Callers(group, always_checked=True),
+            lambda: (as_time(time, infinite=True), signature),
         )
-        ranks = FileRanks(channel, "rewind", files.directory)
+        ranks = FileRanks(group, "rewind", files.directory)
         _check_same_time(ranks, moment)
         if problem := ranks.from_leader(files.wrong_direction):
             raise ValueError(problem)
         if ranks.leads:
-            with ranks.attempt():
+            with ranks.collective_errors():
                 files.set_aside(moment, inclusive=False)
         ranks.check()
 

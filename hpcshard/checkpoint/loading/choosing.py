@@ -11,7 +11,7 @@ from typing import Any
 from ...layout.values import Shape, as_int
 from ...storage.contents import STRINGS, ArrayEntry, ContainerEntry, Contents, Entry, Keys
 from ...storage.names import Finder
-from ..moving.waves import Selection, everything
+from ..moving.block_moves import Selection, everything
 
 _MOST_SHOWN = 20
 

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from ...layout.dtypes import DType
 from ...layout.values import Shape
 from ...plan.boxes import block_shape
-from ...plan.steps import slices
+from ...plan.regions import slices
 from ...storage.blocks import Block, Bytes, Location, blocks_of
 from ...storage.contents import BLOCK_BYTES, ArrayEntry
 from ...storage.files import CheckpointError
 from ...storage.reader import Reader
+from ..moving.block_moves import Selection
 from ..moving.ranks import FileRanks
-from ..moving.waves import Selection
 from .casting import cast, first_rounded
 from .decoding import Packing
 
@@ -83,7 +83,7 @@ class ConvertingReader(Reader):
             yield
         except CheckpointError:
             if self._conversions:
-                fresh = FileRanks(ranks.channel, ranks.operation, ranks.path)  # that has not failed
+                fresh = FileRanks(ranks.group, ranks.operation, ranks.path)  # that has not failed
                 if problem := max(fresh.pool({"misfit": self._misfit})["misfit"]):
                     raise MisfitError(problem) from None
             raise
@@ -141,7 +141,7 @@ def _blocks_under(block: Block, entry: ArrayEntry) -> Iterator[Block]:
 
 
 def _within(indices: range, start: int, length: int) -> range:
-    """Keep the indices that lie in a stretch of an axis."""
+    """Keep the indices that lie in a range of an axis."""
     first, stop = (
         max(-((indices.start - at) // indices.step), 0) for at in (start, start + length)
     )

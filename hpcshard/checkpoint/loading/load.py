@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...collectives.groups import GroupLike
+from ...device.base import Device
 from ...device.host import HOST
-from ...device.seam import Device
 from ...device.selection import device_named
 from ...layout.dist_attr import DistAttr
 from ...layout.mesh import ProcessMesh
@@ -17,7 +17,7 @@ from ...storage.contents import STRINGS, ArrayEntry, Entry
 from ...storage.files import as_path
 from ...storage.formats import reading
 from ..background import finish_background_work
-from ..moving.waves import Selection
+from ..moving.block_moves import Selection
 from .choosing import Selector, as_patterns, asked_paths, listed
 from .loading import Loading
 from .metadata import Describer, Info
@@ -70,7 +70,7 @@ def load(
         entries, _ = loading.choose(patterns)
         skipped.extend(f"{name!r} ({why[name]})" for name in asked_paths(patterns, why))
         select, target = Selector(loading.contents, index), device_named(device)
-        placer = Placer(loading.contents, loading.group.mesh, mesh, placements)
+        placer = Placer(loading.contents, loading.members.mesh, mesh, placements)
         for entry in map(loading.decoded, entries):
             if like and isinstance(entry, ArrayEntry) and entry.kind == "array":
                 loading.new_torch_tensor(entry, select(entry), HOST)
@@ -96,7 +96,7 @@ def load(
     with loading:
         if not loading.open(path, driver):
             return None
-        entries = loading.agreed(prepare, lambda: {"decode": str(bool(decode))})
+        entries = loading.prepare_on_all_ranks(prepare, lambda: {"decode": str(bool(decode))})
         loading.fill(verify=verify, progress=progress, in_place=False)
     if skipped:
         warn(f"{os.fspath(path)!r}: skipped {listed(skipped)}")

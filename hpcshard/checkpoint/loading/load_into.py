@@ -46,7 +46,7 @@ def load_into(
     with Loading("load_into", group, decode=decode) as loading:
         if not loading.open(path, driver):
             return state
-        match: Match = loading.agreed(
+        match: Match = loading.prepare_on_all_ranks(
             lambda: Match(loading, state, keys, index, strict=strict, cast=cast, rename=rename),
             lambda: {"strict": str(bool(strict)), "decode": str(bool(decode))},
         )

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ...collectives.groups import GroupLike, as_group
+from ...collectives.groups import GroupLike, as_members
 from ...device.arrays import as_torch
+from ...device.base import Array, Device
 from ...device.host import HOST
-from ...device.seam import Array, Device
 from ...device.selection import device_named
 from ...device.torch_memory import mark_written
-from ...execute.operation import Ranks, agreed
-from ...execute.tracing import as_one_call
+from ...engine.operation import Callers, prepare_on_all_ranks
+from ...engine.tracing import as_one_call
 from ...layout.layout import Layout, check_dtype
 from ...layout.mesh import ProcessMesh
 from ...layout.values import Shape
@@ -31,9 +31,9 @@ from ...tensor.dtensors import cut_by_torch
 from ..background import finish_background_work
 from ..copies import joined
 from ..merging import Merger
+from ..moving.block_moves import Part, Selection
 from ..moving.ranks import FileRanks, check_driver
-from ..moving.transfer import read_portion
-from ..moving.waves import Part, Selection
+from ..moving.transfer import read_selected
 from ..state import assemble, value_of
 from .choosing import Selector, chosen, shape_of, unreadable
 from .converting import ConvertingReader
@@ -47,7 +47,7 @@ class Loading(contextlib.ExitStack):
 
     def __init__(self, operation: str, group: GroupLike, *, decode: bool = True) -> None:
         super().__init__()
-        self.operation, self.group = operation, as_group(group)
+        self.operation, self.members = operation, as_members(group)
         self.has_begun = False
         """Whether targets may have changed."""
         self.decode = decode
@@ -60,29 +60,31 @@ class Loading(contextlib.ExitStack):
 
     def open(self, path: Any, driver: str) -> bool:
         """Have one rank read the table of contents for all. False on a rank outside the group."""
-        if self.group.position < 0:
+        if self.members.position < 0:
             return False
         finish_background_work()
 
         def prepare() -> None:
             check_driver(driver)
-            self.ranks = FileRanks(self.group.channel, "load", as_path(path))
+            self.ranks = FileRanks(self.members.group, "load", as_path(path))
 
         def scan() -> str:
             self.reader = self.enter_context(open_reader(ranks.path))
-            text = reader_to_text(self.reader) if ranks.channel.size > 1 else ""
+            text = reader_to_text(self.reader) if ranks.group.size > 1 else ""
             return f"{self.reader.path}\0{text}"  # of a folder, it has chosen a file
 
-        self.agreed(prepare, lambda: {"path": self.ranks.path, "driver": driver})
+        self.prepare_on_all_ranks(prepare, lambda: {"path": self.ranks.path, "driver": driver})
         ranks, self._driver = self.ranks, driver
-        self.enter_context(as_one_call(self.operation, ranks.channel))
+        self.enter_context(as_one_call(self.operation, ranks.group))
         file, _, text = ranks.from_leader(scan).partition("\0")
         if not ranks.leads:
             self.reader = self.enter_context(reader_from_text(file, text))
-        with ranks.attempt():
+        with ranks.collective_errors():
             self.reader.hold(file)
         ranks.check()
-        with ranks.attempt():  # now that all hold a file, it is the same one if this passes
+        with (
+            ranks.collective_errors()
+        ):  # now that all hold a file, it is the same one if this passes
             self.reader.check_not_replaced()
         self.contents = self.reader.contents
         self._stored = {entry.path: entry for entry in self.contents.arrays}
@@ -93,10 +95,12 @@ class Loading(contextlib.ExitStack):
             )
         return True
 
-    def agreed(self, prepare: Callable[[], Any], facts: Callable[[], dict[str, str]] = dict) -> Any:
+    def prepare_on_all_ranks(
+        self, prepare: Callable[[], Any], signature: Callable[[], dict[str, str]] = dict
+    ) -> Any:
         """Run this rank's preparation, and go on only if it succeeded on all."""
-        ranks = Ranks(self.group.channel, always_checked=True)
-        return agreed(self.operation, ranks, lambda: (prepare(), facts()))
+        ranks = Callers(self.members.group, always_checked=True)
+        return prepare_on_all_ranks(self.operation, ranks, lambda: (prepare(), signature()))
 
     def choose(self, patterns: list[str] | None) -> tuple[list[Entry], set[Keys]]:
         """Do `chosen`, unless the patterns ask for something that cannot be read."""
@@ -129,15 +133,15 @@ class Loading(contextlib.ExitStack):
         layout = place.layout
         check_dtype(layout, entry.dtype)
         if layout.mesh not in self._meshes:
-            if not np.isin(layout.mesh.mesh, self.group.mesh.mesh).all():
+            if not np.isin(layout.mesh.mesh, self.members.mesh.mesh).all():
                 saved = layout == entry.layout
                 raise ValueError(
                     f"{entry.path!r} {'was saved on' if saved else 'is to go on'} the mesh "
-                    f"{layout.mesh}, but this load has only {self.group.label}; "
+                    f"{layout.mesh}, but this load has only {self.members.label}; "
                     "pass a mesh of those, as in load(path, mesh)"
                 )
             self._meshes.add(layout.mesh)
-        shape = layout.local_shape(self.group.channel.rank)
+        shape = layout.local_shape(self.members.group.rank)
         local = None if shape is None else self._allocate(entry, shape, device)
         self._leaves[entry.keys] = DistTensor(local, layout, entry.dtype, device)
         self.want(entry, selection, local, layout, by_torch=place.device_mesh is not None)
@@ -197,7 +201,7 @@ class Loading(contextlib.ExitStack):
         """
         ranks, reader, source = self.ranks, self.reader, ConvertingReader(self.reader)
         parts = self._parts(source)
-        with ranks.attempt():
+        with ranks.collective_errors():
             for part in parts:
                 if part.nbytes:
                     reader.check_readable(part.entry)
@@ -209,12 +213,12 @@ class Loading(contextlib.ExitStack):
             if parallel and isinstance(reader, Hdf5Reader):
                 reader.small_at_offsets = self._driver == "auto"
                 stack.enter_context(ranks.parallel_hdf5(reader.open_parallel))
-                with ranks.attempt():
+                with ranks.collective_errors():
                     reader.check_not_replaced()
 
             def read(some: list[Part]) -> None:
-                portion = some, self._arrays
-                read_portion(ranks, source, portion, advance, verify=verify, careful=in_place)
+                selected = some, self._arrays
+                read_selected(ranks, source, selected, advance, verify=verify, careful=in_place)
 
             def fingerprint(part: Part) -> object | None:
                 entry = self._stored[part.entry.path]
@@ -230,13 +234,13 @@ class Loading(contextlib.ExitStack):
 
     def check_unchanged(self) -> None:
         """After all ranks' reads, raise on all unless these were of one version of the file."""
-        with self.ranks.attempt():
+        with self.ranks.collective_errors():
             self.reader.check_unchanged()
         self.ranks.check()
 
     def assemble(self, entries: list[Entry]) -> Any:
         """Build the first of some entries, from the rest."""
-        return assemble(entries, self._leaves, self.group.position, self.group.size)
+        return assemble(entries, self._leaves, self.members.position, self.members.size)
 
     def _parts(self, source: ConvertingReader) -> list[Part]:
         """Merge what all ranks have asked for, and have it converted as they want it."""

@@ -48,7 +48,7 @@ class Match:
         self._loading, self._strict, self._cast = loading, strict, cast
         next(walk(state, 0, 1))  # refuses what is not a container
         if rename is not None:
-            items = dict(walk(state, loading.group.position, loading.group.size))
+            items = dict(walk(state, loading.members.position, loading.members.size))
             loading.contents = renamed(loading.contents, rename, items)
         patterns = as_patterns(keys)
         self._entries, self._asked = (
@@ -80,7 +80,7 @@ class Match:
                 return new
             item[:] = new
         elif isinstance(item, PerRank) and item._own:
-            item._own[0] = self.updated(item.value, (*keys, self._loading.group.position))
+            item._own[0] = self.updated(item.value, (*keys, self._loading.members.position))
         elif isinstance(item, Mapping | list):
             for key, child, inner in self._items(item, keys):
                 if (new := self.updated(child, inner)) is not child:
@@ -184,7 +184,7 @@ class Match:
         """Tell whether an item is matched part by part, rather than replaced as one value."""
         stored = (entry.kind, entry.length) if isinstance(entry, ContainerEntry) else None
         if isinstance(item, PerRank):
-            if not item._own or stored != ("per_rank", self._loading.group.size):
+            if not item._own or stored != ("per_rank", self._loading.members.size):
                 return False
         elif not isinstance(item, list | tuple):
             return isinstance(item, Mapping)
@@ -209,7 +209,7 @@ class Match:
     def _items(self, container: Any, keys: Keys) -> list[tuple[Any, Any, Keys]]:
         """List a container's keys and items, each with its keys in the file."""
         if isinstance(container, PerRank):
-            return [(0, container.value, (*keys, self._loading.group.position))]
+            return [(0, container.value, (*keys, self._loading.members.position))]
         if isinstance(container, Mapping):
             return [(key, item, (*keys, as_key(key, keys))) for key, item in container.items()]
         places = list(self._by_name(container, self._stored.get(keys)).values())
@@ -287,7 +287,7 @@ class Match:
             if self._strict:
                 raise ValueError(
                     f"{shown(keys)} is a PerRank with an array to fill, but {entry.length} ranks "
-                    f"saved it and {self._loading.group.size} load it; put PerRank(None) there "
+                    f"saved it and {self._loading.members.size} load it; put PerRank(None) there "
                     "and choose from its .values, or leave it out with keys"
                 )
             self._claims.unfilled.append(f"{shown(keys)} (saved by {entry.length} ranks)")

@@ -17,7 +17,7 @@ from ...runtime.caller import warn
 from ...storage.contents import ArrayEntry, Contents, Entry
 from ...tensor.dtensors import cut_by_torch
 from ..copies import COPIES
-from ..moving.waves import Selection, everything
+from ..moving.block_moves import Selection, everything
 from .choosing import first_matches, shape_of
 from .metadata import Describer
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...device.arrays import as_array, overlapping_pairs, same_view
-from ...device.seam import Array
+from ...device.base import Array
 from ...layout.dtypes import DType
 from ...layout.layout import Layout
 from ...layout.values import Shape

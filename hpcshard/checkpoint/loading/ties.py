@@ -8,14 +8,14 @@ import numpy as np
 import xxhash
 
 from ...device.arrays import copy_into, copy_to, on_host, overlapping_pairs, same_view
+from ...device.base import Array
 from ...device.host import HOST
-from ...device.seam import Array
 from ...plan.boxes import block_shape
-from ...plan.steps import slices
+from ...plan.regions import slices
 from ...storage.blocks import blocks_of
 from ...storage.contents import BLOCK_BYTES, Keys
+from ..moving.block_moves import Part
 from ..moving.ranks import FileRanks
-from ..moving.waves import Part
 
 
 def read_tied(
@@ -40,7 +40,7 @@ def read_tied(
     mine = {k: array for k in turns if (array := targets[k]) is not None}
     again = {b for a, b in pairs if a in mine and b in mine and same_view(mine[a], mine[b])}
     old: dict[int, Array] = {}
-    with ranks.attempt():
+    with ranks.collective_errors():
         old = {k: copy_to(HOST, mine[k], parts[k].entry.dtype) for k in mine.keys() - again}
     ranks.check()
     digests: dict[int, bytes] = {}
@@ -79,7 +79,7 @@ def _repeats(
         return (mark := fingerprint(first)) is not None and mark == fingerprint(second)
 
     doubted = pairs
-    with ranks.attempt():
+    with ranks.collective_errors():
         doubted = [pair for pair in pairs if not are_twins(*pair)]
     return {second for _, second in set(pairs).difference(_pooled(ranks, doubted))}
 

@@ -7,9 +7,9 @@ from typing import Any
 import xxhash
 
 from ...runtime.agreement import compare, list_errors
+from ...runtime.answers import Answers, allgather_answers, receive_bytes, send_bytes
 from ...runtime.cartesian import cartesian_comm
-from ...runtime.channel import Channel
-from ...runtime.pooling import Answers, pool_answers, receive_bytes, send_bytes
+from ...runtime.group import Group
 from ...runtime.ranks import name_ranks
 from ...storage.files import CheckpointError, reason
 from ...storage.hdf5.foreign import Datasets, has_parallel_hdf5
@@ -20,13 +20,13 @@ _FAILURE = "(failure)"
 class FileRanks:
     """The ranks at work on one file. A rank that fails keeps in step until all have heard of it."""
 
-    def __init__(self, channel: Channel, operation: str, path: str) -> None:
-        self.channel, self.operation, self.path = channel, operation, path
-        self.leads = channel.position == 0
+    def __init__(self, group: Group, operation: str, path: str) -> None:
+        self.group, self.operation, self.path = group, operation, path
+        self.leads = group.position == 0
         self.failure: Exception | None = None
 
     @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
+    def collective_errors(self) -> Iterator[None]:
         """Note an error in the block, for the next `check` or `pool` to raise everywhere."""
         try:
             yield
@@ -45,19 +45,19 @@ class FileRanks:
     def all_have(self, text: str) -> bool:
         """Tell all ranks whether they have the same text, and none has failed."""
         digest = xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"), bool(self.failure))
-        return self.channel.run(self.operation, compare(self.channel, digest)) and not self.failure
+        return self.group.run(self.operation, compare(self.group, digest)) and not self.failure
 
     def pool(self, mine: Mapping[str, str]) -> Answers:
         """Pool what the ranks have to say, or raise on all if any has failed."""
         if self.failure:
             mine = {_FAILURE: reason(self.failure)}
-        answers = self.channel.run(self.operation, pool_answers(self.channel, mine))
+        answers = self.group.run(self.operation, allgather_answers(self.group, mine))
         if _FAILURE in answers:
             failures = answers[_FAILURE]
             text = list_errors(failures)
             if len(failures) == 1:
                 ((text, runs),) = failures.items()
-                if self.channel.size > 1:
+                if self.group.size > 1:
                     text += f" (on {name_ranks(runs)})"
             raise CheckpointError(
                 f"cannot {self.operation} {self.path!r}: {text}"
@@ -68,39 +68,39 @@ class FileRanks:
         """Have the leader make a text for all ranks."""
         mine = {}
         if self.leads:
-            with self.attempt():
+            with self.collective_errors():
                 mine["text"] = make()
         return next(iter(self.pool(mine)["text"]))
 
     def to_leader(self, data: bytes) -> bytes:
         """Check, then join all ranks' bytes up a tree. Only the leader's result is complete."""
         self.check()
-        channel, distance = self.channel, 1
-        while not channel.position & distance and distance < channel.size:
-            if channel.position + distance < channel.size:
-                child = int(channel.members[channel.position + distance])
-                data += channel.run(self.operation, receive_bytes(channel, child))
+        group, distance = self.group, 1
+        while not group.position & distance and distance < group.size:
+            if group.position + distance < group.size:
+                child = int(group.members[group.position + distance])
+                data += group.run(self.operation, receive_bytes(group, child))
             distance *= 2
         if not self.leads:
-            parent = int(channel.members[channel.position - distance])
-            channel.run(self.operation, send_bytes(channel, data, parent))
+            parent = int(group.members[group.position - distance])
+            group.run(self.operation, send_bytes(group, data, parent))
         return data
 
     @contextlib.contextmanager
     def parallel_hdf5(self, open_with: Callable[[Any], Datasets]) -> Iterator[None]:
         """Keep the file open with parallel HDF5, once every rank has opened it by itself."""
         self.check()  # an open that fails on some ranks only would hang the others
-        members, datasets = self.channel.members.tolist(), None
+        members, datasets = self.group.members.tolist(), None
         comm = cartesian_comm([len(members)], members, "of parallel HDF5")
         self.check()
-        with self.attempt():
+        with self.collective_errors():
             datasets = open_with(comm)
         try:
             yield
         finally:
             self.meet()  # closing blocks, so first meet where a missing rank can be noticed
             if datasets is not None:
-                with self.attempt():
+                with self.collective_errors():
                     datasets.close()
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ...device.seam import Array
+from ...device.base import Array
 from ...runtime.agreement import RankError
 from ...storage.contents import BLOCK_BYTES, Keys
 from ...storage.disk.block_file import LARGE, PAGE, block_memories
@@ -18,16 +18,16 @@ from ...storage.hdf5.native import NativeSink
 from ...storage.progress import Advance, progress_bar
 from ...storage.reader import Reader
 from ...storage.sink import Blocks, CompressingSink, Sink
+from .batches import plan_reading, plan_writing
+from .block_moves import Part
 from .ranks import FileRanks
-from .shipments import plan_reading, plan_writing
-from .waves import Part
 from .write_queue import WriteQueue
 
 _SLACK = (BLOCK_BYTES // LARGE + 1) * PAGE  # large blocks lie in their pages as in the file
-_MEMORIES = 4  # of a save; the disk works through them while the next shipments are planned
-_CHECK_EVERY = 16  # shipments; between checks, a rank with a slow disk holds up no other
+_MEMORIES = 4  # of a save; the disk works through them while the next batches are planned
+_CHECK_EVERY = 16  # batches; between checks, a rank with a slow disk holds up no other
 
-Portion = tuple[Sequence[Part], Mapping[Keys, Array]]
+Selected = tuple[Sequence[Part], Mapping[Keys, Array]]
 """Parts of stored arrays, and this rank's share of each."""
 
 
@@ -51,34 +51,36 @@ class Verifier(Protocol):
         """Finish, and raise a RankError on all ranks if the file is not to be committed."""
 
 
-def read_portion(
+def read_selected(
     ranks: FileRanks,
     reader: Reader,
-    portion: Portion,
+    selected: Selected,
     advance: Advance = lambda nbytes: None,
     *,
     verify: bool = True,
     careful: bool = False,
 ) -> None:
     """Fill this rank's arrays. If ``careful``, no damaged block ever reaches them."""
-    for number, (move, blocks) in enumerate(_shipments(ranks, reader, portion, advance), start=1):
-        with ranks.attempt():
+    for number, (exchange, blocks) in enumerate(
+        _batches(ranks, reader, selected, advance), start=1
+    ):
+        with ranks.collective_errors():
             for entry, block, data in () if ranks.failure else blocks:
                 reader.read(entry, block, data, verify=verify)
         if careful or number % _CHECK_EVERY == 0:
             ranks.check()
-        move()
+        exchange()
     ranks.check()
 
 
 def write_file(
     ranks: FileRanks,
     sink: Sink,
-    portions: Iterable[Portion],
+    selections: Iterable[Selected],
     options: WriteOptions,
     verifier: Verifier | None = None,
 ) -> None:
-    """Write and commit the ranks' file. The portions together make up all its arrays."""
+    """Write and commit the ranks' file. The selections together make up all its arrays."""
     notes = b""
 
     def create() -> str:
@@ -88,16 +90,16 @@ def write_file(
     try:
         with sink:
             created = ranks.from_leader(create)
-            with ranks.attempt():
+            with ranks.collective_errors():
                 sink.open(created)
-            _write_blocks(ranks, sink, portions, options, verifier)
+            _write_blocks(ranks, sink, selections, options, verifier)
             if verifier is not None:
                 verifier.check()
-            with ranks.attempt():
+            with ranks.collective_errors():
                 notes = sink.finish()
             notes = ranks.to_leader(notes)
             if ranks.leads:
-                with ranks.attempt():
+                with ranks.collective_errors():
                     sink.seal(notes)
                     options.before_commit()
                     sink.commit()
@@ -111,11 +113,11 @@ def write_file(
 def _write_blocks(
     ranks: FileRanks,
     sink: Sink,
-    portions: Iterable[Portion],
+    selections: Iterable[Selected],
     options: WriteOptions,
     verifier: Verifier | None,
 ) -> None:
-    """Write this rank's blocks. Each shipment moves while a thread writes those before it."""
+    """Write this rank's blocks. Each batch moves while a thread writes those before it."""
     total = sum(entry.nbytes for entry in sink.contents.arrays)
     bar = progress_bar(ranks.leads and options.progress, "saving", ranks.path, total)
     done = 0
@@ -132,17 +134,17 @@ def _write_blocks(
             stack.enter_context(ranks.parallel_hdf5(sink.open_parallel))
         # Under mpio, h5py would hold the GIL.
         queue = stack.enter_context(WriteQueue(ranks, sink, threaded=options.driver != "mpio"))
-        shipments = (s for portion in portions for s in _shipments(ranks, sink, portion, advance))
-        for number, (move, blocks) in enumerate(shipments, start=1):
-            move()
+        batches = (s for selected in selections for s in _batches(ranks, sink, selected, advance))
+        for number, (exchange, blocks) in enumerate(batches, start=1):
+            exchange()
             if number % _CHECK_EVERY == 0:
                 ranks.check()
-            with ranks.attempt():
+            with ranks.collective_errors():
                 blocks = [(e, block, sink.encode(e, block, data)) for e, block, data in blocks]
             if isinstance(sink, CompressingSink):
                 _find_room(ranks, sink, blocks)
             queue.put(blocks)
-            queue.shorten(_MEMORIES - 1)  # the next shipment takes the oldest one's memory
+            queue.shorten(_MEMORIES - 1)  # the next batch takes the oldest one's memory
         queue.shorten(0)
 
 
@@ -152,23 +154,23 @@ def _find_room(ranks: FileRanks, sink: CompressingSink, blocks: Blocks) -> None:
     sink.accept(ranks.from_leader(lambda: sink.allot(claims)))
 
 
-def _shipments(
-    ranks: FileRanks, file: Reader | Sink, portion: Portion, advance: Advance
+def _batches(
+    ranks: FileRanks, file: Reader | Sink, selected: Selected, advance: Advance
 ) -> Iterator[tuple[Callable[[], object], Blocks]]:
-    """Yield the move of each set of joined waves, and this rank's blocks, whose memory recurs."""
-    (parts, arrays), outward = portion, isinstance(file, Sink)
+    """Yield the call of each batch, and this rank's blocks, whose memory recurs."""
+    (parts, arrays), outward = selected, isinstance(file, Sink)
     size = BLOCK_BYTES + _SLACK
     plan = plan_writing(ranks, parts, _MEMORIES - 1) if outward else plan_reading(ranks, parts)
     memories = itertools.cycle(
         block_memories(_MEMORIES, size) if outward else np.empty((1, size), np.uint8)
     )
-    for waves, call in plan:
+    for moves, call in plan:
         memory, used = next(memories), 0
         blocks: Blocks = []
         operands: list[Array | None] = []
-        for entry, wave in waves:
+        for entry, move in moves:
             values = None
-            if block := wave.mine:
+            if block := move.mine:
                 location = file.locations[entry.path]
                 nbytes = math.prod(block.shape) * entry.dtype.itemsize
                 if outward and nbytes >= LARGE and location.offset is not None:
@@ -178,9 +180,9 @@ def _shipments(
                 data = memory[used : used + nbytes]
                 used = -(-(used + nbytes) // 16) * 16
                 blocks.append((entry, block, data))
-                values = location.values(entry, block, data)[wave.selected]
+                values = location.values(entry, block, data)[move.selected]
             local = arrays.get(entry.keys)
             operands += [local, values] if outward else [values, local]
         yield functools.partial(call.run, operands, None), blocks
-        operands.clear()  # the next portion may need their memory
-        advance(sum(wave.nbytes for _, wave in waves))
+        operands.clear()  # the next arrays may need their memory
+        advance(sum(move.nbytes for _, move in moves))

@@ -29,13 +29,13 @@ class WriteQueue(contextlib.ExitStack):
             except RuntimeError:  # at a limit of threads, or as Python exits
                 self._threaded = False
         self.shorten(0)
-        with self._ranks.attempt():
+        with self._ranks.collective_errors():
             self._write(blocks)
 
     def shorten(self, length: int) -> None:
         """Wait until no more than the last ``length`` calls of `put` are unfinished."""
         while self._pending and (len(self._pending) > length or self._pending[0].done()):
-            with self._ranks.attempt():
+            with self._ranks.collective_errors():
                 self._pending.popleft().result()
 
     def _write(self, blocks: Blocks) -> None:

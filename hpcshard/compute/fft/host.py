@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ...device.seam import Array
+from ...device.base import Array
 from ...layout.values import Shape
 from ...plan.boxes import block_shape, blocks
-from ...plan.steps import slices
+from ...plan.regions import slices
 
 _BLOCK_BYTES = 512 << 10
 _LARGEST_SPARE = 16 << 20  # bytes

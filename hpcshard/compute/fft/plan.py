@@ -10,17 +10,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...device.arrays import as_array, copy_to, overlap, same_view
+from ...device.base import Array, Device
 from ...device.host import HOST
-from ...device.seam import Array, Device
 from ...device.selection import device_named, device_of
 from ...device.torch_memory import mark_written
-from ...execute.operation import Ranks, agreed
+from ...engine.operation import Callers, prepare_on_all_ranks
 from ...layout.dtypes import DTYPES, NAMES, DType, as_dtype
 from ...layout.layout import Layout, pending_op, ranges_of
 from ...layout.placements import format_placements, resolved
 from ...layout.values import Shape, as_axis
 from ...plan.reshard_plan import ReshardPlan
-from ...runtime.agreement import Facts
+from ...runtime.hashes import Signature
 from ...runtime.job import current_job
 from ...tensor.dist_tensor import DistTensor, adopted, as_tensor, home_of, lies_as
 from ...tensor.reshard import reshard
@@ -74,8 +74,8 @@ class FFTPlan:
 
     def __init__(self, layout: Layout, dtype: DType, axes: tuple[int, ...], norm: str) -> None:
         self._layout, self._dtype, self._axes = layout, dtype, axes
-        self._ranks = Ranks(layout.mesh.mesh)
-        self._facts = {
+        self._ranks = Callers(layout.mesh.mesh)
+        self._signature = {
             "dtype": NAMES[dtype],
             "layout": str(layout),
             "axes": str(axes),
@@ -141,10 +141,10 @@ class FFTPlan:
             nothing = DistTensor(None, *steps[-1].target, device_named(None))
             return out if isinstance(out, DistTensor) else nothing
 
-        def prepare() -> tuple[list[DistTensor], Facts]:
-            return self._tensors(steps, as_tensor(x, what), what, adopted(out)), self._facts
+        def prepare() -> tuple[list[DistTensor], Signature]:
+            return self._tensors(steps, as_tensor(x, what), what, adopted(out)), self._signature
 
-        tensors = agreed(name, self._ranks, prepare)
+        tensors = prepare_on_all_ranks(name, self._ranks, prepare)
         for step, (source, target) in zip(steps, itertools.pairwise(tensors), strict=True):
             step.run(source, target)
         mark_written((tensors[-1].local,), name)

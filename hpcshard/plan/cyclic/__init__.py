@@ -2,6 +2,6 @@
 
 A table has a block-cyclic axis in places (`Cycle`), where each part is one box. So a move between
 tables with the same cycles is like any other. Where they differ, the move is a `crossing`: what two
-boxes have in common is found axis by axis, as `runs` that repeat. Runs multiply to `strided` boxes,
-which are plain boxes of `views` of the call's arrays, so that rounds and workers see nothing new.
+boxes have in common is found axis by axis, as `runs` that repeat. Runs multiply to `strided`
+regions, which have one more axis for each repetition.
 """

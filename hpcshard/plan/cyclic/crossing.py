@@ -1,18 +1,17 @@
 """One rank's transfers between two tables whose axes are dealt in different ways."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...layout.cuts import Cycle, Ints
-from ...layout.values import Shape
 from ..senders import Senders
-from ..steps import Incoming, Name, Outgoing, Patch
-from ..tables import OUTPUT, Table
+from ..stages import Incoming, Name, Outgoing
+from ..tables import Table
 from .runs import Run, RunPair, common_runs, may_meet, strand_of, undealt
-from .strided import Repeats, strided
+from .strided import strided
 
 
 class _Range(NamedTuple):
@@ -24,51 +23,36 @@ class _Range(NamedTuple):
 
 
 class Crossing:
-    """A rank's part in a move from a route's input to its output.
+    """A rank's part in a move from a route's input to its output."""
 
-    Args:
-        name: Names a transfer by its wanted row, its held row and its number among theirs.
-    """
-
-    def __init__(
-        self,
-        held: Table,
-        wanted: Table,
-        senders: Senders,
-        name: Callable[[int, int, int], Name],
-        rank: int,
-    ) -> None:
-        self._held, self._wanted, self._senders = held, wanted, senders
-        self._name, self._rank = name, rank
+    def __init__(self, held: Table, wanted: Table, senders: Senders, rank: int) -> None:
+        self._held, self._wanted, self._senders, self._rank = held, wanted, senders, rank
         self._cycles = _differing_cycles(held, wanted)
         self._found: dict[tuple[int, _Range, _Range], list[RunPair]] = {}
-        self.views: dict[tuple[int, Repeats], int] = {}
-        """The number that each view of the input or the output has among the route's arrays."""
-        self.outgoing, self.incoming = list(self._outgoing()), list(self._incoming())
 
-    def _outgoing(self) -> Iterator[Outgoing]:
+    def outgoing(self) -> Iterator[Outgoing]:
+        """Yield what the rank sends."""
         held, receivers = self._held, self._wanted.ranks.ravel()
         for row, term in held.rows_of(self._rank):
             rows = self._meeting(self._wanted, held, row)
             for wanted_row in self._senders.served_by(self._rank, row, term, rows).tolist():
                 peer = int(receivers[wanted_row])
                 for name, runs in self._boxes(row, wanted_row):
-                    shape, source = self._placed(held.array, [own for own, _ in runs])
-                    yield Outgoing(name, shape, source, peer)
+                    yield Outgoing(name, strided(held.array, [own for own, _ in runs]), peer)
 
-    def _incoming(self) -> Iterator[Incoming]:
+    def incoming(self) -> Iterator[Incoming]:
+        """Yield what the rank obtains."""
         held, wanted, rank = self._held, self._wanted, self._rank
         for wanted_row, _ in wanted.rows_of(rank):
             rows = self._meeting(held, wanted, wanted_row)
             chosen = self._senders.scattered(rows, wanted_row)
             for row, senders in zip(rows.tolist(), chosen.tolist(), strict=True):
                 for name, runs in self._boxes(row, wanted_row):
-                    shape, target = self._placed(wanted.array, [own for _, own in runs])
+                    target = strided(wanted.array, [own for _, own in runs])
                     terms = list(senders)
                     if rank in senders:
-                        _, source = self._placed(held.array, [own for own, _ in runs])
-                        terms[senders.index(rank)] = source
-                    yield Incoming(name, shape, target, tuple(terms))
+                        terms[senders.index(rank)] = strided(held.array, [own for own, _ in runs])
+                    yield Incoming(name, target, tuple(terms))
 
     def _meeting(self, table: Table, other: Table, row: int) -> Ints:
         """Find the rows of a table that may intersect a row of the other."""
@@ -90,7 +74,7 @@ class Crossing:
         pairs = zip(_ranges(self._held, row), _ranges(self._wanted, wanted_row), strict=True)
         by_axis = [self._runs(axis, old, new) for axis, (old, new) in enumerate(pairs)]
         for number, runs in enumerate(itertools.product(*by_axis)):
-            yield self._name(wanted_row, row, number), runs
+            yield (wanted_row, row, number), runs
 
     def _runs(self, axis: int, old: _Range, new: _Range) -> list[RunPair]:
         """List what two ranges have in common, as it lies in the sender's and receiver's array."""
@@ -105,12 +89,6 @@ class Crossing:
                 runs = [(run, run)]
             self._found[key] = [(a.shifted(old.shift), b.shifted(new.shift)) for a, b in runs]
         return self._found[key]
-
-    def _placed(self, array: int, runs: Sequence[Run]) -> tuple[Shape, Patch]:
-        repeats, start, shape = strided(runs)
-        if any(repeats):
-            array = self.views.setdefault((array, repeats), OUTPUT + 1 + len(self.views))
-        return shape, Patch(array, start)
 
 
 def _differing_cycles(held: Table, wanted: Table) -> dict[int, tuple[Cycle, Cycle]]:

@@ -1,60 +1,34 @@
-"""Strided boxes: a run along each axis."""
+"""Strided regions: a run along each axis."""
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from ...layout.cuts import Cycle
 from ...layout.layout import Layout, cycles_of, spans_of
-from ...layout.values import Shape
-from ..boxes import Point
+from ..regions import Region
 from .runs import Run, RunPair, common_runs, undealt
 
-Repeats = tuple[tuple[tuple[int, int], ...], ...]
-"""For each axis of an array, the count and the step of some new axes that a view has before it."""
 
-
-class Strided(NamedTuple):
-    """A plain box of the view that an array has with ``repeats``."""
-
-    repeats: Repeats
-    start: Point
-    shape: Shape
-
-
-def strided(runs: Sequence[Run]) -> Strided:
+def strided(buffer: int, runs: Sequence[Run]) -> Region:
     """Multiply runs, one for each axis.
 
-    >>> strided([Run(5, 2), Run(1, 3, ((10, 8),))])
-    Strided(repeats=((), ((10, 8),)), start=(5, 0, 1), shape=(2, 10, 3))
+    >>> strided(0, [Run(5, 2), Run(1, 3, ((10, 8),))])
+    Region(buffer=0, start=(5, 1), shape=(2, 10, 3), along=((0, 1), (1, 8), (1, 1)), dtype=None)
     """
-    start: list[int] = []
     shape: list[int] = []
-    for run in runs:
-        start += [0] * len(run.repeats) + [run.start]
-        shape += [count for count, _ in run.repeats] + [run.length]
-    return Strided(tuple(run.repeats for run in runs), tuple(start), tuple(shape))
+    along: list[tuple[int, int]] = []
+    for axis, run in enumerate(runs):
+        for count, step in (*run.repeats, (run.length, 1)):
+            shape.append(count)
+            along.append((axis, step))
+    start = tuple([run.start for run in runs])
+    return Region(buffer, start, tuple(shape), tuple(along) if len(shape) > len(runs) else None)
 
 
-def strides_with(strides: Sequence[int], repeats: Repeats) -> Shape:
-    """Return the strides of a view, given those of its array."""
-    pairs = zip(strides, repeats, strict=True)
-    return tuple(stride * step for stride, axis in pairs for _, step in (*axis, (1, 1)))
-
-
-def shape_with(shape: Shape, repeats: Repeats) -> Shape:
-    """Return the shape of a view that reaches exactly to the end of its array."""
-    extents: list[int] = []
-    for length, axis in zip(shape, repeats, strict=True):
-        extents += [count for count, _ in axis]
-        extents.append(length - sum((count - 1) * step for count, step in axis))
-    return tuple(extents)
-
-
-def multiplied(by_axis: Sequence[Sequence[RunPair]]) -> Iterator[tuple[Strided, Strided]]:
-    """Given for each axis the same runs in two arrays, yield the same boxes in the two."""
+def multiplied(by_axis: Sequence[Sequence[RunPair]]) -> Iterator[tuple[Region, Region]]:
+    """Given for each axis the same runs in buffers 0 and 1, yield the same boxes in the two."""
     for pairs in itertools.product(*by_axis):
-        yield strided([one for one, _ in pairs]), strided([other for _, other in pairs])
+        yield strided(0, [one for one, _ in pairs]), strided(1, [other for _, other in pairs])
 
 
 def own_runs(layout: Layout, rank: int) -> list[list[RunPair]]:

@@ -3,18 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from ...layout.dtypes import DType
 from ...layout.layout import Layout
-from ..steps import Copy, Fill, Region
+from ..regions import BoxOp, Region, whole
 from ..tables import INPUT, OUTPUT
 from .axes import Axis, Run, combinations
 
 _MOST_BOXES_IN_A_STEP = 128
-_Steps = list[list[Copy | Fill]]
+_Steps = list[list[BoxOp]]
 
 
 class _Layers(NamedTuple):
@@ -41,7 +38,7 @@ class _Margins:
         ]
         self.constants = [(at, side.fill) for at, side in ends if side.boundary == "constant"]
         self.walls = [at for at, side in ends if side.boundary == "none"]
-        self._length = hi - lo
+        self.length = hi - lo
         self.copies = []
         for run in axis.local:
             start, count, source = map(int, run.within(lo, hi))
@@ -52,7 +49,7 @@ class _Margins:
     def with_ends(self, layers: slice) -> slice:
         """Widen some of the layers by the constants and the wall cells beyond them."""
         start = 0 if self.repeated.start else layers.start
-        return slice(start, self._length if self.repeated.stop < self._length else layers.stop)
+        return slice(start, self.length if self.repeated.stop < self.length else layers.stop)
 
 
 def _span(runs: Sequence[Run], lo: int, hi: int) -> slice:
@@ -74,7 +71,6 @@ class Padding:
     """A rank's local work: it fills what lies beyond the array's ends, as if axis by axis."""
 
     layout: Layout
-    dtype: DType
     axes: Sequence[Axis]
     corners: bool
 
@@ -109,16 +105,16 @@ class Padding:
     def _margins(self, rank: int) -> list[_Margins]:
         return list(map(_Margins, self.axes, self.layout.box(rank) or ()))
 
-    def _interior_and_constants(self, margins: Sequence[_Margins]) -> list[Copy | Fill]:
+    def _interior_and_constants(self, margins: Sequence[_Margins]) -> list[BoxOp]:
         interior = [m.interior for m in margins]
-        boxes: list[Copy | Fill] = [Copy(Region(OUTPUT, (*interior, ...)), Region(INPUT, (...,)))]
+        target = _region(interior, margins)
+        boxes = [BoxOp(target, [whole(INPUT, target.shape)])]
         for axis, own in enumerate(margins):
             # A constant overwrites the corners of earlier axes, and later ones repeat it.
             before = [slice(None)] * axis if self.corners else interior[:axis]
             after = [m.repeated if self.corners else m.interior for m in margins[axis + 1 :]]
             for layers, value in own.constants:
-                target = Region(OUTPUT, (*before, layers, *after))
-                boxes.append(Fill(target, np.frombuffer(value, self.dtype)[0], self.dtype))
+                boxes.append(BoxOp(_region([*before, layers, *after], margins), (), value=value))
         return boxes
 
     def _repeat(
@@ -139,19 +135,24 @@ class Padding:
                 choices[axis] += margins[axis].copies
                 before, after = done[axis], margins[axis].repeated
                 done[axis] = slice(min(before.start, after.start), max(before.stop, after.stop))
-            steps.append([_copy(box) for box in combinations(choices, self.corners)])
+            steps.append([_copy(box, margins) for box in combinations(choices, self.corners)])
         return steps
 
 
-def _copy(box: Sequence[_Layers]) -> Copy:
-    targets, sources = zip(*box, strict=True)
-    return Copy(Region(OUTPUT, targets), Region(OUTPUT, sources))
+def _region(index: Sequence[slice], margins: Sequence[_Margins]) -> Region:
+    """Turn slices of the padded array into a region. A single layer has a step of 0."""
+    layers = [range(m.length)[part] for part, m in zip(index, margins, strict=True)]
+    along = tuple((axis, part.step if len(part) > 1 else 0) for axis, part in enumerate(layers))
+    return Region(OUTPUT, tuple(part.start for part in layers), tuple(map(len, layers)), along)
 
 
-def _from_the_input(copy: Any, interior: Sequence[slice]) -> Copy:
+def _copy(box: Sequence[_Layers], margins: Sequence[_Margins]) -> BoxOp:
+    target, source = (_region(index, margins) for index in zip(*box, strict=True))
+    return BoxOp(target, [source._replace(shape=target.shape)])
+
+
+def _from_the_input(copy: BoxOp, interior: Sequence[slice]) -> BoxOp:
     """Take a copy's values from where the interior itself comes from, so as not to wait for it."""
-    index = []
-    for layers, own in zip(copy.source.index, interior, strict=True):
-        found = range(own.stop)[layers]
-        index.append(_walk(found.start - own.start, len(found), found.step))
-    return Copy(copy.target, Region(INPUT, tuple(index)))
+    (source,) = copy.sources
+    start = tuple(at - own.start for at, own in zip(source.start, interior, strict=True))
+    return BoxOp(copy.target, [source._replace(buffer=INPUT, start=start)])

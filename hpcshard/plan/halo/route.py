@@ -16,7 +16,7 @@ from ...layout.dtypes import DType
 from ...layout.layout import Ints, Layout, grid_of
 from ...layout.placements import Replicate
 from ..moves import Move
-from ..steps import Route
+from ..stages import Route
 from ..tables import INPUT, OUTPUT, Table, table_of
 from .axes import MOST_REGIONS, Axis, Side, Sides, combinations
 from .padding import Padding
@@ -34,7 +34,7 @@ def halo_route(layout: Layout, dtype: DType, sides: Sides, corners: bool) -> Rou
             f"a halo has at most {MOST_REGIONS} regions, but around shape {layout.shape} a width "
             f"of {[(low.width, high.width) for low, high in sides]} has more"
         )
-    shards, padding = shards_of(layout), Padding(layout, dtype, axes, corners)
+    shards, padding = shards_of(layout), Padding(layout, axes, corners)
     plane = [axis.low.width + axis.length + axis.high.width for axis in axes[1:]]
     is_large = math.prod(plane) * dtype.itemsize > _LARGE_PLANE
     if not (is_large and corners) or any(axis.is_split or axis.has_walls for axis in axes[1:]):

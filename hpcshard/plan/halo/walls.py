@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ...layout.dtypes import DType
 from ...layout.layout import Ints, Layout
-from ..steps import Route
+from ..stages import Route
 from ..tables import OUTPUT
 from .axes import REPEATING, Axis, Sides, combinations
 from .route import axes_of, halo_move, shards_of

@@ -32,6 +32,20 @@ def abort_if_others_wait(what: str, error: BaseException) -> None:
         abort(f"{what}\n{''.join(traceback.format_exception(error))}")
 
 
+class aborting:
+    """Ends the job if a block raises, since peers are in the middle of the same messages."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if error is not None and kind is not GeneratorExit:
+            abort_if_others_wait(f"{self._what} broke off", error)
+
+
 def tell(message: str) -> None:
     """Write to standard error in one piece, so that the lines of several ranks do not mix."""
     with contextlib.suppress(OSError):

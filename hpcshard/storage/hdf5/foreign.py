@@ -12,7 +12,7 @@ from ..blocks import Block, Bytes, blocks_of, raw_dtype
 from ..contents import ArrayEntry
 from ..files import CheckpointError
 from ..reader import Reader
-from .elsewhere import mapped_boxes
+from .external_data import mapped_boxes
 from .filters import provide_filters
 from .hierarchy import Hierarchy
 from .library import h5py

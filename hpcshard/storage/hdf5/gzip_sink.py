@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...plan.steps import slices
+from ...plan.regions import slices
 from ..blocks import Block, Bytes
 from ..contents import ArrayEntry, Contents
 from ..disk.draft import Pieces
@@ -23,7 +23,7 @@ from .netcdf_sink import NetcdfSink
 from .schema import Variable
 
 _LEVEL = 4  # netCDF4-python's default
-_STRETCH, _PROBE = 1 << 18, 1 << 14  # bytes
+_PART_BYTES, _PROBE = 1 << 18, 1 << 14  # bytes
 _NOISE = 0.98  # of its size, to which a probe must shrink
 _ZLIB_HEADER, _LAST_BLOCK = b"\x78\x5e", b"\x03\x00"
 
@@ -102,18 +102,18 @@ class GzipSink(NetcdfSink, CompressingSink):
 
 
 def _deflated(planes: Bytes) -> bytes:
-    """Make one zlib stream, in stretches.
+    """Make one zlib stream, part by part.
 
     The low bytes of floats are noise, in which deflate's search for repeats is slowest and finds
-    none. So a stretch that begins like that is searched only for runs.
+    none. So a part that begins like that is searched only for runs.
     """
     pieces = [_ZLIB_HEADER]
-    for at in range(0, len(planes), _STRETCH):
-        stretch = planes[at : at + _STRETCH].data
-        is_noise = len(zlib.compress(stretch[:_PROBE], 1)) > _NOISE * _PROBE
+    for at in range(0, len(planes), _PART_BYTES):
+        part = planes[at : at + _PART_BYTES].data
+        is_noise = len(zlib.compress(part[:_PROBE], 1)) > _NOISE * _PROBE
         strategy = zlib.Z_RLE if is_noise else zlib.Z_DEFAULT_STRATEGY
         deflate = zlib.compressobj(_LEVEL, wbits=-zlib.MAX_WBITS, strategy=strategy)
-        pieces += [deflate.compress(stretch), deflate.flush(zlib.Z_SYNC_FLUSH)]
+        pieces += [deflate.compress(part), deflate.flush(zlib.Z_SYNC_FLUSH)]
     return b"".join([*pieces, _LAST_BLOCK, zlib.adler32(planes.data).to_bytes(4)])
 
 

@@ -15,7 +15,7 @@ from ..contents import BLOCK_BYTES, DEEPEST, ArrayEntry, ContainerEntry, Content
 from ..extras import Attributes
 from ..files import CheckpointError
 from .attributes import AxisNames, attributes_of
-from .elsewhere import AbsentError, DeadLinkError, Sources, UnsafeError, follow
+from .external_data import AbsentError, DeadLinkError, Sources, UnsafeError, follow
 from .library import h5py
 from .netcdf import NOT_A_COORDINATE, Dimensions, fill_value, is_bare_dimension
 from .schema import BOOKKEEPING

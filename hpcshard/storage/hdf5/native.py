@@ -202,7 +202,7 @@ def _transfers(plan: ReshardPlan) -> Ints | None:
     if cycles_of(plan.src) or cycles_of(plan.dst):  # their transfers are no boxes of the array
         return None
     rows = [
-        [number, rank, box.peer, *box.name[-1], *box.shape]
+        [number, rank, box.peer, *box.name[-1], *box.source.shape]
         for number, stage in enumerate(route_of(plan, None).stages)
         for rank in ranks.tolist()
         for box in stage.transfers(rank)[0]

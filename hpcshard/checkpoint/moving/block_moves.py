@@ -1,0 +1,193 @@
+"""A file as one more layout: a grid of blocks, each of which one rank reads or writes.
+
+Arrays pass between the two layouts in moves. In a move a rank has at most one block of an array,
+and the moves of small arrays are joined.
+"""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...layout.dtypes import DType
+from ...layout.layout import Ints, Layout
+from ...layout.values import Shape
+from ...plan.moves import Move
+from ...plan.routes import Spread, destination, reduction_of
+from ...plan.stages import Route
+from ...plan.tables import INPUT, OUTPUT, Table, table_of, table_of_boxes
+from ...runtime.job import current_job
+from ...storage.blocks import Block
+from ...storage.contents import BLOCK_BYTES, ArrayEntry
+
+_REMEMBERED = 64 * BLOCK_BYTES
+
+Selection = tuple[range | int, ...]
+"""What is wanted of each axis of a stored array."""
+
+
+class Part(NamedTuple):
+    """A part of a stored array, and how it lies on the ranks."""
+
+    entry: ArrayEntry
+    selection: Selection
+    layout: Layout
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.layout.shape) * self.entry.dtype.itemsize
+
+
+class BlockMove(NamedTuple):
+    """A movement between an array's layout and some of its blocks."""
+
+    route: Route
+    ranks: list[int]
+    """The ranks that have a block in it."""
+    block_bytes: int
+    nbytes: int
+    """The size of all its blocks."""
+    mine: Block | None
+    selected: tuple[Any, ...]
+    """The index of the selected part of this rank's block."""
+
+
+BlockMoves = list[tuple[ArrayEntry, BlockMove]]
+
+
+@functools.lru_cache(maxsize=256)
+def everything(shape: Shape) -> Selection:
+    """Select all of an array."""
+    return tuple(map(range, shape))
+
+
+def joined_moves(parts: Iterable[Part], *, outward: bool) -> Iterator[BlockMoves]:
+    """Plan the way to the blocks, or from them.
+
+    A move that keeps all ranks of its mesh busy goes alone. The others, which are an array's last,
+    join while no rank has a block's worth.
+    """
+    plan, joined = _moves_out if outward else _moves_in, BlockMoves()
+    load: Counter[int] = Counter()
+    turns: Counter[bool] = Counter()  # spread odd blocks over the ranks, the large ones apart
+    for entry, selection, layout in parts:
+        is_large, size = entry.nbytes > BLOCK_BYTES // 4, layout.mesh.size
+        turn = turns[is_large] % size
+        case = layout, entry.dtype, _Grid(entry.shape, entry.block, selection), turn
+        for move in _remembered(plan, *case) if entry.nbytes <= _REMEMBERED else plan(*case):
+            if len(move.ranks) == size and move.block_bytes > BLOCK_BYTES // 2:
+                yield [(entry, move)]
+                continue
+            turns[is_large] += 1
+            room = BLOCK_BYTES - move.block_bytes
+            if joined and (entry is joined[-1][0] or any(load[r] > room for r in move.ranks)):
+                yield joined
+                joined, load = [], Counter()
+            joined.append((entry, move))
+            for rank in move.ranks:
+                load[rank] += move.block_bytes
+    if joined:
+        yield joined
+
+
+class _Grid(NamedTuple):
+    """The blocks of a stored array that hold some of a selection."""
+
+    shape: Shape
+    block: Shape
+    selection: Selection
+
+    def ranges(self) -> list[range]:
+        """Return what is wanted of each axis."""
+        return [range(s, s + 1) if isinstance(s, int) else s for s in self.selection]
+
+    def axes(self) -> list[int]:
+        """List the axes that the selected part keeps."""
+        return [k for k, s in enumerate(self.selection) if isinstance(s, range)]
+
+    def touched(self) -> list[range]:
+        """Return, for each axis, the numbers of the blocks from the first wanted to the last."""
+        pairs = zip(self.ranges(), self.block, strict=True)
+        return [range(r[0] // step, r[-1] // step + 1) if r else range(0) for r, step in pairs]
+
+    def move(
+        self, array: int, indices: Ints, ranks: Ints, itemsize: int
+    ) -> tuple[Table, BlockMove]:
+        """Tabulate some touched blocks in the selection's coordinates, and find this rank's."""
+        touched, axes = self.touched(), self.axes()
+        first, step, count = (
+            np.array([(r.start, r.step, len(r)) for r in self.ranges()], np.int64).reshape(-1, 3).T
+        )
+        place = np.empty((len(indices), len(touched)), np.int64)
+        for axis, numbers in reversed(list(enumerate(touched))):
+            indices, place[:, axis] = np.divmod(indices, len(numbers))
+            place[:, axis] += numbers.start
+        start = place * np.array(self.block, np.int64)
+        stop = np.minimum(start + self.block, self.shape).astype(np.int64)
+        lo, hi = ((-((first - edge) // step)).clip(0, count) for edge in (start, stop))
+        mine, index = None, []
+        for row in np.flatnonzero((ranks == current_job().rank) & (lo < hi).all(axis=1)):
+            corner, shape = start[row].tolist(), (stop[row] - start[row]).tolist()
+            mine = Block(tuple(corner), tuple(shape))
+            begins = (first + lo[row] * step - start[row]).tolist()
+            index = [
+                begin if isinstance(s, int) else slice(begin, s.stop - at, s.step)
+                for s, begin, at in zip(self.selection, begins, corner, strict=True)
+            ]
+        table = table_of_boxes(array, ranks, lo[:, axes], hi[:, axes], (0,) * len(axes))
+        sizes = math.prod(self.block) * itemsize, int(table.volumes.sum()) * itemsize
+        return table, BlockMove(Route([]), ranks.tolist(), *sizes, mine, (*index, ...))
+
+
+def _deal(
+    grid: _Grid, array: int, shards: Table, dtype: DType, turn: int
+) -> Iterator[tuple[Table, BlockMove]]:
+    """Deal runs of blocks to ranks in the order of their shards, which keeps most data local."""
+    counts = list(map(len, grid.touched()))
+    count = math.prod(counts)
+    corners = [shards.lo[:, k] for k, axis in enumerate(grid.axes()) if counts[axis] > 1]
+    in_order = shards.ranks[np.lexsort([np.arange(len(shards)), *reversed(corners)])].ravel()
+    ranks = in_order[np.sort(np.unique(in_order, return_index=True)[1])]
+    turn %= len(ranks)
+    edges = -((turn - np.arange(len(ranks) + 1) * count) // len(ranks))
+    for move in range(int(np.diff(edges).max())):
+        busy = edges[:-1] + move < edges[1:]
+        yield grid.move(array, edges[:-1][busy] + move, ranks[busy], dtype.itemsize)
+
+
+def _moves_out(layout: Layout, dtype: DType, grid: _Grid, turn: int) -> Iterator[BlockMove]:
+    held = table_of(layout, INPUT).filled()
+    if len(held):
+        reduction, nodes = reduction_of(layout, held, dtype), current_job().nodes
+        for table, move in _deal(grid, OUTPUT, held, dtype, turn):
+            yield move._replace(route=Route([Move(held, table, dtype, reduction, 1, nodes)]))
+
+
+def _moves_in(layout: Layout, dtype: DType, grid: _Grid, turn: int) -> Iterator[BlockMove]:
+    cells, finish = destination(layout, dtype)
+    if not len(cells):
+        return
+    wanted, copies = cells, 1
+    onward: Sequence[Move] = ()
+    if cells.replicas > 1:
+        readers = min(math.prod(map(len, grid.touched())), cells.ranks.size)
+        spread = Spread(cells, dtype, current_job().nodes, 1, np.empty(0, np.int64))
+        first = spread.start(readers)
+        wanted, copies = spread.table(spread.levels[first]), spread.levels[first].count
+        onward = spread.moves(first, [])
+    previous = None
+    for table, move in _deal(grid, INPUT, cells, dtype, turn):
+        if previous:
+            yield previous
+        previous = move._replace(route=Route([Move(table, wanted, dtype, copies=copies)]))
+    assert previous is not None
+    yield previous._replace(route=Route([*previous.route.stages, *onward], finish=finish))
+
+
+@functools.lru_cache(maxsize=2048)
+def _remembered(plan: Callable[..., Iterator[BlockMove]], *case: Any) -> list[BlockMove]:
+    """Keep the moves of the smaller arrays, of which a state may have thousands alike."""
+    return list(plan(*case))

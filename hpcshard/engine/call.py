@@ -1,0 +1,105 @@
+"""Calls: what the ranks of a group do together, and the one way to repeat that quickly."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ..device.base import Array, Worker
+from ..device.selection import worker_for
+from ..runtime.agreement import raise_mismatch
+from ..runtime.group import Group
+from ..runtime.hashes import Signature
+from ..runtime.monitor import QueueName
+from ..runtime.process.abort import aborting
+from ..runtime.tasks import Steps, Task
+from .tracing import open_traces
+
+T = TypeVar("T")
+
+Check = Steps[int | None]
+"""Compares the ranks' hashes. It gives the flags of all, or None if the hashes differ."""
+
+
+class Call(abc.ABC):
+    """What the ranks of a group do in a call, prepared for this rank and for any fitting arrays.
+
+    Args:
+        signature: What the ranks must agree on.
+    """
+
+    again: Callable[[Sequence[Array]], bool] | None = None
+    """Does the call as it was last done, in one call into the core; or else returns False."""
+
+    _repeated: Any = None
+
+    def __init__(self, group: Group, signature: Signature) -> None:
+        self.name, self.group, self.signature = signature["operation"], group, signature
+
+    def run(self, arrays: Sequence[Array], result: T, async_op: bool = False) -> T | Task[T]:
+        """Run on arrays, and give back ``result``: at once as a Task, or when it is done."""
+        group, again = self.group, self.again
+        if again and not (async_op or group.scheduler.monitor.forked) and again(arrays):
+            return result
+        steps = self.steps(arrays, result, worker_for(arrays, async_op), async_op)
+        return group.call(self.name, steps, async_op)
+
+    @abc.abstractmethod
+    def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
+        """Do the call. The result of a task is ready on every CUDA stream at the end."""
+
+    def resumed(self, arrays: Sequence[Array], begun: Check) -> Steps[None]:
+        """Do the rest of a call whose check `again` has begun."""
+        raise NotImplementedError
+
+    def offer(self) -> str:
+        """Return what ranks that lack some of the signature need to know."""
+        return ""
+
+    def agreed_flags(self, check: Callable[[], Check], begun: Check | None = None) -> Steps[int]:
+        """Return the flags of all ranks once they pass a check, or else raise on all of them."""
+        while True:
+            with aborting(self.name):
+                flags, begun = (yield from begun or check()), None
+            if flags is not None:
+                return flags
+            yield from raise_mismatch(self.group, self.signature, self.offer())
+
+    def repeat_with(self, table: Any, call_hash: bytes) -> None:
+        """Set `again`, given a table that has done the whole call."""
+        if table is self._repeated:
+            return
+        scheduler, queue_name = self.group.scheduler, self.group.queue_name
+        queues, unfinished, repeat = scheduler.queues, scheduler.unfinished, table.repeat
+        caller = _Repetition(self.name, queue_name, self, table, call_hash)
+
+        def again(arrays: Sequence[Array]) -> bool:
+            if open_traces or (queues and not scheduler.may_skip_queue(queue_name)):
+                return False
+            try:
+                is_done: bool | None = repeat(arrays, caller, unfinished)
+                if is_done is None:
+                    scheduler.wait_for_unfinished(arrays)
+                    return True
+            except BaseException:
+                scheduler.withdraw_unfinished(arrays)
+                raise
+            return is_done
+
+        self.again, self._repeated = again, table
+
+
+class _Repetition(NamedTuple):
+    """What the scheduler needs to go on where the core has left a repeated call."""
+
+    name: str
+    queue_name: QueueName
+    call: Call
+    table: Any
+    call_hash: bytes
+
+    def resumed(self, arrays: Sequence[Array], status: int) -> Steps[None]:
+        segment = self.call.group.whole_segment
+        assert segment is not None
+        return self.call.resumed(arrays, segment.run(self.table, arrays, self.call_hash, status))

@@ -1,1 +1,0 @@
-"""Operations, and the executor that runs their schedules on real arrays."""

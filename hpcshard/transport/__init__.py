@@ -1,1 +1,0 @@
-"""The ways in which the bytes of a round travel, and the choice among them."""
