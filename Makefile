@@ -6,8 +6,7 @@ VENV ?= .venv
 # "auto" takes the site's MPI if there is one; "wheel" always installs MPICH into $(VENV).
 MPI ?= auto
 MPIEXEC ?= mpiexec
-TEST_RANKS ?= 1 2 4 8
-LAUNCHED ?= tests/launched
+SERIAL ?= tests/launched tests/tools tests/planning tests/core
 BENCH_RANKS ?= 2
 # For test-conda and test-lowest, which take their Pythons from conda-forge.
 MICROMAMBA ?= micromamba
@@ -24,10 +23,14 @@ VERSIONS := $(PYTHON) .ci/versions.py
 RUN := export PATH="$(BIN):$$PATH" &&
 # One rank's failure aborts the others.
 ON_RANKS := python -m mpi4py -m pytest -x -q --color=no -p no:cacheprovider tests/ranks
-AGAIN := $(ON_RANKS) --repeat
+# The tests that a transport can affect.
+ENGINE := $(ON_RANKS) --engine
+# Tests that start their own jobs spend much of their time waiting.
+IN_PARALLEL := python -m pytest -q --numprocesses 2
+CORE_SOURCES := setup.py hpcshard/device/values.h $(wildcard hpcshard/device/core/*)
 # For each of some modes, which have the form ranks:device:transport:streams.
 ON_EMULATOR = for mode in $(1); do echo "$$mode"; set -- $$(echo $$mode | tr : ' '); \
-	HPCSHARD_TRANSPORT=$$3 EMULATOR_STREAMS=$$4 $(MPIEXEC) -n $$1 $(AGAIN) --device $$2 || exit; done
+	HPCSHARD_TRANSPORT=$$3 EMULATOR_STREAMS=$$4 $(MPIEXEC) -n $$1 $(ENGINE) --device $$2 || exit; done
 
 export MPIEXEC INPUT
 # Open MPI refuses root, and more ranks than cores, unless it is told otherwise.
@@ -40,9 +43,9 @@ export OMP_NUM_THREADS ?= 1
 # Otherwise every rank of every job that a test starts compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test test-quick test-planning test-tools test-launched test-3-ranks test-ranks \
-	test-emulator test-collectives test-transports test-nodes test-peers test-cupy test-mpio test-slow \
-	test-slurm test-scalapack test-gpu test-conda test-lowest parallel-h5py bench bench-gpu lint docs clean
+.PHONY: help run test test-quick test-serial test-ranks test-emulator test-core test-transports \
+	test-nodes test-peers test-cupy test-mpio test-slow test-slurm test-scalapack test-gpu test-conda \
+	test-lowest test-site-mpi test-installs parallel-h5py bench bench-gpu lint docs clean
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -52,54 +55,59 @@ help:
 run: $(VENV)/.base ## Reshard and save on 4 ranks, restore on 3; INPUT=file takes your data
 	@$(RUN) sh jobs/roundtrip.sh "$$INPUT"
 
-test: test-planning test-tools test-launched test-ranks $(if $(CUDA),test-gpu,test-emulator) ## The serial tests, then real ranks with NumPy and with CuPy
+test: test-serial test-ranks $(if $(CUDA),test-gpu,test-emulator) ## The serial tests, then real ranks with NumPy and with CuPy
 
-test-quick: test-planning test-3-ranks ## The planning tests, and one pass on 3 ranks: about three minutes
+test-quick: $(VENV)/.extra-test ## The planner, the core, and the engine on 3 ranks: about a minute
+	$(RUN) $(IN_PARALLEL) tests/planning tests/core && $(MPIEXEC) -n 3 $(ENGINE)
 
-test-planning: $(VENV)/.extra-test
-	$(RUN) python -m pytest -q tests/planning
+test-serial: $(VENV)/.extra-test
+	$(RUN) $(IN_PARALLEL) $(SERIAL)
 
-test-tools: $(VENV)/.extra-test
-	$(RUN) python -m pytest -q tests/tools
-
-test-launched: $(VENV)/.extra-test
-	$(RUN) python -m pytest -q $(LAUNCHED)
-
-test-3-ranks: $(VENV)/.extra-test
-	$(RUN) echo "3 ranks" && $(MPIEXEC) -n 3 $(ON_RANKS)
-
-test-ranks: test-3-ranks
-	$(RUN) for n in $(TEST_RANKS); do echo "$$n ranks"; $(MPIEXEC) -n $$n $(AGAIN) || exit; done
-
-test-collectives: $(VENV)/.extra-test $(VENV)/.extra-emulator ## The rank tests with MPI's collectives on one node, on the host and the emulator
-	$(RUN) echo "4 ranks, collectives" && HPCSHARD_TRANSPORT=collectives $(MPIEXEC) -n 4 $(AGAIN)
-	$(RUN) $(call ON_EMULATOR,3:emulator-aware:collectives:late)
+test-ranks: $(VENV)/.extra-test
+	$(RUN) echo "4 ranks" && $(MPIEXEC) -n 4 $(ON_RANKS)
+	$(RUN) echo "1 rank" && $(MPIEXEC) -n 1 $(ON_RANKS) --repeat
+	$(RUN) echo "8 ranks" && $(MPIEXEC) -n 8 $(ON_RANKS) --beyond 4
 
 test-emulator: $(VENV)/.extra-test $(VENV)/.extra-emulator ## The real CuPy without a card; needs g++
 	$(RUN) python -m pytest -q tests/kernels --device emulator
-	$(RUN) echo "emulator" && $(MPIEXEC) -n 2 $(ON_RANKS) --device emulator
-	$(RUN) $(call ON_EMULATOR,2:emulator:messages:eager 2:emulator-mixed:auto:late)
+	$(RUN) echo "emulator" && $(MPIEXEC) -n 2 $(ON_RANKS) --repeat --device emulator
 
-test-transports: $(VENV)/.extra-test $(VENV)/.extra-emulator ## The other transports, on one node and on two (MPICH only)
-	$(RUN) echo "one node, messages" && HPCSHARD_TRANSPORT=messages $(MPIEXEC) -n 2 $(AGAIN)
-	$(RUN) echo "one tag" && EMULATOR_STREAMS=eager $(MPIEXEC) -n 2 $(AGAIN) --tags 1 --device emulator-aware
+test-core: $(VENV)/.extra-test ## The compiled core against NumPy: as installed, under sanitizers, and without x86's versions
+	$(RUN) python -m pytest -q tests/core
+	$(RUN) copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -r hpcshard tests setup.cfg "$$copy" && \
+		cd "$$copy" && export PYTHONPATH="$$copy" && rm -f hpcshard/_core*.so && \
+		includes=$$(python -c "import numpy, sysconfig; print(f'-I{numpy.get_include()} -I' + sysconfig.get_path('include'))") && \
+		build="g++ -std=c++17 -ffp-contract=off -fno-trapping-math -shared -fPIC $$includes hpcshard/device/core/module.cpp -o hpcshard/_core.so" && \
+		echo "AddressSanitizer and UBSan" && $$build -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all && \
+		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+			python -m pytest -q --capture=sys tests/core && \
+		echo "plain" && $$build -O3 -DHPCSHARD_PLAIN && python -m pytest -q tests/core
+
+test-transports: $(VENV)/.extra-test $(VENV)/.extra-emulator ## The engine without the core, and through MPI's collectives
+	$(RUN) echo "no core" && HPCSHARD_CORE=0 $(MPIEXEC) -n 2 $(ON_RANKS) --repeat
+	$(RUN) echo "collectives" && HPCSHARD_TRANSPORT=collectives $(MPIEXEC) -n 3 $(ENGINE)
+	$(RUN) $(call ON_EMULATOR,2:emulator-aware:collectives:eager 2:emulator-mixed:auto:late)
+
+test-nodes: $(VENV)/.extra-test $(VENV)/.extra-emulator ## The engine on two simulated nodes (MPICH only)
 	$(RUN) export MPIR_CVAR_NUM_CLIQUES=2 && $(MPIEXEC) -n 4 hpcshard doctor | grep "4 ranks on 2 nodes" && \
-		for way in 4:auto 3:collectives 3:shared; do echo "two nodes, $$way"; \
-		HPCSHARD_TRANSPORT=$${way#*:} $(MPIEXEC) -n $${way%:*} $(AGAIN) || exit; done && \
-		$(call ON_EMULATOR,3:emulator-aware-blocking:auto:late 3:emulator:shared:eager)
+		$(MPIEXEC) -n 4 $(ENGINE) && $(MPIEXEC) -n 3 $(ENGINE) --tags 1 --device emulator-aware-blocking
 
-test-nodes: test-transports
+test-site-mpi: $(VENV)/.extra-test ## The engine on 8 ranks, and through this MPI's collectives
+	$(RUN) $(MPIEXEC) -n 8 $(ENGINE) && HPCSHARD_TRANSPORT=collectives $(MPIEXEC) -n 4 $(ENGINE)
+
+test-installs: ## Install from a git URL with a compiler and without one, and from a wheel
+	PYTHON="$(PYTHON)" .ci/installs
 
 test-peers: $(VENV)/.extra-test $(VENV)/.extra-peers ## Compare with torch, transformers, xarray, VTK and ncdump; downloads a model of 350 MB
 	$(RUN) for n in 3 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m peer || exit; done
-	$(RUN) python -m pytest -q -m peer tests/launched
+	$(RUN) $(IN_PARALLEL) -m peer tests/launched
 
 test-cupy: $(VENV)/.extra-test $(VENV)/.extra-emulator ## Without a card: NVRTC, start-up, the counts of waits and launches, every fence
-	$(RUN) python -m pytest -q -m "cupy or emulator" tests/tools tests/launched
+	$(RUN) $(IN_PARALLEL) -m "cupy or emulator" tests/tools tests/launched
 
-test-mpio: $(VENV)/.extra-test parallel-h5py ## The checkpoint tests with both drivers; needs h5dump and h5repack
+test-mpio: $(VENV)/.extra-test parallel-h5py ## The checkpoint tests through parallel HDF5; needs h5dump and h5repack
 	$(RUN) python -m pytest -q -m mpio tests/tools
-	$(RUN) for n in 1 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m "not peer" -k "checkpoint or damage or foreign or manager or replaced" || exit; done
+	$(RUN) for n in 1 4; do $(MPIEXEC) -n $$n $(ON_RANKS) -m mpio || exit; done
 
 test-scalapack: $(VENV)/.extra-test ## Hand block-cyclic pieces to a real pdgesv; needs Debian's ScaLAPACK for Open MPI
 	$(RUN) python -m pytest -q -m scalapack tests/launched/test_scalapack.py
@@ -119,7 +127,8 @@ test-gpu: $(VENV)/.extra-test ## The tests on real CuPy; fails without a GPU
 test-conda: export MPIR_CVAR_POLLS_BEFORE_YIELD = 1
 test-conda: export MPIR_CVAR_ENABLE_HEAVY_YIELD = 1
 test-conda: .venv-conda/.created ## The main job, the quick tests and the tests of exits, on conda-forge's Python, MPICH and parallel h5py
-	$(MAKE) VENV=.venv-conda MPI=auto LAUNCHED=tests/launched/test_endings.py run test-quick test-launched
+	$(MAKE) --assume-old=parallel-h5py VENV=.venv-conda MPI=auto SERIAL=tests/launched/test_endings.py \
+		run test-quick test-serial test-mpio
 
 test-lowest: .venv-lowest/.created ## The main job, and the calls to CuPy, with the lowest versions that setup.cfg allows
 	$(MAKE) VENV=.venv-lowest MPI=wheel CUDA= run
@@ -127,12 +136,11 @@ test-lowest: .venv-lowest/.created ## The main job, and the calls to CuPy, with 
 
 parallel-h5py: $(VENV)/.parallel-h5py ## Build h5py against the site's MPI and parallel HDF5
 
-bench: $(VENV)/.extra-plot $(VENV)/.extra-peers ## Time hpcshard beside its peers, into out/; SUITES="large small" chooses
+bench: $(VENV)/.extra-bench $(VENV)/.extra-peers ## Time hpcshard beside its peers, into out/; SUITES="reshards fft" chooses
 	@$(RUN) $(PIP) mpi4py-fft 2>/dev/null || echo "mpi4py-fft is left out: building it needs FFTW"
 	$(RUN) $(MPIEXEC) -n $(BENCH_RANKS) python -m benchmarks --json out/bench.json $(SUITES)
 	$(RUN) python -m benchmarks.report out/bench.png out/bench.json
 	$(RUN) python -m benchmarks.scale && python -m benchmarks.planners
-	$(RUN) $(MPIEXEC) -n 32 python -m benchmarks.node
 
 bench-gpu: $(VENV)/.base ## Time packing, reducing, resharding and saving on a GPU
 	$(RUN) $(MPIEXEC) -n $(BENCH_RANKS) python -m benchmarks --json out/bench-gpu.json gpu
@@ -144,19 +152,20 @@ docs: $(VENV)/.extra-docs ## Build the manual into docs/_build
 	$(RUN) python -m sphinx -q -W docs docs/_build
 
 clean: ## Remove the environments and all output
-	rm -rf .venv* out build docs/_build *.egg-info
+	rm -rf .venv* hpcshard/*.so out build docs/_build *.egg-info
 
-$(VENV)/.base: setup.cfg
+$(VENV)/.base: setup.cfg $(CORE_SOURCES)
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
 	$(RUN) $(PIP) --editable ".$(if $(CUDA),[cuda$(if $(filter 12,$(CUDA)),12,13)])"
 	@$(RUN) if [ "$(MPI)" = auto ] && command -v $(firstword $(MPIEXEC)) >/dev/null && \
 		MPI4PY_RC_INITIALIZE=0 python -c "import mpi4py.MPI" 2>/dev/null; \
 	then echo "Using the MPI of $$(command -v $(firstword $(MPIEXEC)))"; \
-	else echo "Installing MPICH" && $(PIP) --editable ".[mpich]"; fi
+	else echo "Installing MPICH" && $(PIP) "hpcshard[mpich]"; fi
 	@touch "$@"
 
+# The package is installed by now, so pip takes only the extra, and does not build the core again.
 $(VENV)/.extra-%: $(VENV)/.base
-	$(RUN) $(PIP) --editable ".[$*]"
+	$(RUN) $(PIP) "hpcshard[$*]"
 	@touch "$@"
 
 $(VENV)/.parallel-h5py: $(VENV)/.base

@@ -14,6 +14,19 @@ TESTS = Path(__file__).parent
 RANK = int(os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or 0)
 EMULATED = "emulator", "emulator-aware", "emulator-aware-blocking", "emulator-mixed"
 DEVICES = "cpu", *EMULATED, "gpu", "gpu-staged"
+OF_THE_ENGINE = {
+    *("background", "block_cyclic", "checkpoint", "collectives", "device", "disagreement"),
+    *(
+        "exchanges",
+        "halos",
+        "migrate",
+        "program",
+        "repeated_calls",
+        "reshard",
+        "tasks",
+        "transports",
+    ),
+}
 
 
 def pytest_addoption(parser):
@@ -24,6 +37,12 @@ def pytest_addoption(parser):
         action="store_true",
         help="leave out the tests of ranks/ that no rank count, device or transport affects",
     )
+    parser.addoption(
+        "--engine",
+        action="store_true",
+        help="as --repeat, and keep only the files that exercise the transports",
+    )
+    parser.addoption("--beyond", type=int, help="keep the tests that need more ranks than this")
 
 
 @pytest.hookimpl(trylast=True)
@@ -34,7 +53,7 @@ def pytest_configure(config):
     if tags := config.getoption("tags"):
         from hpcshard.runtime.job import current_job
 
-        current_job().links.tags = tags
+        current_job().openings.tags = tags
 
 
 def start_on(device):
@@ -42,7 +61,7 @@ def start_on(device):
         os.environ["HPCSHARD_DEVICE"] = "cpu"
         return
     import hpcshard as hs
-    from hpcshard.runtime.job import current_job
+    from hpcshard.device.selection import current_devices
 
     if device.startswith("gpu"):  # an error without a GPU, so that nothing passes in its absence
         hs.init(device="cuda", cuda_aware=False if device == "gpu-staged" else None)
@@ -55,7 +74,7 @@ def start_on(device):
     hs.init(device=None if device == "emulator-mixed" else "cuda")
     if device == "emulator-aware":  # and as CuPy 13, which has no bfloat16
         emulator.make_mpi_cuda_aware(without_blocking=True)
-        current_job().devices.gpu._bfloat16 = np.dtype("uint16")
+        current_devices().gpu._bfloat16 = np.dtype("uint16")
     if device == "emulator-aware-blocking":
         emulator.make_mpi_cuda_aware(without_blocking=False)
         emulator.compiler.has_bfloat16_headers = False
@@ -67,9 +86,16 @@ def pytest_runtest_logreport(report):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("repeat"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("once")])
-        items[:] = [item for item in items if not item.get_closest_marker("once")]
+    def is_wanted(item):
+        option, marker = config.option, item.get_closest_marker("mpi")
+        if option.beyond and not (marker and marker.kwargs.get("min_size", 0) > option.beyond):
+            return False
+        if option.engine and item.path.stem.removeprefix("test_") not in OF_THE_ENGINE:
+            return False
+        return not ((option.repeat or option.engine) and item.get_closest_marker("once"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
     for item in items:
         if item.path.parent.name == "ranks":
             item.add_marker(pytest.mark.mpi)

@@ -28,11 +28,11 @@ _mpi_is_aware = False
 
 def make_mpi_cuda_aware(*, without_blocking):
     """Have the running job give MPI device pointers. Any MPI can read the emulator's."""
-    from hpcshard.runtime.job import current_job
+    from hpcshard.device.selection import current_devices
 
     global _mpi_is_aware
-    _mpi_is_aware = current_job().devices.aware = True
-    current_job().devices.aware_without_blocking = without_blocking
+    _mpi_is_aware = current_devices().aware = True
+    current_devices().aware_without_blocking = without_blocking
 
 
 @contextlib.contextmanager

@@ -291,7 +291,7 @@ def test_without_the_check():
         hs.recv(array, 0) if hs.get_rank() else hs.send(np.arange(2), 1)
         assert array[0] == 2 - 2 * hs.get_rank()
     """
-    succeed(2, *code(text), env={"HPCSHARD_CHECK": "0"})
+    succeed(2, *code(text), env={"HPCSHARD_CHECK": "0", "HPCSHARD_SHARED_MEMORY": "0"})
 
 
 def test_it_runs_on_a_communicator_of_the_users():

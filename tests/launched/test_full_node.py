@@ -5,26 +5,35 @@ from launching import code, launch, succeed
 
 FEW_TAGS = """
         from hpcshard.runtime.job import current_job
-        current_job().links.tags = {tags}
+        current_job().openings.tags = {tags}
 """
-NO_BOARDS = {"HPCSHARD_SHARED_MEMORY": "0"}
+NO_SEGMENTS = {"HPCSHARD_SHARED_MEMORY": "0"}
 
 
 def test_36_ranks(tmp_path):
     """One job for four things, since it takes long to start."""
     text = """
-        from benchmarks.node import CASES, most_per_round, prepared
-        from hpcshard.runtime.channel import Channel
-        from hpcshard.plan.rounds.batches import MOST_OPEN
+        from hpcshard.runtime.group import Group
+        from hpcshard.plan.batches import MOST_OPEN
+        from hpcshard.runtime.job import current_job
         rank, line = hs.get_rank(), hs.ProcessMesh(range(36))
 
+        # Once warm, a call plans nothing and sends no message, however many ranks it has.
+        S0, S1, P, R = hs.Shard(0), hs.Shard(1), hs.Partial(), hs.Replicate()
         for side in 64, 67, 515:
-            for case in CASES:
-                few, many = (most_per_round(n, prepared(n, side, *case)) for n in (2, 32))
-                assert many["lines"] <= 2 * few["lines"] and many["MPI"] == 0, (case, few, many)
-                assert many["NumPy"] <= 2 * (few["NumPy"] + few["MPI"]), (case, few, many)
+            whole = np.arange(side * side).reshape(side, side)
+            for before, after in (S0, S1), (S0, R), (P, S0), (P, R):
+                x, files = hs.shard_tensor(whole, line, [before]), set()
+                out = hs.reshard(x, line, [after])
+                out *= 0
+                sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+                hs.reshard(x, line, [after], out=out)
+                sys.setprofile(None)
+                assert (out.local == whole[out.box]).all()
+                assert not [name for name in files if "/plan/" in name or "messages" in name], files
 
-        # Between two meshes each rank has 70 messages in one round, or some hundred in a stream.
+        # Without shared memory, each rank has 70 messages in a round.
+        current_job().openings.with_segments = False
         posted, most = [], 0
         def counting(post):
             def counted(*args):
@@ -36,11 +45,11 @@ def test_36_ranks(tmp_path):
         for shape in (72, 72), (3600, 3600):
             whole = np.add.outer(np.arange(shape[0], dtype="i4"), np.arange(shape[1], dtype="i4"))
             x = hs.shard_tensor(whole, line, [hs.Shard(0)])
-            hs.barrier()
-            plain = Channel.send, Channel.receive
-            Channel.send, Channel.receive = map(counting, plain)
-            y = hs.reshard(x, line[::-1], [hs.Shard(1)], max_buffer_bytes=4 << 20)
-            Channel.send, Channel.receive = plain
+            hs.reshard(x, line, x.placements, tag=1)
+            plain = Group.send, Group.receive
+            Group.send, Group.receive = map(counting, plain)
+            y = hs.reshard(x, line[::-1], [hs.Shard(1)], max_buffer_bytes=1 << 20, tag=1)
+            Group.send, Group.receive = plain
             assert (y.local == whole[y.box]).all()
         assert MOST_OPEN // 2 < most <= 2 * MOST_OPEN, most
 
@@ -61,7 +70,7 @@ def test_36_ranks(tmp_path):
     succeed(36, *code(text), cwd=tmp_path, seconds=280)
 
 
-@pytest.mark.parametrize(("tags", "env"), [(1, {}), (3, NO_BOARDS)])
+@pytest.mark.parametrize(("tags", "env"), [(1, {}), (3, NO_SEGMENTS)])
 def test_groups_keep_apart_however_few_tags_there_are(tags, env, tmp_path):
     text = f"""{FEW_TAGS.format(tags=tags)}
         import itertools, random
@@ -81,7 +90,7 @@ def test_groups_keep_apart_however_few_tags_there_are(tags, env, tmp_path):
             for (group, _), array in arrays.items():
                 assert (array == hash(group) % 99 * len(group) + sum(group)).all()
             assert hs.load("a.h5") == {{"turn": turn}}
-        used = [link.tag for link in current_job().links.by_name.values()]
+        used = [opened.tag for opened in current_job().openings.by_key.values()]
         assert None in used and len(set(used) - {{None}}) == len(used) - used.count(None)
     """
     succeed(4, *code(text), env=env, cwd=tmp_path)
@@ -94,5 +103,5 @@ def test_a_rank_that_exits_is_noticed_by_a_group_without_a_tag():
         for _ in range(1 + hs.get_rank()):
             hs.reshard(x, x.mesh, [], tag=1)
     """
-    status, output = launch(2, *code(text), env=NO_BOARDS)
+    status, output = launch(2, *code(text), env=NO_SEGMENTS)
     assert status and "reshard waits for rank 0, which has exited" in output, output

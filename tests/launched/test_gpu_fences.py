@@ -25,20 +25,23 @@ NEEDED_BY = {
         ("buffers_are_not_reused and host", "messages"),
         ("pinned_array", "auto"),
     ],
-    "execute/call.py": [("task_keeps_its_stream", "messages"), ("holds_up and reshard", "auto")],
-    "execute/executor.py": [("ordered_after", "auto")],
-    "transport/gpu_outboxes.py": [("ordered_after", "auto")],
-    "transport/seam.py": [("task_keeps_its_stream", "messages"), ("holds_up and migrate", "auto")],
-    "transport/shared_gpu.py": [("left_alone and one", "auto")],
+    "engine/cuda_ipc.py": [("left_alone and one", "auto")],
+    "engine/ipc_buffers.py": [("ordered_after", "auto")],
+    "engine/request.py": [("holds_up and reshard", "auto"), ("task_keeps_its_stream", "messages")],
+    "engine/transport.py": [
+        ("ordered_after", "auto"),
+        ("task_keeps_its_stream", "messages"),
+        ("holds_up and migrate", "auto"),
+    ],
 }
-RECEIPTS = {
+ACKNOWLEDGEMENTS = {
     "[*requests, *earlier_requests], [*peers, *earlier_peers]": ("requests, peers", "many"),
-    "yield from self.channel.wait(self._exchange_receipts())": ("self._exchange_receipts()", "one"),
+    "yield from self.group.wait(self._acknowledge())": ("self._acknowledge()", "one"),
 }
 
 
 def mutants():
-    """Leave out, in turn, every wait for the GPU and every wait for a reader of an outbox."""
+    """Leave out, in turn, every wait for the GPU and every wait for a reader of a send buffer."""
     for path in sorted((ROOT / "hpcshard").rglob("*.py")):
         text, name = path.read_text(), str(path.relative_to(ROOT / "hpcshard"))
         pairs = zip(WAITS.finditer(text), NEEDED_BY.get(name, []), strict=True)
@@ -47,10 +50,12 @@ def mutants():
             nothing = nothing if "yield" in found[1] or "while" in found[1] else "pass"
             mutant = text[: found.start(1)] + nothing + text[found.end(1) :]
             yield pytest.param(name, mutant, *needed_by, id=f"{name}:{number}")
-    name = "transport/shared_gpu.py"
-    for wait, (without, case) in RECEIPTS.items():
+    name = "engine/cuda_ipc.py"
+    for wait, (without, case) in ACKNOWLEDGEMENTS.items():
         mutant = (ROOT / "hpcshard" / name).read_text().replace(wait, without)
-        yield pytest.param(name, mutant, f"left_alone and {case}", "auto", id=f"receipts:{case}")
+        yield pytest.param(
+            name, mutant, f"left_alone and {case}", "auto", id=f"acknowledgements:{case}"
+        )
 
 
 @pytest.mark.parametrize(("name", "mutant", "test", "transport"), list(mutants()))
@@ -59,13 +64,13 @@ def test_removing_any_fence_fails_a_test(tmp_path, name, mutant, test, transport
     (tmp_path / "hpcshard" / name).write_text(mutant)
     runner = """
         import pytest
-        from hpcshard.transport.gpu_outboxes import GpuOutboxes
+        from hpcshard.engine.ipc_buffers import IpcBuffers
 
-        def late(*args, try_out=GpuOutboxes._try_out):
+        def late(*args, try_out=IpcBuffers._try_out):
             time.sleep(0.2 * hs.get_rank())  # in step, each would write its token just in time
             try_out(*args)
 
-        GpuOutboxes._try_out = late
+        IpcBuffers._try_out = late
         sys.exit(pytest.main(sys.argv[1:]))
     """
     files = [ROOT / "tests/ranks" / name for name in ("test_device.py", "test_streams.py")]

@@ -9,8 +9,10 @@ pytestmark = pytest.mark.emulator
 
 SHOW = """
     from hpcshard.runtime.job import current_job
+    from hpcshard.device.selection import current_devices
+    from hpcshard.engine.settings import current_settings
     x = hs.zeros(4, hs.create_mesh({"x": -1}), [hs.Shard(0)])
-    gpu = current_job().devices.gpu and (x.local.device.id, current_job().devices.aware)
+    gpu = current_devices().gpu and (x.local.device.id, current_devices().aware)
     os.write(1, f"{hs.get_rank()} {x.device} {gpu}\\n".encode())
 """
 AUTOMATIC = EMULATOR | {"HPCSHARD_DEVICE": None}
@@ -127,14 +129,16 @@ def test_if_cuda_ipc_fails_on_one_rank_all_use_messages_with_one_warning(fault, 
     assert "transport: messages" in output
 
 
-def test_doctor_shows_cuda_ipc_and_a_small_card_gets_a_small_outbox():
+def test_doctor_shows_cuda_ipc_and_a_small_card_gets_a_small_buffer():
     text = """
         import emulator
         from hpcshard.cli import main
         from hpcshard.runtime.job import current_job
+        from hpcshard.device.selection import current_devices
+        from hpcshard.engine.settings import current_settings
         emulator.settings.card_bytes = 2 << 30
         main(["doctor"])
-        assert current_job().transports.gpu_outboxes.blocks.own.size >> 20 == 64 + 1
+        assert current_settings().ipc_buffers.blocks.own.size >> 20 == 64 + 1
     """
     output = succeed(2, *code(text), env=EMULATOR)
     assert "on cuda; transport: shared" in output and re.search("ok +CUDA IPC +the ranks", output)

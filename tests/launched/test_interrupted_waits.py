@@ -48,10 +48,10 @@ def test_a_handlers_call_advances_the_call_that_it_has_interrupted(tmp_path):
 
 def test_an_interrupt_in_the_middle_of_an_opening_ends_the_job(tmp_path):
     text = """
-        from hpcshard.runtime.links.opening import Links
+        from hpcshard.runtime.opening import Openings
 
         if hs.get_rank() == 0:
-            Links.agree_on_tag = lambda *_: signal.default_int_handler(signal.SIGINT, None)
+            Openings._agree_on_tag = lambda *_: signal.default_int_handler(signal.SIGINT, None)
         try:
             hs.barrier()
         except KeyboardInterrupt:

@@ -8,16 +8,16 @@ from launching import ONE_RANK, code, succeed
     ("fault", "rank", "transport"),
     [
         ("vars(os).pop('memfd_create', None)", 0, "shared"),  # as in conda-forge's Pythons
-        ("ctypes.CDLL.memfd_create = None", 0, "messages"),
+        ("os.environ['HPCSHARD_CORE'] = '0'", 1, "messages"),
         ("resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16,) * 2)", 0, "messages"),
         ("os.readlink = lambda path: 'what another container has open'", 1, "messages"),
-        ("mmap.mmap = None", 2, "messages"),
+        ("hs.runtime.segment.open = None", 2, "messages"),
     ],
-    ids=["Python", "C library", "file size limit", "container", "any error"],
+    ids=["Python", "no core", "file size limit", "container", "any error"],
 )
 def test_all_ranks_use_mpi_if_one_cannot_have_shared_memory(fault, rank, transport):
     text = f"""
-        import ctypes, mmap, resource
+        import resource
         from mpi4py import MPI
         if MPI.COMM_WORLD.rank == {rank}:
             {fault}

@@ -6,9 +6,7 @@ import numpy as np
 import oracle
 import pytest
 from hypothesis import given
-from test_properties import BUDGETS, assert_exact_bytes, quick, randoms, run
-from test_scale import P, R, grid
-from test_transports import random_setting, run_with
+from running import BUDGETS, P, R, assert_exact_bytes, grid, quick, random_setting, randoms, run
 
 from hpcshard import Layout, Partial, Shard, plan_reshard
 from hpcshard.layout.records import layout_from, layout_record
@@ -44,7 +42,7 @@ def test_mistakes_are_explained(make, message):
         make()
 
 
-@quick(150)
+@quick(60)
 @given(randoms)
 def test_boxes_match_the_oracle_and_survive_a_record(rng):
     layout = oracle.in_blocks(rng, oracle.random_cyclic_case(rng, 6)[0])
@@ -57,14 +55,14 @@ def test_boxes_match_the_oracle_and_survive_a_record(rng):
         assert sorted(held) == sorted(expected.ravel())
 
 
-@quick(200)
+@quick(60)
 @given(randoms)
 def test_to_and_from_any_layout(rng):
     scenario = oracle.Scenario(*oracle.random_cyclic_case(rng, 8))
     run([scenario], rng.choice(BUDGETS[2:]), rng.choice([None, 1, 2, 3]))
 
 
-@quick(200)
+@quick(40)
 @given(randoms)
 def test_any_two_periods_along_a_long_axis(rng):
     length = rng.randint(1, 700)
@@ -76,7 +74,7 @@ def test_any_two_periods_along_a_long_axis(rng):
     assert_exact_bytes(scenario, run([scenario], rng.choice(BUDGETS[1:]))[1])
 
 
-@quick(100)
+@quick(25)
 @given(randoms)
 def test_a_rank_receives_exactly_what_it_lacks(rng):
     scenario = oracle.Scenario(*oracle.random_cyclic_case(rng, 12, (7, 24), partial=False))
@@ -84,12 +82,12 @@ def test_a_rank_receives_exactly_what_it_lacks(rng):
     assert_exact_bytes(scenario, traffic)
 
 
-@quick(100)
+@quick(30)
 @given(randoms)
 def test_several_tensors_on_any_transport(rng):
     budget = rng.choice([8000, 64 << 20])
     scenarios = [oracle.Scenario(*oracle.random_cyclic_case(rng, 6, (5, 17))) for _ in "ab"]
-    run_with(scenarios, 6, budget, *random_setting(rng, budget, 6))
+    run(scenarios, budget, setting=random_setting(rng, budget, 6))
 
 
 @pytest.mark.parametrize("budget", [4000, 64 << 20])

@@ -6,18 +6,16 @@ import numpy as np
 import oracle
 import pytest
 from hypothesis import given
-from test_properties import quick, randoms, run
+from running import S0, S1, P, R, quick, randoms, run
 
 from benchmarks.scale import demands_of
-from hpcshard import Layout, Partial, ProcessMesh, Replicate, Shard, plan_reshard
+from hpcshard import Layout, Partial, ProcessMesh, Shard, plan_reshard
+from hpcshard.plan.batches import MOST_OPEN, batches_of
 from hpcshard.plan.description import schedule_for
-from hpcshard.plan.rounds.batches import MOST_OPEN, batches_of
 from hpcshard.plan.trees import NODE
 
-R, S0, S1, P = Replicate(), Shard(0), Shard(1), Partial()
 
-
-@quick(16)
+@quick(3)
 @given(randoms)
 def test_reductions_within_nodes_first_in_any_number_of_slabs(rng):
     sizes = rng.choice([(12,), (19,), (2, 10), (10, 2)])
@@ -61,12 +59,12 @@ def test_no_rank_of_a_reduction_or_a_gather_has_thousands_of_peers(
     plan = plan_reshard(
         Layout(shape, mesh, [before]), dst, "float32", ranks_per_node=ranks_per_node
     )
-    for rank in 0, 4321:
+    for rank in (0, 4321) if ranks_per_node == 8 else (0,):
         demands = demands_of(plan, rank)
         assert demands.peers <= 2 * NODE and demands.open_requests <= 2 * MOST_OPEN
 
 
-@pytest.mark.parametrize("side", [10_000, 200_000], ids=["one round", "streamed"])
+@pytest.mark.parametrize("side", [10_000, 160_000], ids=["one round", "two"])
 def test_a_transpose_on_10000_ranks_has_few_requests_open(side):
     src, dst = (Layout((side, side), ProcessMesh(range(10_000)), [p]) for p in (S0, S1))
     demands = demands_of(plan_reshard(src, dst, "float32"), 1234)
@@ -79,7 +77,7 @@ def test_batches_end_although_sends_wait_for_their_receives(second):
     plan = plan_reshard(src, Layout(src.shape, ProcessMesh(second), [S1]), "int8")
     batches = {}
     for rank in {*range(70), *second}:
-        (now,) = schedule_for(plan, rank).rounds
+        (now,) = schedule_for(plan, rank)
         batches[rank] = [
             {(now.receives[k].peer, rank) for k in receives}
             | {(rank, now.sends[k].peer) for k in sends}

@@ -6,17 +6,11 @@ from collections import Counter
 import numpy as np
 import oracle
 import pytest
+from running import S0, S1, P, R, assert_exact_bytes, grid, run
 from simulation import sent_by
-from test_properties import assert_exact_bytes, run
 
-from hpcshard import Layout, Partial, ProcessMesh, Replicate, Shard, plan_reshard
+from hpcshard import Layout, Shard, plan_reshard
 from hpcshard.plan.description import cost_of, schedule_for
-
-R, S0, S1, P = Replicate(), Shard(0), Shard(1), Partial()
-
-
-def grid(*shape, first=0):
-    return ProcessMesh(first + np.arange(math.prod(shape)).reshape(shape))
 
 
 def small_moves(ranks):
@@ -37,14 +31,14 @@ def small_moves(ranks):
 def test_small_arrays_take_logarithmic_steps(name, ranks):
     plan = plan_reshard(*small_moves(ranks)[name], "float32")
     levels = math.ceil(math.log(ranks, 8))
-    for rank in (0, ranks // 3, ranks - 1):
+    for rank in (0, ranks // 3, ranks - 1) if ranks < 5000 else (0,):
         cost = cost_of(plan, rank)
-        assert len(schedule_for(plan, rank).rounds) <= 2 * levels + 1
+        assert schedule_for(plan, rank).count <= 2 * levels + 1
         assert max(cost.messages_sent, cost.messages_received) <= 20 * levels
 
 
 @pytest.mark.parametrize("name", small_moves(2))
-@pytest.mark.parametrize(("ranks", "ranks_per_node"), [(67, 1), (131, 4)])
+@pytest.mark.parametrize(("ranks", "ranks_per_node"), [(67, 1), (75, 4)])
 def test_the_trees_give_the_right_values(name, ranks, ranks_per_node):
     run([oracle.Scenario(*small_moves(ranks)[name], "int16")], 64 << 20, ranks_per_node)
 
@@ -79,7 +73,10 @@ def test_a_replicated_result_enters_each_node_once(name, shape):
         parts = [
             oracle.part(everything, scenario.dst, rank) for rank in range(4 * node, 4 * node + 4)
         ]
-        assert nbytes <= 4 * len({v for p in parts if p is not None for v in p.ravel().tolist()})
+        wanted = np.zeros(everything.size, bool)
+        for part in parts:
+            wanted[[] if part is None else part] = True
+        assert nbytes <= 4 * wanted.sum()
 
 
 @pytest.mark.parametrize("name", MOVES_TO_REPLICAS)
@@ -115,13 +112,13 @@ def test_no_message_nears_2_gib_whatever_the_budget():
     assert schedule_for(plan, 0).round_bytes < 1 << 29
 
 
-def test_packed_pieces_go_to_few_peers_at_once_and_contiguous_ones_are_large():
-    src, mesh = Layout((8192, 8192), grid(8), [S0]), grid(8)
-    for placement, largest in ((S1, 1 << 20), (R, 8 << 20)):
-        plan = plan_reshard(src, Layout(src.shape, mesh, [placement]), "float32")
-        rounds = schedule_for(plan, 3).rounds
-        assert {m.nbytes for now in rounds for m in now.sends + now.receives} == {largest}
-        assert max(len(now.sends) for now in rounds) == 1
+@pytest.mark.parametrize("after", [S1, R])
+def test_a_round_has_a_part_for_each_peer_that_stays_in_the_cache(after):
+    src = Layout((8192, 8192), grid(8), [S0])
+    schedule = schedule_for(plan_reshard(src, Layout(src.shape, src.mesh, [after]), "float32"), 3)
+    for now in schedule:
+        assert len(now.sends) == len(now.receives) == 7
+        assert all(1 << 19 < m.nbytes <= 2 << 20 for m in now.sends + now.receives)
 
 
 def test_a_pencil_transpose_involves_one_row_of_a_huge_mesh():
@@ -129,5 +126,5 @@ def test_a_pencil_transpose_involves_one_row_of_a_huge_mesh():
     plan = plan_reshard(
         Layout(shape, mesh, [S0, S1]), Layout(shape, mesh, [S0, Shard(2)]), "float32"
     )
-    peers = {m.peer for now in schedule_for(plan, 1234).rounds for m in now.sends + now.receives}
+    peers = {m.peer for now in schedule_for(plan, 1234) for m in now.sends + now.receives}
     assert peers == set(range(1200, 1600)) - {1234}

@@ -17,7 +17,7 @@ LARGE = 700_000
 
 def sleep_until_idle():
     """Make no call of hpcshard's until its tasks are done. Else the test's time limit ends it."""
-    while current_job().engine.queues:
+    while current_job().scheduler.queues:
         time.sleep(0.002)
 
 
@@ -75,7 +75,7 @@ def test_without_the_thread_tasks_advance_in_calls_alone():
             WORLD.Barrier()
         time.sleep(0.02)
         assert "hpcshard tasks" not in [thread.name for thread in threading.enumerate()]
-        assert RANK == LAST or current_job().engine.queues
+        assert RANK == LAST or current_job().scheduler.queues
         task.wait()
         check(array, np.full(LARGE, float(SIZE)))
     finally:
@@ -88,7 +88,7 @@ def test_the_thread_ends_when_it_is_idle():
     for thread in threading.enumerate():
         if thread.name == "hpcshard tasks":
             thread.join()
-    assert current_job().engine._thread is None
+    assert current_job().scheduler._thread is None
 
 
 def test_a_task_follows_the_work_that_was_queued_before_it():

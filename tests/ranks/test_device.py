@@ -6,6 +6,8 @@ import pytest
 from job import RANK, S0, S1, SIZE, WORLD, P, R, check, check_tensor, line, put, ranks
 
 import hpcshard as hs
+from hpcshard.device.selection import current_devices
+from hpcshard.engine.settings import current_settings
 from hpcshard.runtime.job import current_job
 
 SIZES = pytest.mark.parametrize("length", [5, 1_500_000])
@@ -19,7 +21,7 @@ def counts(emulator):
 
 
 def uses_only_ipc():
-    return current_job().transports.gpu_outboxes is not None and current_job().nodes is None
+    return current_settings().ipc_buffers is not None and current_job().nodes is None
 
 
 def slowly(cupy, length, value):
@@ -58,7 +60,7 @@ def test_the_users_choice_of_stream_survives(cupy):
 
 @pytest.mark.parametrize("second", ["equal", "larger", "on the host"])
 def test_buffers_are_not_reused_while_another_stream_reads_them(cupy, second):
-    for spare in current_job().devices.gpu.spare.values():
+    for spare in current_devices().gpu.spare.values():
         spare.clear()
     shapes = [(40, 40), (400, 400) if second == "larger" else (40, 40)]
     wholes = [oracle.numbered(shape) + k for k, shape in enumerate(shapes)]
@@ -100,7 +102,7 @@ def test_other_libraries_gpu_arrays_are_used_in_place(cupy, protocol):
 
 
 def test_conversion_tables_made_on_one_stream_serve_another(cupy):
-    current_job().devices.gpu._tables.clear()
+    current_devices().gpu._tables.clear()
     whole = np.arange(4.0, dtype="float32")
     x = hs.shard_tensor(whole, line(), [R])
     for stream in [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]:
@@ -119,12 +121,12 @@ def test_payload_crosses_to_the_host_only_if_mpi_needs_that(counts, dtype):
             for x in tensors:
                 hs.reshard(x, line(), [R])
                 hs.reshard(x, line(), [S1])
-    if current_job().devices.aware or uses_only_ipc():
+    if current_devices().aware or uses_only_ipc():
         assert counts.to_host == counts.to_device == 0
     else:
         assert counts.to_device <= sum(call.bytes_received for call in calls)
         assert counts.to_host > 0 or SIZE == 1
-    assert bool(counts.to_mpi) == (current_job().devices.aware and not uses_only_ipc() and SIZE > 1)
+    assert bool(counts.to_mpi) == (current_devices().aware and not uses_only_ipc() and SIZE > 1)
     assert counts.synchronisations == counts.pinned_allocations == 0
 
 
@@ -133,7 +135,7 @@ def test_staging_goes_in_rounds_that_fit_the_budget_with_one_wait_each(cupy, emu
     dst = hs.Layout(x.shape, line(), [S1])
     plan = hs.plan_reshard(x.layout, dst, "float32", max_buffer_bytes=4 << 20)
     out = hs.reshard(x, plan)
-    for spare in current_job().devices.gpu.spare.values():
+    for spare in current_devices().gpu.spare.values():
         spare.clear()
     if emulator:
         emulator.counts.clear()
@@ -141,15 +143,17 @@ def test_staging_goes_in_rounds_that_fit_the_budget_with_one_wait_each(cupy, emu
     with cupy.cuda.using_allocator(pool.malloc):
         hs.reshard(x, plan, out=out)
     assert pool.total_bytes() <= 4 << 20
-    if emulator and SIZE == 2 and current_job().transports.gpu_outboxes is None:
-        staged = 0 if current_job().devices.aware else plan.bytes_sent(RANK)
+    if emulator and SIZE == 2 and current_settings().ipc_buffers is None:
+        staged = 0 if current_devices().aware else plan.bytes_sent(RANK)
         assert emulator.counts.to_host == staged
         assert emulator.counts.fences == 3  # 2 MiB out and 2 in, through buffers of 1.75
 
 
 @ranks(2)
 @pytest.mark.parametrize("length", [1000, 1_500_000], ids=["one round", "many"])
-def test_an_outbox_is_left_alone_until_its_readers_are_done(cupy, emulator, monkeypatch, length):
+def test_a_send_buffer_is_left_alone_until_its_readers_are_done(
+    cupy, emulator, monkeypatch, length
+):
     if not uses_only_ipc():
         pytest.skip("it needs CUDA IPC between all ranks")
     hs.all_reduce(put(np.ones(3)))
@@ -158,7 +162,7 @@ def test_an_outbox_is_left_alone_until_its_readers_are_done(cupy, emulator, monk
     if RANK and emulator:  # the readers' kernels are late
         monkeypatch.setattr(emulator.settings, "delay_us", 20_000)
     hs.broadcast(array, 0)
-    current_job().transports.gpu_outboxes.blocks.own[256:].fill(255)
+    current_settings().ipc_buffers.blocks.own[256:].fill(255)
     if RANK == 0:
         cupy.cuda.get_current_stream().synchronize()
     WORLD.Barrier()
@@ -166,7 +170,7 @@ def test_an_outbox_is_left_alone_until_its_readers_are_done(cupy, emulator, monk
 
 
 @ranks(2)
-def test_tasks_of_many_groups_share_the_outbox_or_do_without(cupy):
+def test_tasks_of_many_groups_share_the_send_buffer_or_do_without(cupy):
     comms = [WORLD.Dup() for _ in range(12)]
     arrays = [put(np.full(300_000, k + 1.0)) for k in range(len(comms))]
     for comm in comms:
@@ -177,7 +181,7 @@ def test_tasks_of_many_groups_share_the_outbox_or_do_without(cupy):
     for k, (array, comm) in enumerate(zip(arrays, comms, strict=True)):
         check(array, np.full(300_000, (k + 1.0) * SIZE))
         comm.Free()
-    assert not getattr(current_job().transports.gpu_outboxes, "_claims", [])
+    assert not getattr(current_settings().ipc_buffers, "_claims", [])
 
 
 @ranks(2)

@@ -4,7 +4,6 @@ import pytest
 from job import LAST, RANK, S0, S1, SIZE, R, check, check_tensor, get, grid, line, put, ranks
 
 import hpcshard as hs
-from hpcshard.runtime import agreement
 
 
 def noise(shape, seed, dtype="float32"):
@@ -62,24 +61,16 @@ def test_a_program_gives_the_bits_of_the_plain_calls():
             check(fed[name], get(plain[name]))
 
 
-def test_small_calls_share_one_check_and_work_on_views(monkeypatch):
+def test_small_calls_share_one_check_and_work_on_views():
     program = hs.Program()
     for k in range(50):
         hs.all_reduce(program.input(f"g{k}", 4, "int64"))
     table = put(np.ones((4, 50), int))
     feeds = {f"g{k}": table[:, k] for k in range(50)}
     program.run(feeds)
-    checks, exchange = [], agreement.Mailbox.exchange
-    monkeypatch.setattr(
-        agreement.Mailbox, "exchange", lambda *args: checks.append(args[1]) or exchange(*args)
-    )
-    arrive = agreement.Board.arrive
-    monkeypatch.setattr(
-        agreement.Board, "arrive", lambda *args: checks.extend(args[1:]) or arrive(*args)
-    )
-    program.run(feeds)
-    checks = [stamp for stamp in checks if not stamp.startswith(agreement._IN_STEP)]
-    assert len(checks) == (SIZE <= agreement.FEW)
+    with hs.trace() as calls:
+        program.run(feeds)
+    assert [call.name for call in calls] == ["Program.run"]
     check(table, np.full((4, 50), SIZE**2))
 
 
@@ -226,7 +217,7 @@ def test_many_small_all_reduces_are_joined_without_changing_a_bit(dtype, odd):
         check(results[name].local, expected[name])
         check(array.astype(dtype) if isinstance(array, np.ndarray) else array, expected[name])
     (batch,) = program._batches
-    assert len(batch.call._negotiator._legs) == 2  # the empty array, and all the others
+    assert len(batch.call._negotiation._routes) == 2  # the empty array, and all the others
 
 
 def test_open_lengths_are_those_of_each_run():

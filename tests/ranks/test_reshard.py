@@ -247,21 +247,21 @@ def test_onto_a_mesh_twice_the_size(after):
 def test_a_replicated_result_enters_each_real_node_once(monkeypatch):
     from mpi4py import MPI
 
-    from hpcshard.runtime.channel import Channel
-    from hpcshard.transport.negotiation import Negotiator
+    from hpcshard.engine.negotiation import Negotiation
+    from hpcshard.runtime.group import Group
 
-    monkeypatch.setattr(Negotiator, "_has_patterns", False)  # a collective takes MPI's own paths
+    monkeypatch.setattr(Negotiation, "_has_patterns", False)  # a collective takes MPI's own paths
     node = WORLD.Split_type(MPI.COMM_TYPE_SHARED)
-    neighbours, entered, receive = node.allgather(RANK), [], Channel.receive
+    neighbours, entered, receive = node.allgather(RANK), [], Group.receive
 
-    def counting(channel, buffer, peer):
+    def counting(group, buffer, peer):
         nbytes = memoryview(buffer).nbytes
-        entered.append(nbytes if peer not in neighbours and nbytes > 64 else 0)
-        return receive(channel, buffer, peer)
+        entered.append(nbytes if peer not in neighbours and nbytes % 1024 == 0 else 0)  # no check
+        return receive(group, buffer, peer)
 
     whole = oracle.numbered((SIZE * 128, 512))
     x = hs.shard_tensor(whole, line(), [S0], device="cpu")
-    monkeypatch.setattr(Channel, "receive", counting)
+    monkeypatch.setattr(Group, "receive", counting)
     check_tensor(hs.reshard(x, line(), [R]), whole)
     assert node.allreduce(sum(entered)) == whole.nbytes * (SIZE - node.size) // SIZE
     node.Free()

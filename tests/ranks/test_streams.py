@@ -9,9 +9,9 @@ import pytest
 from job import RANK, S0, S1, SIZE, P, R, check, check_tensor, line, put
 
 import hpcshard as hs
+from hpcshard.device.arrays import copying
 from hpcshard.device.selection import device_named, worker_for
 from hpcshard.layout import pytorch
-from hpcshard.plan.steps import Copy, Region, Work
 
 WHOLE = oracle.numbered((2 * SIZE, 2 * SIZE), "float32") % 7
 OWN = WHOLE[2 * RANK :][:2]
@@ -174,7 +174,7 @@ def test_a_tasks_work_never_overtakes_the_users_stream(cupy):
     with cupy.cuda.Stream(non_blocking=True):
         arrays = [cupy.zeros(5), cupy.ones(5)]
         worker = worker_for(arrays, is_task=True)
-    worker.do(Work([Copy(Region(0, (...,)), Region(1, (...,)))]), arrays)
+    worker.do(copying(arrays[0].shape, arrays[1].shape), arrays)
     worker.fence().event.synchronize()
     check(arrays[0], np.ones(5))
 

@@ -11,8 +11,11 @@ from job import LAST, RANK, S0, S1, SIZE, WORLD, P, R, check, check_tensor, grid
 from mpi4py import MPI
 
 import hpcshard as hs
+from hpcshard.device.selection import current_devices
 from hpcshard.runtime import communicators
-from hpcshard.runtime.channel import Channel
+from hpcshard.runtime.compiled import CORE
+from hpcshard.runtime.group import Group
+from hpcshard.runtime.hashes import HASH_BYTES
 from hpcshard.runtime.job import current_job
 
 PREFERENCE = os.environ.get("HPCSHARD_TRANSPORT", "auto")
@@ -37,19 +40,19 @@ def counted(monkeypatch):
         return method
 
     def drop_all():
-        for channel in list(kept._by_channel):
-            kept.drop(channel)
+        for group in list(kept._by_group):
+            kept.drop(group)
 
-    def noting(channel, buffer, peer, send=Channel.send):
-        counts["sent"] += getattr(buffer, "nbytes", 0)
-        return send(channel, buffer, peer)
+    def noting(group, buffer, peer, send=Group.send):
+        counts["sent"] += nbytes if (nbytes := getattr(buffer, "nbytes", 0)) != HASH_BYTES else 0
+        return send(group, buffer, peer)
 
     names = ["Alltoallv", "Allgatherv", "Bcast", "Ialltoallv", "Iallgatherv", "Ibcast"]
     Counting = type("Counting", (MPI.Cartcomm,), {name: counting(name) for name in names})
     hs.barrier()  # a group's first call has messages of its own, to agree on a tag
     drop_all()
     monkeypatch.setattr(kept, "create", lambda *args, make=kept.create: Counting(make(*args)))
-    monkeypatch.setattr(Channel, "send", noting)
+    monkeypatch.setattr(Group, "send", noting)
     yield counts
     drop_all()
 
@@ -64,7 +67,7 @@ def finished(call, async_op, *args):
 
 
 def gpu_tasks_go_as_messages():
-    devices = current_job().devices
+    devices = current_devices()
     return devices.aware and not devices.aware_without_blocking
 
 
@@ -87,7 +90,7 @@ def test_reshards_are_collectives_along_one_dimension(
     if async_op and gpu_tasks_go_as_messages():
         assert not collectives_in(counted)
         return
-    in_two_stages = (before, after) == (P, R) and shape[0] > 5
+    in_two_stages = (before, after) == (P, R) and shape[0] > 5 and mesh.shape[0] > 2
     expected = {names, "Alltoallv"} if in_two_stages else {names}
     assert collectives_in(counted) == {(name, mesh.shape[0]) for name in expected}
     assert counted["sent"] == 0 and not (async_op and counted["blocking"])
@@ -144,8 +147,8 @@ def test_a_task_makes_no_communicator_while_a_rank_may_be_elsewhere(counted):
 
 @by_collectives
 def test_communicators_are_kept_in_a_bounded_cache(counted, monkeypatch):
-    monkeypatch.setattr(communicators, "MOST_PER_CHANNEL", 2)
-    kept, whole = current_job().communicators._by_channel, oracle.numbered((SIZE * 3, 2))
+    monkeypatch.setattr(communicators, "MOST_PER_GROUP", 2)
+    kept, whole = current_job().communicators._by_group, oracle.numbered((SIZE * 3, 2))
     for ones in [0, 1, 2, 3, 0]:
         mesh = hs.ProcessMesh(np.arange(SIZE).reshape(SIZE, *[1] * ones))
         check_tensor(hs.reshard(hs.shard_tensor(whole, mesh, [S0]), mesh, [R]), whole)
@@ -196,6 +199,8 @@ def test_a_trace_lists_finished_calls(request):
     several_nodes = current_job().nodes is not None
     expected = PREFERENCE.replace("auto", "collectives" if several_nodes else "shared")
     neighbours = current_job().node.size - 1
+    if expected == "shared" and not CORE.module and request.config.option.device == "cpu":
+        expected = "messages"
     if expected == "shared" and (2 * neighbours < LAST or "mixed" in request.config.option.device):
         expected = "messages"
     assert (calls[0].transport, calls[2].transport) == (expected if LAST else "none", "none")

@@ -12,8 +12,7 @@ LAYERS = [
     "layout",
     "plan",
     "device",
-    "transport",
-    "execute",
+    "engine",
     "tensor",
     "collectives",
     "compute",
@@ -21,8 +20,10 @@ LAYERS = [
     "storage",
     "checkpoint",
     "cli",
+    "paddle",
 ]
 OWNERS = {"mpi4py": "runtime", "cupy": "device", "cupyx": "device", "h5py": "storage"}
+OWNERS["_core"] = "runtime"
 
 
 DIST_TENSOR = ROOT / "hpcshard" / "tensor" / "dist_tensor.py"
@@ -30,34 +31,51 @@ ARRAY_METHODS = DIST_TENSOR.with_name("array_methods.py")
 
 
 def layer_of(path):
-    return path.relative_to(ROOT / "hpcshard").parts[0]
+    return path.relative_to(ROOT / "hpcshard").parts[0].removesuffix(".py")
 
 
-def imported_by(path):
-    """Walk a module, but for its imports of types, and those of DistTensor's operators."""
+def is_for_types(node):
+    return isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
+
+
+def imported_by(path, *, types=True):
+    """Walk a module, but for the bodies of DistTensor's operators."""
     tree = ast.parse(path.read_text())
-    tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
-    return tree.body if path in (DIST_TENSOR, ARRAY_METHODS) else ast.walk(tree)
+    tree.body = [node for node in tree.body if types or not is_for_types(node)]
+    if path in (DIST_TENSOR, ARRAY_METHODS):
+        tree.body = [n for n in tree.body if not isinstance(n, ast.ClassDef | ast.FunctionDef)]
+    return ast.walk(tree)
 
 
-def imports():
+def imports(*, types=True):
     """Yield each import as (file, its layer, the layer or library imported)."""
     for path in (ROOT / "hpcshard").glob("*/**/*.py"):
-        depth = len(path.relative_to(ROOT / "hpcshard").parts)
-        for node in imported_by(path):
+        package = path.relative_to(ROOT).parts[:-1]
+        for node in imported_by(path, types=types):
+            names = []
             if isinstance(node, ast.Import):
-                yield from ((path, layer_of(path), a.name.split(".")[0]) for a in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not 0 < node.level < depth:
-                yield path, layer_of(path), node.module.split(".")[0]
+                names = [alias.name.split(".") for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = package[: len(package) + 1 - node.level] if node.level else ()
+                module = node.module.split(".") if node.module else []
+                names = [[*base, *module, alias.name] for alias in node.names]
+            for first, *rest in names:
+                yield path, layer_of(path), rest[0] if first == "hpcshard" and rest else first
 
 
-def test_a_layer_imports_only_those_before_it():
+def test_every_folder_is_a_layer():
+    folders = {path.parent.name for path in (ROOT / "hpcshard").glob("*/__init__.py")}
+    assert folders == set(LAYERS) - {"paddle"}
+
+
+def test_a_layer_imports_only_those_before_it_for_annotations_too():
     for path, layer, name in imports():
-        assert name not in LAYERS or LAYERS.index(name) < LAYERS.index(layer), path
+        assert name not in LAYERS or LAYERS.index(name) <= LAYERS.index(layer), (path, name)
+        assert name not in hpcshard.__all__ or name in LAYERS or layer == "cli", (path, name)
 
 
 def test_each_library_has_one_importer():
-    for path, layer, name in imports():
+    for path, layer, name in imports(types=False):
         assert OWNERS.get(name, layer) == layer, path
         assert name != "pickle"
 
@@ -77,7 +95,7 @@ def test_no_modules_import_each_other_in_a_circle():
     needs = {}
     for path in (ROOT / "hpcshard").glob("*/**/*.py"):
         needs[path] = set()
-        for node in imported_by(path):
+        for node in imported_by(path, types=False):
             if isinstance(node, ast.ImportFrom) and node.level:
                 base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
                 modules = [base, *(base / alias.name for alias in node.names)]

@@ -15,7 +15,7 @@ from launching import ROOT, code, launch, succeed
 
 from hpcshard.device import tables
 from hpcshard.layout.dtypes import DTYPES, accumulator
-from hpcshard.plan.steps import Reduction
+from hpcshard.plan.regions import Reduction
 
 pytestmark = pytest.mark.cupy
 

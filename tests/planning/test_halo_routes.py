@@ -3,21 +3,20 @@
 import numpy as np
 import oracle
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given
 from padding import BOUNDARIES, one_box_each, padded_part, random_sides, with_own_walls
-from simulation import sent_by, simulate
+from running import assert_within_budget, quick, random_setting, randoms
+from simulation import PLAIN, sent_by, simulate
 
 from hpcshard import Layout, ProcessMesh, Shard
 from hpcshard.plan.halo.route import halo_route
 from hpcshard.plan.halo.walls import wall_route
 from hpcshard.tensor.sides import sides_of
-from hpcshard.transport.choice import Terms
 
 BUDGETS = [1, 200, 5000, 64 << 20]
 
 
-def run(layout, options, corners, budget=BUDGETS[-1], terms=None):
+def run(layout, options, corners, budget=BUDGETS[-1], setting=PLAIN):
     """Check all ranks' halos; return the routes, the schedules and the traffic."""
     whole, ranks = oracle.numbered(layout.shape), layout.mesh.process_ids
     arguments = layout, whole.dtype, sides_of(whole.shape, whole.dtype, **options), corners
@@ -29,36 +28,40 @@ def run(layout, options, corners, budget=BUDGETS[-1], terms=None):
         * len(routes)
         for r in ranks
     }
-    schedules, traffic = simulate(routes, arrays, budget, terms)
+    schedules, traffic = simulate(routes, arrays, budget, setting)
     for rank in ranks:
         oracle.assert_same(arrays[rank][1], expected[rank])
+        if budget >= 5000:
+            assert_within_budget(schedules[rank], budget, setting)
     return routes, schedules, traffic
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
-@given(st.randoms(use_true_random=True))
+@quick(45)
+@given(randoms)
 def test_halos_match_numpy_pad(rng):
     shape = tuple(rng.choice([1, 2, 3, 5, 8]) for _ in range(rng.randint(0, 3)))
     layout, budget = one_box_each(rng, shape, oracle.random_mesh(rng, 8)), rng.choice(BUDGETS)
     options = random_sides(rng, len(shape), (0, 1, 1, 2, 3) if len(shape) > 2 else (0, 1, 2, 11))
-    terms = rng.choice([None, Terms(budget, True, True)])
-    routes, _, traffic = run(layout, options, rng.random() < 0.7, budget, terms)
+    setting = random_setting(rng, budget, 8)
+    routes, _, traffic = run(layout, options, rng.random() < 0.7, budget, setting)
     assert max(sent_by(traffic).values(), default=0) <= 8 * sum(
         route.stages[0].traffic[0] for route in routes
     )
 
 
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
-@given(st.randoms(use_true_random=True))
+@quick(10)
+@given(randoms)
 def test_large_slabs_send_whole_planes(rng):
     shape = rng.choice([1, 2, 5]), rng.choice([1, 3]), 17_000
     layout = Layout(shape, ProcessMesh(range(rng.randint(1, 4))), [Shard(0)])
     options, budget = random_sides(rng, 3, (0, 1, 2)), BUDGETS[-1]
     options["boundary"][1:] = [rng.sample(BOUNDARIES[:-1], 2) for _ in range(2)]
-    routes, _, _ = run(layout, options, True, budget, rng.choice([None, Terms(budget, True, True)]))
+    routes, _, _ = run(layout, options, True, budget, random_setting(rng, budget, 4))
     plane = [n + sum(pair) for n, pair in zip(shape[1:], options["width"][1:], strict=True)]
     for rank in layout.mesh.process_ids:
-        assert all(list(box.shape[1:]) == plane for box in routes[-1].stages[0].transfers(rank)[0])
+        assert all(
+            list(box.source.shape[1:]) == plane for box in routes[-1].stages[0].transfers(rank)[0]
+        )
 
 
 def everywhere(boundary, ndim):
@@ -71,7 +74,7 @@ def test_a_rank_has_one_message_for_each_neighbour(corners, peers):
     mesh = ProcessMesh(np.arange(27).reshape(3, 3, 3))
     layout = Layout((6, 7, 8), mesh, [Shard(0), Shard(1), Shard(2)])
     _, schedules, _ = run(layout, everywhere("periodic", 3), corners)
-    assert {sum(len(now.sends) for now in s.rounds) for s in schedules.values()} == {peers}
+    assert {sum(len(now.sends) for now in s) for s in schedules.values()} == {peers}
 
 
 @pytest.mark.parametrize("boundary", ["edge", "reflect", "symmetric", "constant", "none"])
@@ -95,4 +98,4 @@ def test_what_a_rank_may_send_does_not_grow_with_the_job():
 def test_wall_cells_share_the_messages_of_the_halo():
     layout = Layout((6, 5), ProcessMesh(range(2)), [Shard(0)])
     _, schedules, _ = run(layout, everywhere("none", 2), True)
-    assert {sum(len(now.sends) for now in s.rounds) for s in schedules.values()} == {1}
+    assert {sum(len(now.sends) for now in s) for s in schedules.values()} == {1}
