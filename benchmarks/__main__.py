@@ -9,14 +9,25 @@ from pathlib import Path
 
 from hpcshard.runtime.process.library import library_name
 
-from . import checkpoints, cyclic, exports, models, overlap, programs, resharding, simulations
+from . import (
+    checkpoints,
+    collectives,
+    cyclic,
+    exports,
+    models,
+    overlap,
+    programs,
+    resharding,
+    simulations,
+)
 from .harness import RANK, SIZE
 from .report import format_row
 
 SUITES = {
-    "large": resharding.large,
-    "small": resharding.small,
-    "node": resharding.full_node,
+    "reshards": resharding.reshards,
+    "collectives": collectives.collectives,
+    "exchanges": collectives.exchanges,
+    "dtensor": resharding.dtensor,
     "program": programs.program,
     "halo": programs.halo,
     "overlap": overlap.overlap,

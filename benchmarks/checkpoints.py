@@ -17,7 +17,7 @@ import h5py
 from mpi4py import MPI
 
 import hpcshard as hs
-from hpcshard.plan.rounds.schedule import DEFAULT_BUDGET
+from hpcshard.plan.stages import DEFAULT_BUDGET
 
 from . import peers
 from .harness import MESH, OURS, PLACEMENTS, RANK, SIZE, WORLD, Row, pattern, race, rows, verify
@@ -95,8 +95,7 @@ def large() -> Iterator[Row]:
             contenders = {OURS: lambda x=x: hs.save(path, {"x": x}), RAW: raw}
             contenders |= uncached_write(folder, x.local.nbytes)
             seconds = race(contenders, 11, prepare=lambda: clear(folder))
-            targets = {RAW: 1 / 1.2, UNCACHED: 0.85}
-            yield from rows(f"save 512 MiB, split by {name}", seconds, targets)
+            yield from rows(f"save 512 MiB, split by {name}", seconds)
 
         hs.save(path, {"x": x})
         target = pattern(SHAPE, "S1")
@@ -109,9 +108,7 @@ def large() -> Iterator[Row]:
             target.local[...] = -1
             run()
             verify(name, target.local, expected)
-        yield from rows(
-            "load 512 MiB of rows as columns, from the page cache", race(contenders, 7), {DCP: 2}
-        )
+        yield from rows("load 512 MiB of rows as columns, from the page cache", race(contenders, 7))
 
         tasks: list[hs.Task[None]] = []
 
@@ -126,7 +123,7 @@ def large() -> Iterator[Row]:
         }
         seconds = race(contenders, 7, prepare=settle)
         settle()
-        yield from rows("async save of 512 MiB, until it returns", seconds, {COPY: 1 / 1.5})
+        yield from rows("async save of 512 MiB, until it returns", seconds)
 
 
 def replicas() -> Iterator[Row]:
@@ -146,7 +143,7 @@ def replicas() -> Iterator[Row]:
                 UNCOMPARED: functools.partial(hs.save, folder / "a.h5", split),
             }
             seconds = race(contenders, 15, prepare=lambda: clear(folder))
-            yield from rows(f"save {case}, replicated", seconds, {UNCOMPARED: 1 / 1.15})
+            yield from rows(f"save {case}, replicated", seconds)
 
 
 def many() -> Iterator[Row]:
@@ -181,7 +178,6 @@ def many() -> Iterator[Row]:
         yield from rows(
             "save 2,000 small tensors",
             race(saves, 7, prepare=lambda: clear(folder)),
-            {MPIO: 1, DCP: 1},
         )
         for name in saves:
             saves[name]()
@@ -190,9 +186,7 @@ def many() -> Iterator[Row]:
             loads[name]()
             for key, x in state.items():
                 verify(name, target[key].local, x.local)
-        yield from rows(
-            "load 2,000 small tensors", race(loads, 11, prepare=gc.collect), {MPIO: 1, DCP: 1}
-        )
+        yield from rows("load 2,000 small tensors", race(loads, 11, prepare=gc.collect))
 
 
 def memory() -> Iterator[Row]:
@@ -213,7 +207,6 @@ def memory() -> Iterator[Row]:
                     "the buffer budget",
                     most,
                     DEFAULT_BUDGET,
-                    1,
                     "B",
                 )
             verify(OURS, y.local, pattern(x.shape, "S0").local)

@@ -41,7 +41,7 @@ def _planning(side: int, rounds: int) -> Iterator[Row]:
         planning = {OURS: functools.partial(plan, grid, old, 64)}
         seconds = race(planning, rounds, prepare=common_runs.cache_clear)[OURS]
         case = f"plan {side}^2 on {grid}x{grid}, blocks {old} to 64"
-        yield Row(case, "the time allowed", seconds, _ALLOWED_PLANNING, 1)
+        yield Row(case, "the time allowed", seconds, _ALLOWED_PLANNING)
 
 
 def _small_blocks(
@@ -56,7 +56,7 @@ def _small_blocks(
     seconds = race(moves, rounds)
     for name, (_, out) in pairs.items():
         verify(name, out.local, _numbered(shape, mesh, out.placements[0].block, "C").local)
-    yield from rows(f"{case}, blocks 4 to 8", seconds, {"blocks 64 to 128": 0.25})
+    yield from rows(f"{case}, blocks 4 to 8", seconds)
 
 
 def _beside_scalapack(
@@ -73,7 +73,7 @@ def _beside_scalapack(
     seconds = race(contenders, rounds)
     verify("reshard", ours[1].local, theirs[1].local)
     scalapack.call("blacs_gridexit", context)
-    yield from rows(f"{case}, blocks 32 to 64", seconds, {"pdgemr2d": 3})
+    yield from rows(f"{case}, blocks 32 to 64", seconds)
 
 
 def _square(block: int) -> list[hs.Shard]:

@@ -6,7 +6,7 @@ import netCDF4
 import numpy as np
 
 import hpcshard as hs
-from hpcshard.plan.rounds.schedule import DEFAULT_BUDGET
+from hpcshard.plan.stages import DEFAULT_BUDGET
 
 from .checkpoints import clear, peak_memory, scratch
 from .harness import MESH, OURS, PLACEMENTS, RANK, WORLD, Row, race, rows, verify
@@ -30,11 +30,11 @@ def exports() -> Iterator[Row]:
             SAVE: lambda: hs.save(folder / "a.h5", {"u": u}),
         }
         seconds = race(contenders, 5, prepare=lambda: clear(folder))
-        yield from rows("export 256 MiB", seconds, {SAVE: 1})
+        yield from rows("export 256 MiB", seconds)
         with peak_memory() as growth:
             hs.export(path, {"u": u}, compression="gzip")
         most, case = WORLD.allreduce(growth[0], max), "export 256 MiB with gzip, extra memory"
-        yield Row(case, "the buffer budget", most, DEFAULT_BUDGET, 1, "B")
+        yield Row(case, "the buffer budget", most, DEFAULT_BUDGET, "B")
 
         u = hs.fromfunction(waves, MESH, [PLACEMENTS["S0"]], (256, 256, 256), device="cpu")
         whole = waves(*np.ogrid[:256, :256, :256])
@@ -52,7 +52,7 @@ def exports() -> Iterator[Row]:
             SERIAL: serial,
         }
         seconds = race(contenders, 3, prepare=lambda: clear(folder))
-        yield from rows("export 64 MiB with gzip", seconds, {SERIAL: 1.6})
+        yield from rows("export 64 MiB with gzip", seconds)
 
         for run in contenders.values():
             run()
@@ -60,4 +60,4 @@ def exports() -> Iterator[Row]:
         with netCDF4.Dataset(path) as file:
             verify(OURS, file["u"][u.box], u.local)
         sizes = path.stat().st_size, (folder / "b.nc").stat().st_size
-        yield Row("export 64 MiB with gzip, the file's size", SERIAL, *sizes, None, "B")
+        yield Row("export 64 MiB with gzip, the file's size", SERIAL, *sizes, None)

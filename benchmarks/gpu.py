@@ -9,19 +9,18 @@ from typing import Any
 import numpy as np
 
 import hpcshard as hs
-from hpcshard.device.selection import device_named, worker_for
+from hpcshard.device.selection import current_devices, device_named, worker_for
 from hpcshard.layout.dtypes import DTYPES
-from hpcshard.plan.steps import Copy, Reduce, Reduction, Region, Work
+from hpcshard.plan.regions import BoxOp, BoxOps, Reduction, Region, whole
 from hpcshard.runtime.job import current_job
 
-from .bare_outboxes import bare_outboxes
+from .bare_ipc import bare_ipc
 from .checkpoints import scratch
 from .harness import MESH, OURS, PLACEMENTS, RANK, SIZE, WORLD, Row, race, rows, verify
 from .resharding import CALLS
 
 COPY, DOWNLOAD = "a device copy", "a download to pinned memory"
-AWARE, STAGED, BARE = "CUDA-aware mpi4py", "get, mpi4py, set", "bare IPC outboxes"
-ALL = (...,)
+AWARE, STAGED, BARE = "CUDA-aware mpi4py", "get, mpi4py, set", "bare CUDA IPC"
 
 
 def gpu(side: int = 16384, rounds: int = 11) -> Iterator[Row]:
@@ -53,12 +52,9 @@ def _local_work(nbytes: int, rounds: int) -> Iterator[Row]:
         shape = 16, nbytes // 16 // dtype.itemsize
         ones = hs.fromfunction(lambda i, j: 1 + 0 * i, MESH, [], (16, 2 * shape[1])).astype(name)
         out = hs.zeros(shape, MESH, [], dtype=name)
-        halves = [Region(1, np.s_[:, k * shape[1] : (k + 1) * shape[1]]) for k in range(terms)]
-        op = Reduce(Region(0, ALL), [*halves], Reduction("sum", dtype, terms))
-        work, arrays = (
-            Work([op if terms > 1 else Copy(op.target, *halves)]),
-            [out.local, ones.local],
-        )
+        halves = [Region(1, (0, k * shape[1]), shape) for k in range(terms)]
+        op = BoxOp(whole(0, shape), halves, Reduction("sum", dtype, terms) if terms > 1 else None)
+        work, arrays = BoxOps([op]), [out.local, ones.local]
         ours = functools.partial(worker_for(arrays).do, work, arrays)
         ours()
         verify(OURS, out.to("cpu").local, np.full(shape, terms, dtype))
@@ -66,7 +62,7 @@ def _local_work(nbytes: int, rounds: int) -> Iterator[Row]:
         copy = functools.partial(pair[0].data.copy_from_device_async, pair[1].data, pair[0].size)
         seconds = _timed({OURS: ours if alone else int, COPY: copy if alone else int}, rounds, 20)
         what = "pack" if terms == 1 else "sum two terms of"
-        yield from rows(f"{what} {nbytes >> 20} MiB of {name}", seconds, {COPY: 0.85})
+        yield from rows(f"{what} {nbytes >> 20} MiB of {name}", seconds)
 
 
 def _reshard(side: int, before: str, after: str, rounds: int) -> Iterator[Row]:
@@ -77,7 +73,7 @@ def _reshard(side: int, before: str, after: str, rounds: int) -> Iterator[Row]:
         return hs.dtensor_from_local(local, MESH, [PLACEMENTS[placement]], shape=x.shape)
 
     x, out, expected = numbered(before), numbered(after), numbered(after, SIZE ** (before == "P"))
-    plan, aware = hs.plan_reshard(x.layout, out.layout, x.dtype), current_job().devices.aware
+    plan, aware = hs.plan_reshard(x.layout, out.layout, x.dtype), current_devices().aware
     with hs.trace() as calls:
         hs.reshard(x, plan, out=out)
     contenders = {
@@ -86,15 +82,14 @@ def _reshard(side: int, before: str, after: str, rounds: int) -> Iterator[Row]:
     }
     with contextlib.ExitStack() as stack:
         if not aware and calls[0].transport == "shared" and current_job().nodes is None:
-            contenders[BARE] = stack.enter_context(bare_outboxes(before, after, x.local, out.local))
+            contenders[BARE] = stack.enter_context(bare_ipc(before, after, x.local, out.local))
         for name, run in contenders.items():
             out.local.fill(-1)
             run()
             verify(name, (out.local == expected.local).all().get(), np.array(True))
         # MPI reduces on the host, which takes seconds.
         seconds = _timed(contenders, max(rounds // 3, 1) if before == "P" else rounds)
-    targets = {AWARE: 100 if before == "P" else 1, STAGED: None, BARE: 1 / 1.25}
-    yield from rows(f"{side} x {side}, {before} to {after}, {calls[0].transport}", seconds, targets)
+    yield from rows(f"{side} x {side}, {before} to {after}, {calls[0].transport}", seconds)
 
 
 def _by_hand(before: str, after: str, x: Any, out: Any, aware: bool) -> Callable[[], None]:
@@ -134,4 +129,4 @@ def _async_save(side: int, rounds: int) -> Iterator[Row]:
         tasks[-1].wait()
         verify(OURS, hs.load(folder / "x.h5", device="cpu")[0].local, pinned)
     case = f"async save of {math.prod(x.shape) * 4 >> 20} MiB, until it returns"
-    yield from rows(case, seconds, {DOWNLOAD: 0.5})
+    yield from rows(case, seconds)

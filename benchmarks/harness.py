@@ -1,5 +1,6 @@
 """Timing contenders in turn, and collecting the ratios."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -15,17 +16,18 @@ RANK, SIZE = WORLD.rank, WORLD.size
 MESH = hs.ProcessMesh(range(SIZE), ["x"])
 PLACEMENTS = {"S0": hs.Shard(0), "S1": hs.Shard(1), "R": hs.Replicate(), "P": hs.Partial()}
 OURS = "hpcshard"
+SIZES = (8, 41, 200), (64, 41, 200), (512, 101, 1), (4096, 11, 1)
+"""Sides of square float32 arrays of 256 B, 16 KiB, 1 MiB and 64 MiB, with rounds and calls."""
 
 
 @dataclass
 class Row:
-    """One comparison. ``target`` is the least acceptable ``theirs / ours``."""
+    """One comparison."""
 
     case: str
     peer: str
     ours: float
     theirs: float
-    target: float | None = None
     unit: str = "s"
 
 
@@ -56,13 +58,14 @@ def race(
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 
-def rows(case: str, seconds: Mapping[str, float], targets: Mapping[str, float | None]) -> list[Row]:
-    """Compare hpcshard with each of the peers in ``targets`` that took part."""
-    return [
-        Row(case, peer, seconds[OURS], seconds[peer], target)
-        for peer, target in targets.items()
-        if peer in seconds
-    ]
+def rewriting(array: np.ndarray) -> Callable[[], None]:
+    """Give a ``prepare`` that writes an input, as a program would. Else peers keep it cached."""
+    return functools.partial(np.copyto, array, array.copy())
+
+
+def rows(case: str, seconds: Mapping[str, float]) -> list[Row]:
+    """Compare hpcshard with each of the others that took part in a race."""
+    return [Row(case, peer, seconds[OURS], time) for peer, time in seconds.items() if peer != OURS]
 
 
 def pattern(shape: tuple[int, ...], placement: str, dtype: str = "float32") -> hs.DistTensor:

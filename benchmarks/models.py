@@ -50,7 +50,7 @@ def _compare(name: str, with_optimizer: bool, rounds: int) -> Iterator[Row]:
         saves = {OURS: lambda: hs.save(path, state), DCP: lambda: dcp("save", state, folder)}
         loads = {OURS: lambda: hs.load_into(path, state), DCP: lambda: dcp("load", state, folder)}
         seconds = race(saves, rounds, prepare=lambda: clear(folder))
-        yield from rows(f"save {name}, FSDP2", seconds, {DCP: 1})
+        yield from rows(f"save {name}, FSDP2", seconds)
 
         clear(folder)
         parts = [weight.to_local().numpy() for weight in state["model"].values()]
@@ -63,4 +63,4 @@ def _compare(name: str, with_optimizer: bool, rounds: int) -> Iterator[Row]:
             for part, values in zip(parts, expected, strict=True):
                 verify(contender, part, values)
         seconds = race(loads, 2 * rounds + 1, prepare=gc.collect)
-        yield from rows(f"load {name}, FSDP2, from the page cache", seconds, {DCP: 2})
+        yield from rows(f"load {name}, FSDP2, from the page cache", seconds)

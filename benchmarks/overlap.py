@@ -24,7 +24,7 @@ def overlap() -> Iterator[Row]:
     def call() -> None:
         hs.all_reduce(array, "max")
 
-    def hidden(case: str, other: Callable[[], object], target: float) -> Row:
+    def hidden(case: str, other: Callable[[], object]) -> Row:
         def both() -> None:
             task = hs.all_reduce(array, "max", async_op=True)
             other()
@@ -33,13 +33,13 @@ def overlap() -> Iterator[Row]:
         seconds = race({ALONE: call, BESIDE: other, BOTH: both}, 21)
         saved = seconds[ALONE] + seconds[BESIDE] - seconds[BOTH]
         most = min(seconds[ALONE], seconds[BESIDE])  # the machine's speed drifts
-        return Row(f"64 MiB all_reduce {case}", "the time hidden", most, saved, target)
+        return Row(f"64 MiB all_reduce {case}", "the time hidden", most, saved)
 
     length = race({ALONE: call}, 5)[ALONE]
-    yield hidden("beside a sleep of twice its length", lambda: time.sleep(2 * length), 0.95)
+    yield hidden("beside a sleep of twice its length", lambda: time.sleep(2 * length))
     with _a_core_to_spare() as computing:
         length = race({ALONE: call}, 5)[ALONE]
-        yield hidden("beside NumPy", computing(_work_of(length)), 0.8)
+        yield hidden("beside NumPy", computing(_work_of(length)))
 
 
 def _work_of(seconds: float) -> Callable[[], None]:

@@ -19,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import hpcshard as hs
 from hpcshard.layout.placements import parse_placements
-from hpcshard.plan.description import cost_of, format_table
+from hpcshard.plan.description import format_table, schedule_for
 
 from .peers import torch_placement
 
@@ -33,13 +33,15 @@ def local_bytes(layout: Pair) -> float:
 
 
 def ours(src: Pair, dst: Pair) -> tuple[float, float]:
-    """Return the mean bytes that a rank receives, and the highest peak of memory."""
+    """Return the mean bytes that a rank receives, and the higher peak of memory of two ranks."""
     mesh = hs.ProcessMesh(np.arange(SIDE**2).reshape(SIDE, SIDE))
     layouts = [hs.Layout(SHAPE, mesh, parse_placements(",".join(pair))) for pair in (src, dst)]
     plan = hs.plan_reshard(*layouts, "float32")
-    costs = [cost_of(plan, rank) for rank in mesh.process_ids]
-    peak = local_bytes(src) + local_bytes(dst) + max(cost.buffer_bytes for cost in costs)
-    return statistics.mean(cost.bytes_received for cost in costs), peak
+    # The first rank is on the diagonal of the mesh, where less may move. The second is not.
+    schedules = [schedule_for(plan, rank) for rank in (0, 1)]
+    buffers = max(schedule.wire_bytes + schedule.scratch_bytes for schedule in schedules)
+    received = statistics.mean(plan.bytes_received(rank) for rank in mesh.process_ids)
+    return received, local_bytes(src) + local_bytes(dst) + buffers
 
 
 def theirs(mesh: Any, src: Pair, dst: Pair, graph: bool) -> tuple[float, float]:

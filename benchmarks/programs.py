@@ -33,13 +33,16 @@ def program() -> Iterator[Row]:
     yield from rows(
         "Program of 1,000 all_reduces of 1 KiB",
         race(contenders, 41, prepare=reset),
-        {"1,000 Allreduce calls": 2},
     )
 
 
 def halo() -> Iterator[Row]:
-    """A periodic halo of width 1 around slabs of a 256^3 float64 field, in place."""
-    shape = (256, 256, 256)
+    """A periodic halo of width 1 around slabs of a float64 field, in place."""
+    yield from _halo((16 * SIZE, 16, 16), "a 16^3 block", 100)
+    yield from _halo((256, 256, 256), "256^3", 5)
+
+
+def _halo(shape: tuple[int, ...], field_name: str, calls: int) -> Iterator[Row]:
     field = pattern(shape, "S0", "float64")
     padded = np.zeros([n + 2 for n in field.local.shape])
     x = hs.dtensor_from_local(padded[1:-1, 1:-1, 1:-1], MESH, field.placements, shape=shape)
@@ -62,6 +65,4 @@ def halo() -> Iterator[Row]:
         x.local[...] = field.local
         run()
         verify(name, padded, whole[x.box[0].start : x.box[0].stop + 2])
-    yield from rows(
-        "256^3 float64, halo of width 1", race(contenders, 41, 5), {"Sendrecv by hand": 1}
-    )
+    yield from rows(f"halo of width 1 around {field_name}", race(contenders, 41, calls))

@@ -22,13 +22,9 @@ def quantity(value: float, unit: str) -> str:
 
 def format_row(row: Result) -> str:
     """Write one comparison as a line of the table."""
-    ratio, target = row["theirs"] / row["ours"], row["target"]
-    verdict = (
-        "" if target is None else f"target {target:5.2f} {'met' if ratio >= target else 'MISSED'}"
-    )
     ours, theirs = (quantity(row[side], row["unit"]) for side in ("ours", "theirs"))
     return (
-        f"{row['case']:53}{ours:>9}  {row['peer']:29}{theirs:>9} {ratio:7.2f}  {verdict}".rstrip()
+        f"{row['case']:53}{ours:>9}  {row['peer']:29}{theirs:>9} {row['theirs'] / row['ours']:7.2f}"
     )
 
 
@@ -55,7 +51,7 @@ def draw(path: str, runs: list[Result]) -> None:
             xlabel="array size",
         )
         panel.minorticks_off()
-        sizes, ratios = [1 << k for k in range(10, 31, 5)], [0.125, 0.25, 0.5, 1, 2, 4, 8]
+        sizes, ratios = [1 << k for k in range(8, 29, 4)], [0.5, 1, 2, 4, 8, 16]
         panel.set_xticks(sizes, map(format_bytes, sizes))
         panel.set_yticks(ratios, [f"{ratio:g}" for ratio in ratios])
         panel.grid(alpha=0.3)

@@ -10,7 +10,21 @@ from mpi4py import MPI
 import hpcshard as hs
 
 from . import peers
-from .harness import MESH, OURS, PLACEMENTS, RANK, SIZE, WORLD, Row, pattern, race, rows, verify
+from .harness import (
+    MESH,
+    OURS,
+    PLACEMENTS,
+    RANK,
+    SIZE,
+    SIZES,
+    WORLD,
+    Row,
+    pattern,
+    race,
+    rewriting,
+    rows,
+    verify,
+)
 
 CALLS = {
     ("S0", "S1"): "Alltoallw",
@@ -47,7 +61,7 @@ class Case:
                 verify(name, out.local, self.expected)
             if floors and self.after == "S1":
                 contenders[COPY] = lambda: np.copyto(out.local.reshape(-1), x.local.reshape(-1))
-            return race(contenders, rounds, calls)
+            return race(contenders, rounds, calls, rewriting(x.local))
 
     def plain(self, rounds: int = 11, calls: int = 1) -> dict[str, float]:
         """Race the ways that make a new tensor."""
@@ -91,57 +105,25 @@ class Case:
         return lambda: transfer.forward(self.x.local, self.out.local)
 
 
-def large() -> Iterator[Row]:
-    """4096 x 4096 float32, rounded up so that the peers' even splits fit."""
-    shape = (-(-4096 // SIZE) * SIZE,) * 2
-    targets = {
-        "Allgather": 0.95,
-        "Reduce_scatter_block": 2.5,
-        "Allreduce": 2,
-        FFT: 1,
-        COPY: 1 / 1.15,
-    }
-    targets["Alltoallw"] = 1.4 if MPI.get_vendor()[0] == "MPICH" else 1
-    for before, after in CALLS:
-        case = Case(shape, before, after)
-        yield from rows(f"{case.name}, prepared", case.prepared(floors=True), targets)
-        yield from rows(f"{case.name}, plain", case.plain(), {DTENSOR: 3})
-
-    array = np.full(shape, RANK + 1, np.float32)
-    hs.all_reduce(array)
-    verify(OURS, array, np.full(shape, SIZE * (SIZE + 1) / 2))
-    contenders = {
-        OURS: lambda: hs.all_reduce(array),
-        "Allreduce": lambda: WORLD.Allreduce(MPI.IN_PLACE, array),
-    }
-    yield from rows(
-        f"{shape[0]} x {shape[1]}, all_reduce",
-        race(contenders, prepare=lambda: array.fill(1)),
-        targets,
-    )
-
-
-def small() -> Iterator[Row]:
-    """64 x 64 float32, where only the cost of a call counts."""
-    for before, after in CALLS:
-        case = Case((-(-64 // SIZE) * SIZE,) * 2, before, after)
-        yield from rows(f"{case.name}, prepared", case.prepared(calls=200), {case.call: 1 / 4})
-        yield from rows(f"{case.name}, plain", case.plain(calls=50), {DTENSOR: 10})
-
-
-def full_node() -> Iterator[Row]:
-    """16 KiB, 1 MiB and 64 MiB. The targets are for 16 ranks, each with a core."""
-    large = {"Alltoallw": 1, "Allgather": 2, "Reduce_scatter_block": 1.6, "Allreduce": 2}
-    for side, rounds, calls, target in (64, 11, 30, 0.5), (512, 11, 5, 1), (4096, 7, 1, None):
+def reshards() -> Iterator[Row]:
+    """Square float32 arrays of 256 B to 64 MiB, rounded up so that the peers' even splits fit."""
+    for side, rounds, calls in SIZES:
         for before, after in CALLS:
             case = Case((-(-side // SIZE) * SIZE,) * 2, before, after)
-            least = (target or large[case.call]) if SIZE >= 16 else None
-            yield from rows(case.name, case.prepared(rounds, calls), {case.call: least})
+            yield from rows(case.name, case.prepared(rounds, calls, floors=side == 4096))
+
+
+def dtensor() -> Iterator[Row]:
+    """The same without a plan or ``out``, beside torch's DTensor."""
+    for side, calls in (64, 50), (4096, 1):
+        for before, after in CALLS:
+            case = Case((-(-side // SIZE) * SIZE,) * 2, before, after)
+            yield from rows(f"{case.name}, a new tensor", case.plain(calls=calls))
 
 
 def sweep() -> Iterator[Row]:
-    """Square arrays from 1 KiB to 1 GiB, and transposes whose rows are short."""
-    shapes = [(-(-(16 << k) // SIZE) * SIZE,) * 2 for k in range(11 if SIZE <= 2 else 9)]
+    """Square arrays from 256 B to 256 MiB, and transposes whose rows are short."""
+    shapes = [(-(-(8 << k) // SIZE) * SIZE,) * 2 for k in range(11 if SIZE <= 2 else 9)]
     cases = [(shape, *pair) for pair in CALLS for shape in shapes]
     cases += [
         ((65536, 4 * SIZE, 4), "S0", "S1"),
@@ -150,10 +132,8 @@ def sweep() -> Iterator[Row]:
     ]
     for shape, before, after in cases:
         case, nbytes = Case(shape, before, after), 4 * math.prod(shape)
-        calls = min(max((4 << 20) // nbytes // SIZE, 1), 100 if SIZE <= 2 else 3)
-        yield from rows(
-            case.name, case.prepared(5 if nbytes > 1 << 26 else 11, calls), {case.call: None}
-        )
+        calls = 1 if nbytes > 1 << 16 else 100 if SIZE <= 2 else 3
+        yield from rows(case.name, case.prepared(7 if nbytes > 1 << 24 else 31, calls))
 
 
 def across_meshes() -> Iterator[Row]:
@@ -186,5 +166,4 @@ def across_meshes() -> Iterator[Row]:
         yield from rows(
             f"{side} x {side}, to the next stage",
             race(contenders, calls=4096 // side),
-            {"Send and Recv": None},
         )

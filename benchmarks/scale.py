@@ -3,16 +3,16 @@
 import itertools
 import math
 import time
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
 import hpcshard as hs
+from hpcshard.plan.batches import batches_of
 from hpcshard.plan.description import format_bytes, format_table, schedule_for
-from hpcshard.plan.rounds.batches import batches_of
+from hpcshard.plan.reshard_plan import bytes_by_receiver
 
-GRIDS = (32, 32), (100, 100), (250, 400)
+GRIDS = (100, 100), (250, 400)
 NODES = 8, 128
 
 
@@ -22,23 +22,18 @@ class Demands(NamedTuple):
     rounds: int
     peers: int
     open_requests: int
-    sent: Counter[int]
-    """Bytes, by receiver."""
 
 
 def demands_of(plan: hs.ReshardPlan, rank: int) -> Demands:
     """Go through a rank's rounds. One may overlap the last, unless that has several batches."""
-    rounds, peers = schedule_for(plan, rank).rounds, set()
-    sent: Counter[int] = Counter()
+    schedule, peers = schedule_for(plan, rank), set()
     most = overlapping = 0
-    for now in rounds:
+    for now in schedule:
         peers |= {message.peer for message in now.sends + now.receives}
-        for message in now.sends:
-            sent[message.peer] += message.nbytes
         batches = [len(receives) + len(sends) for receives, sends in batches_of(now, rank)]
-        most = max(most, max(batches) + (0 if now.barrier else overlapping))
+        most = max(most, max(batches) + (0 if now.depends else overlapping))
         overlapping = batches[0] if len(batches) == 1 else 0
-    return Demands(len(rounds), len(peers), most, sent)
+    return Demands(schedule.count, len(peers), most)
 
 
 def moves(grid: tuple[int, int]) -> dict[str, tuple[hs.Layout, hs.Layout]]:
@@ -58,18 +53,18 @@ def moves(grid: tuple[int, int]) -> dict[str, tuple[hs.Layout, hs.Layout]]:
 
 
 def row_for(src: hs.Layout, dst: hs.Layout, ranks_per_node: int) -> list[str]:
-    """Plan for every rank of one node in the middle of the job, and report the worst."""
+    """Report the worst of a few ranks of one node in the middle of the job, and all its traffic."""
     node = src.mesh.size // 2 // ranks_per_node
     first, *others = range(node * ranks_per_node, (node + 1) * ranks_per_node)
     started = time.perf_counter()
     plan = hs.plan_reshard(src, dst, "float32", ranks_per_node=ranks_per_node)
     schedule_for(plan, first)
     seconds = time.perf_counter() - started
-    demands = [demands_of(plan, rank) for rank in (first, *others)]
+    demands = [demands_of(plan, rank) for rank in (first, *others[:: len(others) // 2])]
     leaving = sum(
         nbytes
-        for own in demands
-        for peer, nbytes in own.sent.items()
+        for rank in (first, *others)
+        for peer, nbytes in bytes_by_receiver(plan, rank).items()
         if peer // ranks_per_node != node
     )
     worst = [str(max(own[k] for own in demands)) for k in range(3)]

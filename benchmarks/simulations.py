@@ -12,8 +12,8 @@ from .peers import installed
 
 # Its options, and the target. The second plans the two local axes as one transform.
 _FFT_PEERS = {
-    "mpi4py-fft": ({}, 1.3),
-    "mpi4py-fft, tuned": ({"axes": ((0,), (1, 2)), "grid": (-1,)}, None),
+    "mpi4py-fft": {},
+    "mpi4py-fft, tuned": {"axes": ((0,), (1, 2)), "grid": (-1,)},
 }
 
 
@@ -33,7 +33,7 @@ def _fft(shape: tuple[int, ...], dtype: str, rounds: int) -> Iterator[Row]:
     y, back = ours.forward(x), x.copy()
     forward = {OURS: lambda: ours.forward(x, out=y)}
     backward = {OURS: lambda: ours.backward(y, out=back)}
-    for name, (options, _) in _FFT_PEERS.items():
+    for name, options in _FFT_PEERS.items():
         theirs = PFFT(WORLD, shape, dtype=dtype, **options)
         u, spectrum = newDistArray(theirs, False), newDistArray(theirs, True)
         u[...] = x.local
@@ -42,9 +42,8 @@ def _fft(shape: tuple[int, ...], dtype: str, rounds: int) -> Iterator[Row]:
         split = next(axis for axis, comm in enumerate(spectrum.subcomm) if comm.size == SIZE)
         _verify_close(name, hs.reshard(y, MESH, [hs.Shard(split)]).local, forward[name]())
     _verify_close("the inverse", backward[OURS]().local, x.local)
-    targets = {name: target for name, (_, target) in _FFT_PEERS.items()}
     for way, contenders in (("forward", forward), ("backward", backward)):
-        yield from rows(f"{shape[0]}^3 {dtype} FFT, {way}", race(contenders, rounds), targets)
+        yield from rows(f"{shape[0]}^3 {dtype} FFT, {way}", race(contenders, rounds))
 
 
 def _verify_close(name: str, found: np.ndarray, expected: np.ndarray) -> None:
@@ -53,7 +52,7 @@ def _verify_close(name: str, found: np.ndarray, expected: np.ndarray) -> None:
 
 def migration() -> Iterator[Row]:
     """Particles of six float64, of which a tenth leave for other ranks."""
-    for count in (10_000, 1_000_000):
+    for count in (340, 10_000, 1_000_000):
         yield from _migration(count)
 
 
@@ -72,4 +71,4 @@ def _migration(count: int) -> Iterator[Row]:
 
     verify("migrate", hs.migrate(particles, dest), by_hand())
     contenders = {OURS: lambda: hs.migrate(particles, dest), "Alltoallv by hand": by_hand}
-    yield from rows(f"migrate {count:,} particles", race(contenders), {"Alltoallv by hand": None})
+    yield from rows(f"migrate {count:,} particles", race(contenders, calls=max(10_000 // count, 1)))

@@ -1,4 +1,4 @@
-"""The least that a reshard through CUDA IPC outboxes can do: one wait and one barrier a round.
+"""The least that a reshard through CUDA IPC can do: one wait and one barrier a round.
 
 It takes square arrays with even shards on one node, checks nothing, and blocks.
 """
@@ -10,31 +10,31 @@ from typing import Any
 import numpy as np
 
 from hpcshard.device.selection import device_named, worker_for
-from hpcshard.plan.steps import Copy, Reduce, Reduction, Region, Work
+from hpcshard.plan.regions import BoxOp, BoxOps, Reduction, whole
 
 from .harness import RANK, SIZE, WORLD
 
-OUTBOX_BYTES = 256 << 20
+BUFFER_BYTES = 256 << 20
 PEERS = [peer for peer in range(SIZE) if peer != RANK]
 
 
 @contextlib.contextmanager
-def bare_outboxes(before: str, after: str, x: Any, out: Any) -> Iterator[Callable[[], None]]:
+def bare_ipc(before: str, after: str, x: Any, out: Any) -> Iterator[Callable[[], None]]:
     """Give a function that reshards the local array ``x`` into ``out``."""
     from hpcshard.device.ipc import SharedBlocks
 
     gpu = device_named("cuda")
-    blocks, stream = SharedBlocks(gpu, OUTBOX_BYTES), gpu.xp.cuda.get_current_stream()
+    blocks, stream = SharedBlocks(gpu, BUFFER_BYTES), gpu.xp.cuda.get_current_stream()
     for peer, handle in enumerate(WORLD.allgather(blocks.handle)):
         if peer != RANK:
-            blocks.open(peer, handle, OUTBOX_BYTES)
-    outboxes = {**blocks.peers, RANK: blocks.own}
+            blocks.open(peer, handle, BUFFER_BYTES)
+    buffers = {**blocks.peers, RANK: blocks.own}
     rounds: list[tuple[Callable[[], None], Callable[[], None]]] = []
     for parts, targets in _stages(before, after, x, out):
         height, width = parts[0].shape
-        most = OUTBOX_BYTES // 2 // (4 * width * max(len(parts) - 1, 1))
+        most = BUFFER_BYTES // 2 // (4 * width * max(len(parts) - 1, 1))
         for start in range(0, height, most):
-            halves = {r: box.reshape(2, -1)[len(rounds) % 2] for r, box in outboxes.items()}
+            halves = {r: box.reshape(2, -1)[len(rounds) % 2] for r, box in buffers.items()}
             rows = np.s_[start : start + most]
             rounds.append(_round([p[rows] for p in parts], [t[rows] for t in targets], halves))
 
@@ -85,11 +85,11 @@ def _round(parts: list[Any], targets: list[Any], halves: dict[int, Any]) -> Any:
 
 def _launcher(boxes: list[list[Any]]) -> Callable[[], None]:
     """Each box is a target and its terms."""
-    work, arrays = Work(), []
+    work, arrays = BoxOps(), []
     for views in boxes:
-        target, *terms = (Region(len(arrays) + k, (...,)) for k in range(len(views)))
+        target, *terms = (whole(len(arrays) + k, views[0].shape) for k in range(len(views)))
         adding = Reduction("sum", views[0].dtype, len(terms))
-        work.append(Reduce(target, [*terms], adding) if terms[1:] else Copy(target, *terms))
+        work.append(BoxOp(target, terms, adding if terms[1:] else None))
         arrays += views
     worker = worker_for(arrays)
     return lambda: worker.do(work, arrays)
