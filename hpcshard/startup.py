@@ -75,7 +75,8 @@ def _start(
     if comm is None:
         environment.check_torchrun()
     has_peers = environment.launched_processes() > 1
-    with watchdog(environment.timeout()) if has_peers else contextlib.nullcontext():
+    timer = watchdog(environment.timeout(), environment.job_rank())
+    with timer if has_peers else contextlib.nullcontext():
         mpi = load_mpi()
         environment.check_launcher(mpi.COMM_WORLD.size, library_name())
         job = Job(mpi, mpi.COMM_WORLD if comm is None else comm, bool(background))

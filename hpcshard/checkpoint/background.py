@@ -1,19 +1,21 @@
 """Saves that go on in a thread, and so commit whether or not the caller ever waits.
 
-The thread is there because the disk blocks. Its calls are tasks of the job's engine like any other.
+The thread is there because the disk blocks. Its calls are tasks of the job's scheduler like any other.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
-import time
 from collections.abc import Callable
 
+from ..runtime.clock import running_time
 from ..runtime.group import SAVES, Group, group_among
 from ..runtime.job import Job, current_job
 from ..runtime.process.hooks import python_is_exiting
+from ..runtime.process.interrupts import INTERRUPTS
 from ..runtime.tasks import Task
 
 Work = Callable[[Group, threading.Event], None]
@@ -33,28 +35,30 @@ class BackgroundTask(Task[None]):
         job = self._job = current_job()
         self._scheduler, self._name, self.group_key = job.scheduler, "save", group.key
         self._process, self._writing = os.getpid(), threading.Event()
-        self._overdue = time.monotonic() + _PATIENCE
-        self._earlier = job.last_saves.get(group.queue_name[:3])
+        self._overdue = running_time() + _PATIENCE
+        self._earlier = job.last_saves.get(group.queue_name[0])
         own = background_group(group)
         self._thread = threading.Thread(
             target=self._run, args=(opening, work, own), name="hpcshard save"
         )
-        job.last_saves[group.queue_name[:3]] = self
+        job.last_saves[group.queue_name[0]] = self
         job.saves[self] = own.queue_name
         self._thread.start()
 
     def join(self, deadline: float | None = None) -> None:
         """Wait without raising. A forked child has nothing to wait for."""
-        engine = self._scheduler
-        while self._is_ours() and not self._test():
-            if (left := math.inf if deadline is None else deadline - time.monotonic()) <= 0:
-                return
-            is_needed = engine.queues.keys() - engine.awaited and not engine.background
-            self._thread.join(min(left, 1e-4 if is_needed else 0.1))
+        scheduler = self._scheduler
+        with scheduler.blocked() if deadline is None else contextlib.nullcontext():
+            while self._is_ours() and not self._test():
+                if (left := math.inf if deadline is None else deadline - running_time()) <= 0:
+                    return
+                INTERRUPTS.raise_if_due()
+                is_needed = scheduler.queues.keys() - scheduler.awaited and not scheduler.background
+                self._thread.join(min(left, 1e-4 if is_needed else 0.1))
 
     def wait_until_writing(self) -> None:
         """Wait for the file's creation; but briefly, as other ranks may be waiting for this one."""
-        while self._is_ours() and not self._test() and time.monotonic() < self._overdue:
+        while self._is_ours() and not self._test() and running_time() < self._overdue:
             if self._writing.wait(1e-4):
                 return
 
@@ -68,6 +72,7 @@ class BackgroundTask(Task[None]):
         """Return the error of a failed save, which then counts as reported."""
         return self._take_error()
 
+    @INTERRUPTS
     def _test(self) -> bool:
         self._check_process()
         self._scheduler.advance()
@@ -95,7 +100,8 @@ class BackgroundTask(Task[None]):
                 opening.wait()
             finally:  # whoever has joined the last save has then joined them all
                 if self._earlier is not None:
-                    self._earlier._thread.join()
+                    with self._scheduler.blocked():
+                        self._earlier._thread.join()
                     self._earlier = None
             work(group, self._writing)
         except Exception as error:

@@ -12,6 +12,7 @@ from ..layout.mesh import ProcessMesh
 from ..layout.placements import Shard, format_placements
 from ..plan.boxes import block_shape
 from ..runtime.caller import warn
+from ..runtime.process.interrupts import INTERRUPTS
 from ..storage.blocks import blocks_of
 from ..storage.contents import (
     BLOCK_BYTES,
@@ -44,6 +45,7 @@ from .state import value_entry, value_of
 _SHORT_STRETCH, _LONG_STRETCH = 4, 64  # blocks for each rank
 
 
+@INTERRUPTS
 def convert_file(
     source: Any,
     target: Any,

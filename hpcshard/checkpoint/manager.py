@@ -7,7 +7,6 @@ import inspect
 import json
 import signal
 import time
-import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,8 @@ from ..collectives.arrays import all_reduce
 from ..collectives.groups import GroupLike, as_members
 from ..engine.operation import Callers, prepare_on_all_ranks
 from ..layout.values import as_int
+from ..runtime.caller import warn
+from ..runtime.process.interrupts import INTERRUPTS
 from ..runtime.tasks import Task
 from ..storage.contents import Contents
 from ..storage.extras import Extras
@@ -92,6 +93,7 @@ class CheckpointManager:
         """Return the newest step that `restore` has not found damaged. No communication."""
         return max(set(self._files.steps()) - self._files.damaged, default=None)
 
+    @INTERRUPTS
     def save(self, step: int, state: Any, **options: Any) -> Task[None]:
         """Save a step, then remove the oldest ones. Collective; it takes the options of `save`.
 
@@ -133,6 +135,7 @@ class CheckpointManager:
         self._pending = task if isinstance(task, BackgroundTask) else None
         return task
 
+    @INTERRUPTS
     def restore(
         self,
         mesh: Any = None,
@@ -176,7 +179,7 @@ class CheckpointManager:
                 if not steps:
                     raise
                 self._files.damaged.add(candidate)
-                warnings.warn(f"{error}; falling back to step {steps[-1]}", stacklevel=2)
+                warn(f"{error}; falling back to step {steps[-1]}")
         return None
 
     def should_stop(self) -> bool:

@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from ..runtime.agreement import agree, allgather_unless_withdrawn
+from ..runtime.agreement import agree_to_begin
+from ..runtime.answers import allgather_answers
 from ..runtime.group import Group
-from ..runtime.tasks import Steps, Task
+from ..runtime.process.interrupts import INTERRUPTS
+from ..runtime.tasks import Steps, Task, begun
 from .background import BackgroundTask, saves_under_way, unreported_failures
 
 _FAILED, _BUSY, _CLEAR = "failed", "busy", "clear"
@@ -31,7 +33,9 @@ def open_save(
     steps = _check(name, group, async_op, standing, failures)
     if in_background and not failures:
         return group.start(name, steps), False
-    return Task(), group.run(name, steps)
+    failures_are_due = group.run(name, steps)
+    INTERRUPTS.note_beginning()
+    return Task(), failures_are_due
 
 
 @contextlib.contextmanager
@@ -60,12 +64,8 @@ def _note(error: Exception, failures: Sequence[BackgroundTask]) -> None:
 def _check(
     name: str, group: Group, async_op: bool, standing: str, failures: list[BackgroundTask]
 ) -> Steps[bool]:
-    answers = None
-    while answers is None:  # an interrupted save of one rank's passes for this one at first
-        yield from agree(group, {"operation": name, "async_op": str(async_op)})
-        mine = {"operation": name, "earlier saves": standing}
-        answers = yield from allgather_unless_withdrawn(group, mine)
-    standings = answers["earlier saves"]
+    yield from agree_to_begin(group, {"operation": name, "async_op": str(async_op)})
+    standings = (yield from begun(allgather_answers(group, {"saves": standing})))["saves"]
     if _CLEAR in standings:  # that rank has raised these errors, so the program knows of them
         for task in failures:
             task.take_error()

@@ -19,6 +19,7 @@ from ..layout.layout import Layout, pending_op
 from ..layout.placements import resolved
 from ..runtime.group import Group
 from ..runtime.hashes import Signature
+from ..runtime.process.interrupts import INTERRUPTS
 from ..runtime.tasks import Task
 from ..storage.contents import ArrayEntry, Contents, Entry, Keys, array_entry
 from ..storage.names import paths_of, shown
@@ -60,6 +61,7 @@ class SaveRequest(NamedTuple):
     """For a job that is stopping: how to write replicas that differ, before the error is raised."""
 
 
+@INTERRUPTS
 def submit_save(
     name: str, members: Members, async_op: bool, make: Callable[[], SaveRequest]
 ) -> Task[None]:

@@ -11,6 +11,7 @@ from ..layout.dtypes import accumulator, as_dtype
 from ..layout.layout import Placements, layout_of, pending_op
 from ..layout.placements import Partial, Placement, Replicate, Shard, on_axis, resolved
 from ..layout.values import Shape
+from ..runtime.process.interrupts import INTERRUPTS
 from ..tensor.creation import shard_tensor
 from ..tensor.dist_tensor import DistTensor, adopted, as_tensor, handle, home_of, is_known
 from ..tensor.handles import ranks_of_all
@@ -20,6 +21,7 @@ Labels = list[str | int | None]
 """A name for each axis: "rows", "inner", "columns", a place in a stack, or None if broadcast."""
 
 
+@INTERRUPTS
 def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None) -> DistTensor:
     """Multiply as `numpy.matmul` does. Collective over the tensors' mesh.
 

@@ -53,12 +53,12 @@ class AllToAllV(Call):
         self._hash, self._dtype, self._pieces, self._planned = call_hash, dtype, pieces, planned
 
     def steps(
-        self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool, begun: Any = None
+        self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool, first: Any = None
     ) -> Steps[T]:
         if (segment := self.group.whole_segment) is not None:
             tally = tally_for(self.name, self.group) if open_traces else None
             check = functools.partial(self._check, segment, arrays, worker)
-            if not (yield from self.agreed_flags(check, begun)) & NO_DATA:
+            if not (yield from self.agreed_flags(check, first)) & NO_DATA:
                 if tally:
                     sent, received = map(self._bytes_in, self._pieces)
                     tally.count(SHARED, sent, received, sent + received)
@@ -67,8 +67,8 @@ class AllToAllV(Call):
         result = yield from self._planned(arrays, result, worker, async_op)
         return result
 
-    def resumed(self, arrays: Sequence[Array], begun: Check) -> Steps[None]:
-        return self.steps(arrays, None, HOST, False, begun)
+    def resumed(self, arrays: Sequence[Array], check: Check) -> Steps[None]:
+        return self.steps(arrays, None, HOST, False, check)
 
     def _bytes_in(self, pieces: Pieces) -> int:
         return sum(

@@ -11,8 +11,8 @@ from ..device.selection import worker_for
 from ..runtime.agreement import raise_mismatch
 from ..runtime.group import Group
 from ..runtime.hashes import Signature
-from ..runtime.monitor import QueueName
 from ..runtime.process.abort import aborting
+from ..runtime.scheduler import QueueName
 from ..runtime.tasks import Steps, Task
 from .tracing import open_traces
 
@@ -49,7 +49,7 @@ class Call(abc.ABC):
     def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
         """Do the call. The result of a task is ready on every CUDA stream at the end."""
 
-    def resumed(self, arrays: Sequence[Array], begun: Check) -> Steps[None]:
+    def resumed(self, arrays: Sequence[Array], check: Check) -> Steps[None]:
         """Do the rest of a call whose check `again` has begun."""
         raise NotImplementedError
 
@@ -57,11 +57,11 @@ class Call(abc.ABC):
         """Return what ranks that lack some of the signature need to know."""
         return ""
 
-    def agreed_flags(self, check: Callable[[], Check], begun: Check | None = None) -> Steps[int]:
+    def agreed_flags(self, check: Callable[[], Check], first: Check | None = None) -> Steps[int]:
         """Return the flags of all ranks once they pass a check, or else raise on all of them."""
         while True:
             with aborting(self.name):
-                flags, begun = (yield from begun or check()), None
+                flags, first = (yield from first or check()), None
             if flags is not None:
                 return flags
             yield from raise_mismatch(self.group, self.signature, self.offer())

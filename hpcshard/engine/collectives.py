@@ -10,7 +10,7 @@ from ..plan.rounds import LARGEST_MESSAGE, Message, Round
 from ..plan.stages import ALL_GATHER, ALL_TO_ALL, BROADCAST, Pattern
 from ..runtime.group import Group
 from ..runtime.job import current_job
-from ..runtime.monitor import InCollective
+from ..runtime.tasks import Begun
 from .transport import Exchange, Transport, Workspace, run_in_array
 
 _METHODS = {
@@ -83,7 +83,7 @@ class Collectives(Transport):
         else:
             request = getattr(sub_mesh.comm, non_blocking)(*exchange.payloads)
             peers = [rank for rank in sub_mesh.places if rank != self.group.rank]
-            exchange.waiting = InCollective([request], peers)
+            exchange.waiting = Begun([request], peers)
 
     def _sides(self, now: Round, pattern: Pattern) -> list[list[Message]]:
         """List the messages in each buffer of a collective. Only an all-to-all has two."""

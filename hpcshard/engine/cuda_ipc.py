@@ -12,8 +12,7 @@ import numpy as np
 from ..device.base import Array
 from ..plan.rounds import Message
 from ..runtime.group import Group
-from ..runtime.monitor import Waiting
-from ..runtime.tasks import Steps
+from ..runtime.tasks import Steps, Waiting
 from .ipc_buffers import IpcBuffers
 from .messages import Messages
 from .transport import Exchange, Workspace, settle

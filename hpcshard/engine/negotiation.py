@@ -6,7 +6,6 @@ which of them any rank has raised. All decisions follow from that, never from wh
 
 import contextlib
 import functools
-import time
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -21,12 +20,12 @@ from ..plan.rounds import COLLECTIVES, CUDA_IPC, EAGER, SHARED, Choice
 from ..plan.schedule import Policy, Schedule, by_messages
 from ..plan.stages import Pattern, TensorRoute, bundle_limit, weight_of
 from ..runtime.agreement import allreduce_flags
+from ..runtime.clock import running_time
 from ..runtime.eager import EAGER_BYTES, MOST_EAGER_RANKS
 from ..runtime.group import Group
 from ..runtime.job import current_job
-from ..runtime.monitor import NOTHING
 from ..runtime.segment import NO_DATA
-from ..runtime.tasks import Steps
+from ..runtime.tasks import NOTHING, Steps
 from .choice import AUTO, GPU_BUDGET, Chooser, Conditions
 from .collectives import SubMesh, name_of
 from .ipc_buffers import LARGEST_DEFAULT
@@ -229,6 +228,9 @@ class Negotiation:
                 return None
             grids = {name: pattern.grid(group.rank) for name, pattern in patterns.items()}
             comms = communicators.add(group.key, group.creation_tag, grids)
+            if (yield from allreduce_flags(group, not comms.keys() >= patterns.keys())):
+                communicators.drop(group.key)
+                return None
         for name in patterns.keys() - self._places.keys():
             grid = patterns[name].grid(group.rank)
             ranks = [] if grid is None else grid.ravel().tolist()
@@ -237,10 +239,10 @@ class Negotiation:
 
     def _give_time_to_wait(self) -> Steps[None]:
         """Creating a communicator blocks, so it is only safe while the user is in ``wait()``."""
-        group, deadline = self._group, time.monotonic() + self._time_to_wait
+        group, deadline = self._group, running_time() + self._time_to_wait
         self._time_to_wait = 0.0
         yield NOTHING
-        while group.queue_name not in group.scheduler.awaited and time.monotonic() < deadline:
+        while group.queue_name not in group.scheduler.awaited and running_time() < deadline:
             yield NOTHING
 
     def _claim_ipc(

@@ -12,11 +12,12 @@ from numpy.typing import ArrayLike
 
 from ..device.base import Array, Worker
 from ..device.torch_memory import tensors_by_owner, writing
-from ..runtime.agreement import agree, raise_on_all_ranks
+from ..runtime.agreement import agree_to_begin, raise_on_all_ranks
 from ..runtime.cache import CACHE
 from ..runtime.group import Group, group_among
 from ..runtime.hashes import Signature
 from ..runtime.job import current_job
+from ..runtime.process.interrupts import INTERRUPTS
 from ..runtime.tasks import Steps, Task
 from .call import Call
 from .symbols import Symbol, explain_open_axes, has_symbols, map_symbols, recording_of
@@ -145,7 +146,10 @@ def _are_same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
 def prepare_on_all_ranks(
     name: str, ranks: Callers, prepare: Callable[[], tuple[T, Signature]]
 ) -> T:
-    """Return what ``prepare`` gives, once it has succeeded with the same signature on all ranks."""
+    """Return what ``prepare`` gives, once it has succeeded with the same signature on all ranks.
+
+    It begins a call of several steps. That is to run within `INTERRUPTS`, and then runs to its end.
+    """
 
     def build() -> Operation:
         result, signature = prepare()
@@ -153,6 +157,7 @@ def prepare_on_all_ranks(
         return Operation(check if check.group.included and ranks.are_checked else None, (), result)
 
     result: T = submit(name, ranks, False, build)
+    INTERRUPTS.note_beginning()
     return result
 
 
@@ -167,5 +172,5 @@ def collective_errors(name: str, ranks: Callers) -> Iterator[None]:
 
 class _Check(Call):
     def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
-        yield from agree(self.group, self.signature)
+        yield from agree_to_begin(self.group, self.signature)
         return result

@@ -16,10 +16,9 @@ from ..runtime.agreement import allreduce_flags, compare_hashes
 from ..runtime.group import Group
 from ..runtime.hashes import Signature, hash_of, with_flags
 from ..runtime.job import current_job
-from ..runtime.monitor import NOTHING
 from ..runtime.process.abort import aborting
 from ..runtime.segment import NO_DATA
-from ..runtime.tasks import Steps
+from ..runtime.tasks import NOTHING, Steps, begun
 from .call import Call, Check
 from .collectives import Collectives
 from .cuda_ipc import CudaIpc
@@ -69,8 +68,8 @@ class Request(Call):
         tally = tally_for(self.name, self.group) if open_traces and self._traced else None
         return self._steps(_Run(arrays, worker, async_op, tally), result)
 
-    def resumed(self, arrays: Sequence[Array], begun: Check) -> Steps[None]:
-        return self._steps(_Run(arrays, HOST, False, None), None, begun)
+    def resumed(self, arrays: Sequence[Array], check: Check) -> Steps[None]:
+        return self._steps(_Run(arrays, HOST, False, None), None, check)
 
     def offer(self) -> str:
         return self._offer()
@@ -80,22 +79,16 @@ class Request(Call):
         """This rank's rounds for host arrays, without collectives. The group has to be open."""
         return self._with_check or self._negotiation.on_host().schedule
 
-    def _steps(self, run: _Run, result: T, begun: Check | None = None) -> Steps[T]:
+    def _steps(self, run: _Run, result: T, check: Check | None = None) -> Steps[T]:
         negotiation = self._negotiation
         # A rank whose peers are ahead never waits, and would do a whole task in its start.
         if run.is_task and self.group.scheduler.background and negotiation.weight > _SHORT_TASK:
             yield NOTHING
         with run.worker.labelled(self.name), run.held:
-            flags = yield from self.agreed_flags(functools.partial(self._check, run), begun)
+            flags = yield from self.agreed_flags(functools.partial(self._check, run), check)
             with aborting(self.name):
-                if not flags & NO_DATA:
-                    assert self._with_check is not None
-                    agreed, done = Agreed(self._with_check), 1
-                elif self._asks_for_flags:
-                    agreed, done = (yield from negotiation.agree(flags, run.worker, run.held)), 0
-                else:
-                    agreed, done = negotiation.without_asking(run.worker), 0
-                yield from self._carry(run, agreed, done)
+                rest = self._rest(run, flags)
+                yield from begun(rest) if self._asks_for_flags else rest
         return result
 
     def _check(self, run: _Run) -> Check:
@@ -127,8 +120,15 @@ class Request(Call):
             self.repeat_with(transport.table, call_hash)
         return flags
 
-    def _carry(self, run: _Run, agreed: Agreed, done: int) -> Steps[None]:
-        """Run the parts of a schedule but the first so many."""
+    def _rest(self, run: _Run, flags: int) -> Steps[None]:
+        """Run the rounds that have not gone with the check."""
+        if not flags & NO_DATA:
+            assert self._with_check is not None
+            agreed, done = Agreed(self._with_check), 1
+        elif self._asks_for_flags:
+            agreed, done = (yield from self._negotiation.agree(flags, run.worker, run.held)), 0
+        else:
+            agreed, done = self._negotiation.without_asking(run.worker), 0
         schedule, workspace = agreed.schedule, run.workspace if done else None
         if run.is_task:
             yield from wait_for_inputs(run.worker)

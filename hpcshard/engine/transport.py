@@ -12,8 +12,7 @@ from ..plan.regions import BoxOps, packed_strides
 from ..plan.rounds import COLLECTIVES, Message, Round
 from ..plan.schedule import Rounds, Schedule
 from ..runtime.group import Group
-from ..runtime.monitor import NOTHING, Waiting
-from ..runtime.tasks import Steps
+from ..runtime.tasks import NOTHING, Steps, Waiting
 
 
 class Workspace:

@@ -140,6 +140,8 @@ class Cut:
 
     Args:
         transposed: Whether boxes are packed in Fortran order.
+        by_rows: Whether a part may be a tenth larger than its share, to end with a whole row. It
+            then has fewer boxes.
     """
 
     def __init__(
@@ -149,9 +151,10 @@ class Cut:
         rank: int,
         budget: int,
         *,
-        transposed: bool = False,
+        transposed: bool,
+        by_rows: bool,
     ) -> None:
-        self._choice, self._rank = choice, rank
+        self._choice, self._rank, self._by_rows = choice, rank, by_rows
         self._count = max(math.ceil(sum(demands_of(stage, choice) for stage, _ in stages)), 1)
         self._sends: list[_Transfer] = []
         self._receives: list[_Transfer] = []
@@ -199,7 +202,7 @@ class Cut:
     def _add_sends(self, now: Round, number: int) -> None:
         by_peer: dict[int, list[tuple[Region, DType]]] = defaultdict(list)
         for transfer in self._sends:
-            for (source,) in transfer.part(number, self._count):
+            for (source,) in transfer.part(number, self._count, self._by_rows):
                 by_peer[transfer.peers[0]].append((source, transfer.dtype))
         last: dict[bool, tuple[Any, Message]] = {}
         # Start with the next rank, so that not all send to the same one first.
@@ -227,7 +230,7 @@ class Cut:
         targets: dict[int, list[Region]] = defaultdict(list)
         for transfer in self._receives:
             dtype, reduction = transfer.dtype, transfer.reduction
-            for target, *own in transfer.part(number, self._count):
+            for target, *own in transfer.part(number, self._count, self._by_rows):
                 terms, nbytes = [], bytes_of(target.shape, dtype)
                 for peer in transfer.peers:
                     if peer == _OWN:
@@ -268,7 +271,7 @@ class _Transfer:
         self._boxes.append(regions)
         self._starts.append(self._starts[-1] + math.prod(regions[0].shape))
 
-    def part(self, number: int, count: int) -> Iterator[list[Region]]:
+    def part(self, number: int, count: int, by_rows: bool) -> Iterator[list[Region]]:
         """Lay the boxes' elements end to end, and yield the boxes of one of so many equal runs."""
         if count == 1:
             yield from self._boxes
@@ -277,6 +280,8 @@ class _Transfer:
         unit = ALIGN if size // count >= _LARGE_PART else 1
         phase = self._phase % count
         start, stop = ((k * size + phase) // count // unit * unit for k in (number, number + 1))
+        if by_rows:
+            start, stop = (self._start_of_row(at, size // count // 10) for at in (start, stop))
         stop = size if number == count - 1 else stop
         for k in itertools.count(bisect.bisect_right(starts, start) - 1):
             if starts[k] >= stop:
@@ -284,3 +289,13 @@ class _Transfer:
             run = max(start - starts[k], 0), min(stop, starts[k + 1]) - starts[k]
             for at, shape in run_of(self._boxes[k][0].shape, *run):
                 yield [region.part(at, shape) for region in self._boxes[k]]
+
+    def _start_of_row(self, position: int, longest: int) -> int:
+        """Go back to where the largest row, plane or the like begins that is not too long."""
+        k = min(bisect.bisect_right(self._starts, position), len(self._boxes)) - 1
+        length = 1
+        for extent in reversed(self._boxes[k][0].shape):
+            if length * extent > longest:
+                break
+            length *= extent
+        return position - (position - self._starts[k]) % length

@@ -115,8 +115,11 @@ class Schedule:
             for choice, stages in by_depth[depth].items():
                 for batch in _batches(stages, choice):
                     chosen = self._settle_check(choice, batch) or choice
-                    transposed = self._policy.transposed
-                    cut = Cut(batch, chosen, self._rank, self._budget, transposed=transposed)
+                    how = {
+                        "transposed": self._policy.transposed,
+                        "by_rows": not self._policy.on_gpu,
+                    }
+                    cut = Cut(batch, chosen, self._rank, self._budget, **how)
                     self._add(cut, None if chosen is LOCAL else chosen.transport)
         self._add_local([(route.finish, buffers) for route, buffers in routes if route.finish])
         if parting:

@@ -16,6 +16,7 @@ from ..layout.layout import Layout, check_dtype
 from ..layout.values import Shape, ShapeLike, as_int, as_shape
 from ..runtime.answers import allgather_answers
 from ..runtime.job import current_job
+from ..runtime.process.interrupts import INTERRUPTS
 from ..runtime.tasks import Task
 from ..tensor.dist_tensor import DistTensor
 from .batches import Batch, Recorded, independent_prefix
@@ -104,6 +105,7 @@ class Program:
         self._batches: list[Batch] = []
         self._unplanned = [entry for entry in entries if entry.operation.call]
 
+    @INTERRUPTS
     def _plan_next(self) -> Batch:
         """Take the next batch off the record. Ranks may have recorded different calls around it."""
         call, count = self._unplanned[0].operation.call, 1

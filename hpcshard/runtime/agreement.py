@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from .answers import Answers, allgather_answers
+from .clock import running_time
 from .eager import MOST_EAGER_RANKS, eager_buffers_of
 from .group import Group
 from .hashes import (
@@ -20,11 +21,13 @@ from .hashes import (
     hash_of,
     with_flags,
 )
+from .process.interrupts import INTERRUPTS
 from .ranks import Runs, from_runs, name_ranks
-from .tasks import Steps
+from .tasks import NOTHING, Steps, begun
 
 _ERROR, _KIND, _ASKS, _OFFER = "(error)", "(kind of error)", "(asks)", "(offer)"
-_WITHDRAWN = "(withdrawn)"
+_WITHDRAWN, _AFTER_INTERRUPT = "(withdrawn)", "(after an interrupt)"
+_TIME_FOR_A_SIGNAL = 2.0  # seconds by which Ctrl-C may reach one rank later than another
 _MOST_SHOWN = 4
 
 
@@ -72,13 +75,24 @@ def agree(group: Group, signature: Signature) -> Steps[None]:
         yield from raise_mismatch(group, signature)
 
 
+def agree_to_begin(group: Group, signature: Signature) -> Steps[None]:
+    """Do `agree` for a call that has further steps, which a rank that has withdrawn would skip."""
+    while True:
+        yield from agree(group, signature)
+        is_withdrawn = group.scheduler.is_withdrawn(group.queue_name)
+        if not (yield from begun(allreduce_flags(group, is_withdrawn))):
+            return
+        if is_withdrawn:
+            raise RankError(f"{signature['operation']} was interrupted")
+
+
 def raise_mismatch(group: Group, signature: Signature, offer: str = "") -> Steps[None]:
     """Follow up a failed comparison by raising the reason.
 
     It returns only if the comparison is to be repeated: because some ranks `ask`, who have then
     been given ``offer``, or because some were still in a call that they have withdrawn from.
     """
-    if answers := (yield from allgather_unless_withdrawn(group, {**signature, _OFFER: offer})):
+    if answers := (yield from _allgather_unless_withdrawn(group, {**signature, _OFFER: offer})):
         _raise_any_fault(signature["operation"], answers)
 
 
@@ -115,17 +129,34 @@ def list_differences(values: Mapping[str, Runs]) -> str:
 def _show_mismatch(group: Group, mine: Signature) -> Steps[Answers]:
     while True:
         yield from compare(group, MISMATCH)
-        if answers := (yield from allgather_unless_withdrawn(group, mine)):
+        if answers := (yield from _allgather_unless_withdrawn(group, mine)):
             return answers
 
 
-def allgather_unless_withdrawn(group: Group, mine: Signature) -> Steps[Answers | None]:
-    """Gather answers. A call that its rank has withdrawn from ends here; the others get None."""
-    if group.scheduler.is_withdrawn(group.queue_name):
-        yield from allgather_answers(group, {_WITHDRAWN: ""})
-        raise RankError(f"{mine['operation']} was interrupted, and the other ranks never made it")
-    answers = yield from allgather_answers(group, mine)
-    return None if _WITHDRAWN in answers else answers
+def _allgather_unless_withdrawn(group: Group, mine: Signature) -> Steps[Answers | None]:
+    """Gather answers after a mismatch; or return None, if the check is to be repeated.
+
+    A call ends here if its rank has been interrupted. So does one that meets the call which
+    another rank makes after its interrupt, as that rank has skipped this one.
+    """
+    scheduler, queue, name = group.scheduler, group.queue_name, mine["operation"]
+    if scheduler.is_withdrawn(queue):
+        yield from begun(allgather_answers(group, {_WITHDRAWN: ""}))
+        raise RankError(f"{name} was interrupted, and the other ranks never made it")
+    is_after = scheduler.is_after_interrupt(queue)
+    answers = yield from begun(allgather_answers(group, {**mine, _AFTER_INTERRUPT: str(is_after)}))
+    if _WITHDRAWN in answers:
+        return None
+    after = answers.pop(_AFTER_INTERRUPT)
+    if len(after) == 1 or _ASKS in answers or _ERROR in answers:
+        return answers
+    if is_after:
+        return None
+    deadline = running_time() + _TIME_FOR_A_SIGNAL
+    while running_time() < deadline and not INTERRUPTS.is_due():
+        yield NOTHING
+    scheduler.withdraw_first(queue)
+    raise RankError(f"{name}: {name_ranks(after['True'])} skipped it after a KeyboardInterrupt")
 
 
 def _raise_any_fault(operation: str, answers: Answers) -> None:

@@ -6,6 +6,7 @@ its members agree.
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, TypeAlias
@@ -40,17 +41,18 @@ class Communicators:
         """Those that users hold. Ranks drop their meshes at different times, so they stay."""
         self.right_to_block = threading.Lock()
         """Held by the one call that may block in MPI. Two threads could block in either order."""
+        self._are_used_up = False
         self._by_group: dict[Hashable, _Kept] = {}
 
     def create(self, grid: Grid, tag: int) -> Cartcomm:
         """Make the communicator of a grid that includes this rank. It blocks."""
         everyone = self.parent.Get_group()
         group = everyone.Incl(grid.ravel().tolist())
-        flat = self.parent.Create_group(group, tag)
-        comm = flat.Create_cart(grid.shape, reorder=False)
-        for used in (flat, group, everyone):
-            used.Free()
-        return comm
+        with contextlib.ExitStack() as used:
+            used.callback(everyone.Free)
+            used.callback(group.Free)
+            used.callback((flat := self.parent.Create_group(group, tag)).Free)
+            return flat.Create_cart(grid.shape, reorder=False)
 
     def find(self, group: Hashable, names: Collection[Hashable]) -> _Kept | None:
         """Return a group's communicators if it has all of these, which count as just used."""
@@ -63,21 +65,27 @@ class Communicators:
     def have_room_for(self, count: int) -> bool:
         """Tell whether this rank may make so many more."""
         total = sum(map(len, list(self._by_group.values())))
-        return count <= MOST_PER_GROUP and total + count <= MOST_IN_ALL
+        return not self._are_used_up and count <= MOST_PER_GROUP and total + count <= MOST_IN_ALL
 
     def add(self, group: Hashable, tag: int, grids: Mapping[Hashable, Grid | None]) -> _Kept:
-        """Make those that a group lacks, and drop its oldest. A rank outside one has no grid."""
+        """Make those that a group lacks, and drop its oldest. A rank outside one has no grid.
+
+        If MPI has no more to give, some are left out, and this rank asks for none again.
+        """
         kept = self._by_group.setdefault(group, {})
         for name, grid in grids.items():
-            if name not in kept:
-                kept[name] = None if grid is None else self.create(grid, tag)
+            try:
+                if name not in kept:
+                    kept[name] = None if grid is None else self.create(grid, tag)
+            except RuntimeError:  # as MPI's exceptions are
+                self._are_used_up = True
         while len(kept) > MOST_PER_GROUP:
             if oldest := kept.pop(next(iter(kept))):
                 oldest.Free()
         return kept
 
     def drop(self, group: Hashable) -> None:
-        """Free those of a group that all its members are closing."""
+        """Free those of a group. All its members have to."""
         for comm in self._by_group.pop(group, {}).values():
             if comm:
                 comm.Free()

@@ -17,11 +17,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from .cache import CACHE
 from .job import current_job
-from .monitor import QueueName, Waiting
 from .opening import MOST_SEGMENTS, Opened
 from .process.abort import aborting
+from .scheduler import QueueName
 from .segment import Segment
-from .tasks import Steps, Task
+from .tasks import Steps, Task, Waiting
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -31,6 +31,7 @@ T = TypeVar("T")
 SAVES = -1
 """The user tag of asynchronous saves. Those from 0 up are the users' own."""
 
+_COMMUNICATORS = -2  # the user tag after which the groups of communicators are named
 _TAGS_WITH_SEGMENTS = 16  # of send and recv, where a program may use a new tag for each message
 
 
@@ -60,8 +61,6 @@ class Group:
         self.queue_name, self.key, self.tag, self.scheduler = queue_name, key, tag, job.scheduler
         self.comm = self.incoming = comm
         """Where messages leave and arrive. These differ only between send and recv."""
-        self.places: dict[int, int] = {}
-        """The ranks of the job in ``comm``, where they differ."""
         self.byte = job.mpi.BYTE
         self.test_all = comm.test_all if comm is job.named_messages else job.mpi.Request.Testall
         self.has_segments = False
@@ -71,7 +70,7 @@ class Group:
         self.whole_segment: Segment | None = None
         """The same, if all members are on this node."""
         self.eager_buffers: Any = None  # made by the first check that needs them
-        self._most_segments = most_segments
+        self._most_segments, job.monitor.members[queue_name[0]] = most_segments, members
         self.is_open = comm is not job.named_messages and not most_segments
         if most_segments and (opened := job.openings.by_key.get(key)):
             self._adopt(opened)
@@ -113,11 +112,11 @@ class Group:
 
     def send(self, buffer: Any, peer: int) -> Any:
         """Start sending the bytes of a contiguous buffer."""
-        return self.comm.Isend((buffer, self.byte), self.places.get(peer, peer), self.tag)
+        return self.comm.Isend((buffer, self.byte), peer, self.tag)
 
     def receive(self, buffer: Any, peer: int) -> Any:
         """Start receiving at most as many bytes as a contiguous buffer holds."""
-        return self.incoming.Irecv((buffer, self.byte), self.places.get(peer, peer), self.tag)
+        return self.incoming.Irecv((buffer, self.byte), peer, self.tag)
 
     def wait(self, waiting: Waiting) -> Steps[None]:
         """Yield until the requests are done."""
@@ -136,7 +135,6 @@ class Group:
         CACHE.clear()
         self._job.communicators.drop(self.key)
         self._job.openings.close(self.key)
-        self.comm.Free()
 
     def _adopt(self, opened: Opened) -> None:
         if opened.tag is not None:
@@ -165,7 +163,7 @@ def group_among(ranks: ArrayLike, user_tag: int = 0) -> Group:
     with job.groups_lock:
         group = job.groups.get(name)
         if group is None:
-            queue = -1, int.from_bytes(name[:8], signed=True), int.from_bytes(name[8:], signed=True)
+            queue = name.hex(), 0
             # A program may use any number of tags, so they leave segments for the plain groups.
             most = MOST_SEGMENTS if user_tag in (0, SAVES) else MOST_SEGMENTS // 2
             group = job.groups[name] = Group(members, queue, name, job.named_messages, name, most)
@@ -173,17 +171,24 @@ def group_among(ranks: ArrayLike, user_tag: int = 0) -> Group:
 
 
 def group_like(comm: Intracomm, ranks: Sequence[int]) -> Group:
-    """Make a group on a duplicate of a user's communicator. Collective over it, without blocking.
+    """Make the group of a user's communicator. Collective over it, without blocking.
 
-    As in MPI, calls on two communicators need no common order, even among the same ranks.
+    As in MPI, calls on two communicators need no common order, even among the same ranks. So the
+    first rank draws a name for it. A duplicate would do too, but ``Idup`` can stall beside others.
     """
-    current_job().monitor.refuse_in_child()
-    job, among, (duplicate, request) = current_job(), group_among(ranks), comm.Idup()
-    queue = *among.queue_name, next(job.serial_numbers)
-    group = Group(among.members, queue, queue, duplicate, 0, MOST_SEGMENTS // 2)
-    group.places = {rank: place for place, rank in enumerate(ranks)}
-    duplicated = group.wait(([request], [ranks[0]]))
-    job.scheduler.start("the first call on a communicator", queue, duplicated)
+    job, among = current_job(), group_among(ranks, _COMMUNICATORS)
+    job.monitor.refuse_in_child()
+    queue, name = (among.queue_name[0], next(job.serial_numbers)), bytearray(os.urandom(16))
+    group = Group(among.members, queue, queue, job.named_messages, b"", MOST_SEGMENTS // 2)
+
+    waiting = [comm.Ibcast(name)], [rank for rank in ranks if rank != job.rank]
+
+    def naming() -> Steps[None]:
+        yield from group.wait(waiting)
+        group.tag = bytes(name)
+
+    job.scheduler.start("the first call on a communicator", queue, naming())
+    job.scheduler.withdraw_first(queue)  # only a call that follows it has to be matched
     return group
 
 
@@ -197,7 +202,8 @@ def group_with(peer: int, tag: int, *, sending: bool, shared: bool = False) -> G
     if tag > job.max_tag:
         raise ValueError(f"this MPI has tags up to {job.max_tag}, but tag is {tag}")
     # A rank's receive from itself must not queue behind the send that waits for it.
-    queue = (job.rank, peer, tag) if sending else (-2 if peer == job.rank else peer, job.rank, tag)
+    source, target = (job.rank, peer) if sending else (peer, job.rank)
+    queue = f"{source} to {target} with tag {tag}", int(sending)
     outgoing, incoming = (job.pairs, job.replies) if sending else (job.replies, job.pairs)
     most = MOST_SEGMENTS // 2 if shared and tag < _TAGS_WITH_SEGMENTS else 0
     group = Group(np.unique([job.rank, peer]), queue, queue, outgoing, tag, most)

@@ -15,12 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .cache import CACHE
+from .clock import running_time
 from .communicators import Communicators
-from .monitor import PeerMonitor, QueueName
+from .monitor import PeerMonitor
 from .named_messages import NamedMessages
 from .opening import Openings
 from .process import abort, environment
-from .tasks import Scheduler
+from .scheduler import QueueName, Scheduler
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm, Intracomm
@@ -54,7 +55,10 @@ class Job:
         self.named_messages = NamedMessages(mpi, self.comm.Dup())  # for sets that have no tag
         self.node = self.comm.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)
         self.communicators = Communicators(self.comm.Dup())
-        self.monitor = PeerMonitor(self.comm.Dup(), self.timeout)
+        self.monitor = PeerMonitor(self.comm.Dup(), mpi.Status, self.timeout)
+
+        # mpi4py's first allreduce of objects on a communicator blocks with the GIL, and so stops tasks.
+        comm.allreduce(0)
 
         self.local_rank: int = self.node.rank
         leaders, checks = self.gather(self.node.bcast(self.rank), wants_checks).T
@@ -73,7 +77,7 @@ class Job:
         self.serial_numbers = itertools.count()
         self.saves: dict[Any, QueueName] = {}
         """The background saves that are under way, and the queue of each."""
-        self.last_saves: dict[QueueName, Any] = {}
+        self.last_saves: dict[str, Any] = {}
         """The newest background save of each group."""
         self.at_stop = contextlib.ExitStack()
         """What the upper layers have to give back."""
@@ -109,9 +113,9 @@ class Job:
 
     def _duplicate(self, comm: Intracomm) -> Intracomm:
         copy, request = comm.Idup()
-        started = time.monotonic()
+        started = running_time()
         while not request.Test():
-            if self.timeout and time.monotonic() - started > self.timeout:
+            if self.timeout and running_time() - started > self.timeout:
                 abort.abort(
                     f"start-up waited HPCSHARD_TIMEOUT={self.timeout:g} s for the other ranks; "
                     "if some begin with a call that others skip, call hpcshard.init() on all first"

@@ -60,8 +60,10 @@ class Openings:
         return self.by_key[group.key]
 
     def close(self, key: Hashable) -> None:
-        """Give back the memory of a group that all its members are closing."""
+        """Give back the tag and the memory of a group that all its members are closing."""
         opened = self.by_key.pop(key, None)
+        if opened and opened.tag is not None:
+            del self._owners[opened.tag]
         if opened and opened.segment:
             opened.segment.core.close()
             self._segments.discard(opened.segment)

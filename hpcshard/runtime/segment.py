@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .compiled import CORE
-from .tasks import Scheduler, Steps
+from .scheduler import Scheduler
+from .tasks import Begun, Steps, Waiting
 
 DONE, MISFIT, BUSY, DISAGREE, STOPPED = 0, -1, -2, -3, -4
 """What a run of the core returns, unless it is waiting."""
@@ -74,7 +75,9 @@ class Segment:
         if status is None:
             status = table.run(arrays, call_hash, 0, *patience())
         while (position := status) > 0:
-            waiting = self._arrivals, self._ranks
+            waiting: Waiting = self._arrivals, self._ranks
+            if call_hash and position > 1:
+                waiting = Begun(*waiting)
             while status == position:
                 yield waiting
                 status = table.run(arrays, call_hash, position, *patience())

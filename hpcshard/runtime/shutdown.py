@@ -10,7 +10,9 @@ import time
 from typing import Any
 
 from .cache import CACHE
+from .clock import running_time
 from .job import Job
+from .monitor import AT_EXIT, Wait
 from .process import hooks
 from .process.abort import abort, shared_world, tell
 from .process.forks import end_without_mpi
@@ -62,9 +64,9 @@ class _ExitHandler:
         """Keep a failure from waiting behind threads that may never end."""
         if not self._active:
             return
-        started, self._ended = time.monotonic(), self._job.monitor.comm.Ibarrier()
+        started, self._ended = running_time(), self._job.monitor.comm.Ibarrier()
         while self._status.get() and _other_threads_live() and not self._ended.Test():
-            self._abort_if_failed(time.monotonic() - started)
+            self._abort_if_failed(running_time() - started)
             time.sleep(1e-3)
 
     def _at_exit(self) -> None:
@@ -73,29 +75,37 @@ class _ExitHandler:
 
     def _leave(self) -> None:
         """Serve unfinished tasks, then stay until every rank is on its way out."""
-        job, started, told = self._job, time.monotonic(), False
-        job.scheduler.stop_thread()
-        job.scheduler.queue_unfinished()
-        queues, barrier = job.scheduler.queues, None
+        job, started, told = self._job, running_time(), False
+        scheduler, monitor, barrier = job.scheduler, job.monitor, None
+        scheduler.stop_thread()
+        scheduler.queue_unfinished()
+        monitor.has_exited = True
         if self._ended is None:
-            self._ended = job.monitor.comm.Ibarrier()
+            self._ended = monitor.comm.Ibarrier()
         while barrier is None or not job.mpi.Request.Testall([self._ended, barrier]):
-            for queue in queues.copy().values():
-                for task in list(queue)[:1]:
-                    task._test()
-            busy = [*queues.copy(), *job.saves.copy().values()]
-            job.monitor.answer_on_exit({name[:3] for name in busy})
-            if barrier is None and not queues and not job.saves:
-                barrier = job.monitor.comm.Ibarrier()
-            waited = time.monotonic() - started
+            scheduler.advance()
+            needed = [
+                t for q in scheduler.queues.copy().values() for t in list(q) if not t._withdrawn
+            ]
+            for task in needed[:1]:
+                scheduler.test(task, timed=True)
+            scheduler.answer_on_exit([*scheduler.queues.copy(), *job.saves.copy().values()])
+            if barrier is None and not needed and not job.saves:
+                barrier, wait = (
+                    monitor.comm.Ibarrier(),
+                    Wait("its exit", AT_EXIT, running_time(), ()),
+                )
+            if barrier is not None:
+                scheduler.look_into(wait, timed=True)
+            waited = running_time() - started
             self._abort_if_failed(waited)
             if waited > _PATIENCE and not told:
                 self._tell_if_status_is_unknown()
                 told = True
-            if not queues:
+            if not needed:
                 time.sleep(1e-3)
-        job.monitor.answer_on_exit(())
-        for reason in job.scheduler.failures.values():
+        scheduler.answer_on_exit([])
+        for reason in scheduler.failures.values():
             abort(reason)
         job.stop(for_good=False)
 

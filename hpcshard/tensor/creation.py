@@ -35,6 +35,7 @@ from ..plan.regions import BoxOp, BoxOps
 from ..runtime.answers import allgather_answers
 from ..runtime.group import check_in_job, group_among
 from ..runtime.job import current_job
+from ..runtime.process.interrupts import INTERRUPTS
 from ..runtime.ranks import from_runs
 from .dist_tensor import DistTensor, handle
 from .handles import ALONE, ReshardCallers
@@ -80,6 +81,7 @@ def shard_tensor(
     return x
 
 
+@INTERRUPTS
 def dtensor_from_local(
     local: Any, mesh: Mesh, placements: Placements | None = None, *, shape: ShapeLike | None = None
 ) -> DistTensor:

@@ -11,6 +11,7 @@ import numpy as np
 from ...collectives.groups import GroupLike, as_members
 from ...engine.operation import Callers, prepare_on_all_ranks
 from ...runtime.agreement import RankError, list_differences
+from ...runtime.process.interrupts import INTERRUPTS
 from ...runtime.tasks import Task
 from ...storage.contents import Contents, array_entry
 from ...storage.files import as_path
@@ -109,6 +110,7 @@ class Series:
 
         return submit_save("export", self._members, async_op, make)
 
+    @INTERRUPTS
     def rewind(self, time: float) -> None:
         """Set aside the times after ``time``, so that appends go on from there. Collective.
 

@@ -13,6 +13,7 @@ from ...device.selection import device_named
 from ...layout.dist_attr import DistAttr
 from ...layout.mesh import ProcessMesh
 from ...runtime.caller import warn
+from ...runtime.process.interrupts import INTERRUPTS
 from ...storage.contents import STRINGS, ArrayEntry, Entry
 from ...storage.files import as_path
 from ...storage.formats import reading
@@ -24,6 +25,7 @@ from .metadata import Describer, Info
 from .rules import Placer, check_torch_can_hold, without_foreign_sections
 
 
+@INTERRUPTS
 def load(
     path: Any,
     mesh: ProcessMesh | DistAttr | None = None,

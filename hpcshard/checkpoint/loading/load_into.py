@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ...collectives.groups import GroupLike
+from ...runtime.process.interrupts import INTERRUPTS
 from ...storage.files import CheckpointError
 from .converting import MisfitError
 from .loading import Loading
 from .matching import Match
 
 
+@INTERRUPTS
 def load_into(
     path: Any,
     state: Any,

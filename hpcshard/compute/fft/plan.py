@@ -22,6 +22,7 @@ from ...layout.values import Shape, as_axis
 from ...plan.reshard_plan import ReshardPlan
 from ...runtime.hashes import Signature
 from ...runtime.job import current_job
+from ...runtime.process.interrupts import INTERRUPTS
 from ...tensor.dist_tensor import DistTensor, adopted, as_tensor, home_of, lies_as
 from ...tensor.reshard import reshard
 from .host import transform_on_host
@@ -136,6 +137,7 @@ class FFTPlan:
         source = f"{NAMES[self._dtype]} {self._layout}"
         return f"<FFTPlan along {self._axes}, from {source} to {self._spectrum}>"
 
+    @INTERRUPTS
     def _run(self, name: str, steps: Sequence["_Step"], x: Any, what: str, out: Any) -> DistTensor:
         if current_job().rank not in self._layout.mesh:
             nothing = DistTensor(None, *steps[-1].target, device_named(None))

@@ -47,6 +47,12 @@ def local_rank() -> int | None:
     return next((int(os.environ[name]) for name in _LOCAL_RANK if _is_count(name)), None)
 
 
+def job_rank() -> int:
+    """Return the rank that the launcher announced, or 0."""
+    names = "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"
+    return next((int(os.environ[name]) for name in names if _is_count(name)), 0)
+
+
 def slurm_job() -> str | None:
     """Name this job for squeue. The plain id of an array's last element names the whole array."""
     if "SLURM_ARRAY_JOB_ID" in os.environ and "SLURM_ARRAY_TASK_ID" in os.environ:

@@ -14,14 +14,18 @@ import sys
 from collections.abc import Iterator
 
 PATIENCE = 15.0  # seconds
-_FOR_EVER = 1e9  # select takes no longer time
+_STEP = 0.25  # seconds
 _LEEWAY = 2.0  # once MPI runs, the job keeps HPCSHARD_TIMEOUT itself, and names the rank
 
 
 @contextlib.contextmanager
-def watchdog(timeout: float | None) -> Iterator[None]:
-    """Say so if the block takes long, and kill this process after ``timeout`` seconds of it."""
-    command = [sys.executable, "-I", "-S", __file__, str(PATIENCE), str(timeout or math.inf)]
+def watchdog(timeout: float | None, rank: int) -> Iterator[None]:
+    """Say so if the block takes long, and kill this process after ``timeout`` seconds of it.
+
+    The ranks cannot agree on who speaks. So each waits longer than the one before it.
+    """
+    limits = PATIENCE * (1 + rank), timeout or math.inf
+    command = [sys.executable, "-I", "-S", __file__, *map(str, limits)]
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # at a limit of processes, start all the same
             process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
@@ -37,15 +41,19 @@ def _watch(patience: float, timeout: float) -> None:
             "be slow, or may have failed before its first call; HPCSHARD_TIMEOUT sets a limit"
         )
         remaining -= patience
-    if remaining < _FOR_EVER and _parent_waits(remaining + _LEEWAY):
+    if _parent_waits(remaining + _LEEWAY):
         _say(f"start-up waited HPCSHARD_TIMEOUT={timeout:g} s for the other ranks to start MPI")
         if _parent_waits(0.3):  # launchers drop the output that they have not forwarded
             os.kill(os.getppid(), signal.SIGKILL)
 
 
 def _parent_waits(seconds: float) -> bool:
-    """Standard input ends when the parent does."""
-    return not select.select([sys.stdin], [], [], seconds)[0]
+    """Standard input ends when the parent does. Counting in steps leaves out stopped time."""
+    while seconds > 0:
+        if select.select([sys.stdin], [], [], min(seconds, _STEP))[0]:
+            return False
+        seconds -= _STEP
+    return True
 
 
 def _say(message: str) -> None:
