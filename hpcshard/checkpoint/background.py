@@ -1,6 +1,6 @@
 """Saves that go on in a thread, and so commit whether or not the caller ever waits.
 
-The thread is there because the disk blocks. Its calls are tasks of the job's scheduler like any other.
+The thread is there because the disk blocks. Its calls are tasks like any other.
 """
 
 from __future__ import annotations

@@ -21,13 +21,13 @@ from .hashes import (
     hash_of,
     with_flags,
 )
-from .process.interrupts import INTERRUPTS
 from .ranks import Runs, from_runs, name_ranks
 from .tasks import NOTHING, Steps, begun
 
 _ERROR, _KIND, _ASKS, _OFFER = "(error)", "(kind of error)", "(asks)", "(offer)"
 _WITHDRAWN, _AFTER_INTERRUPT = "(withdrawn)", "(after an interrupt)"
-_TIME_FOR_A_SIGNAL = 2.0  # seconds by which Ctrl-C may reach one rank later than another
+_HAS_WITHDRAWN, _IS_AFTER, _IS_BEFORE = 2, 4, 8  # flags
+_TIME_FOR_A_SIGNAL = 1.0  # seconds by which Ctrl-C may reach one rank later than another
 _MOST_SHOWN = 4
 
 
@@ -76,14 +76,24 @@ def agree(group: Group, signature: Signature) -> Steps[None]:
 
 
 def agree_to_begin(group: Group, signature: Signature) -> Steps[None]:
-    """Do `agree` for a call that has further steps, which a rank that has withdrawn would skip."""
+    """Do `agree` for a call that has further steps, which a rank that has withdrawn would skip.
+
+    A save after Ctrl-C may look just like one that the signal is about to interrupt on a peer.
+    """
+    scheduler, queue = group.scheduler, group.queue_name
     while True:
         yield from agree(group, signature)
-        is_withdrawn = group.scheduler.is_withdrawn(group.queue_name)
-        if not (yield from begun(allreduce_flags(group, is_withdrawn))):
-            return
-        if is_withdrawn:
+        standing = _IS_AFTER if scheduler.is_after_interrupt(queue) else _IS_BEFORE
+        mine = _HAS_WITHDRAWN if scheduler.is_withdrawn(queue) else standing
+        flags = yield from begun(allreduce_flags(group, mine))
+        if flags == _IS_AFTER | _IS_BEFORE:
+            yield from _time_for_a_signal(group) if standing == _IS_BEFORE else ()
+            mine = _HAS_WITHDRAWN if scheduler.is_withdrawn(queue) else standing
+            flags = yield from begun(allreduce_flags(group, mine))
+        if mine == _HAS_WITHDRAWN:
             raise RankError(f"{signature['operation']} was interrupted")
+        if not flags & _HAS_WITHDRAWN:
+            return
 
 
 def raise_mismatch(group: Group, signature: Signature, offer: str = "") -> Steps[None]:
@@ -152,11 +162,15 @@ def _allgather_unless_withdrawn(group: Group, mine: Signature) -> Steps[Answers 
         return answers
     if is_after:
         return None
-    deadline = running_time() + _TIME_FOR_A_SIGNAL
-    while running_time() < deadline and not INTERRUPTS.is_due():
-        yield NOTHING
+    yield from _time_for_a_signal(group)
     scheduler.withdraw_first(queue)
     raise RankError(f"{name}: {name_ranks(after['True'])} skipped it after a KeyboardInterrupt")
+
+
+def _time_for_a_signal(group: Group) -> Steps[None]:
+    deadline = running_time() + _TIME_FOR_A_SIGNAL
+    while running_time() < deadline and not group.scheduler.is_withdrawn(group.queue_name):
+        yield NOTHING
 
 
 def _raise_any_fault(operation: str, answers: Answers) -> None:

@@ -26,7 +26,7 @@ def warn(message: str) -> None:
 
 
 def users_line() -> str:
-    """Return " at file:line" for this thread, or else for the main one; or "" if neither has any."""
+    """Return " at file:line" of this thread or else of the main one, or "" if neither has one."""
     main = sys._current_frames().get(threading.main_thread().ident or 0)
     for start in filter(None, (sys._getframe(), main)):
         for frame, number in traceback.walk_stack(start):

@@ -57,7 +57,7 @@ class Job:
         self.communicators = Communicators(self.comm.Dup())
         self.monitor = PeerMonitor(self.comm.Dup(), mpi.Status, self.timeout)
 
-        # mpi4py's first allreduce of objects on a communicator blocks with the GIL, and so stops tasks.
+        # mpi4py's first allreduce on a communicator blocks with the GIL, and would stop all tasks.
         comm.allreduce(0)
 
         self.local_rank: int = self.node.rank

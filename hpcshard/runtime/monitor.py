@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .clock import running_time
-from .deadlocks import State, absent_by_queue, deadlocked, describe, has_come
+from .deadlocks import State, States, absent_by_queue, deadlocked, describe, has_come
 from .process.abort import abort, tell
 from .ranks import name_ranks, to_runs
 
@@ -111,7 +111,7 @@ class PeerMonitor:
         self._questions = [(peer, queue) for peer, queue in self._questions if queue in busy]
 
     def look_into(self, wait: Wait, state: Callable[[], State], *, timed: bool) -> None:
-        """Report a long wait. Abort if it can never end, or if it is ``timed`` and has timed out."""
+        """Report a long wait. Abort if it can never end, or is ``timed`` and has timed out."""
         self.answer(state)
         now = running_time()
         seconds, limit = now - wait.since, self._timeout if timed else None
@@ -165,29 +165,30 @@ class PeerMonitor:
         states = survey.states | {self.comm.rank: own}
         stuck = {rank: states[rank]["progress"] for rank in deadlocked(states)}
         if stuck and survey.suspected and stuck.items() <= survey.suspected.items():
-            absent_by = absent_by_queue(states)
+            absent = absent_by_queue(states)
             queues = {queue for rank in stuck for queue in states[rank]["awaited"]}
-            involved = set(stuck).union(*(absent_by[queue] for queue in queues))
+            involved = set(stuck).union(*(absent[queue] for queue in queues))
             abort(
-                "deadlock: some ranks wait for others that can never come, since those are in other "
-                f"calls, or give another group or tag{describe(states, involved)}"
+                "deadlock: ranks wait for others that have exited, have skipped the call, or give "
+                f"another group or tag{describe(states, involved)}"
             )
         if stuck:
             self._begin_survey(survey.reports, stuck)
         elif survey.reports and (seconds := running_time() - wait.since) > FIRST_REPORT:
-            if wait.queue == AT_EXIT:
-                absent = [
-                    r for r in range(self.comm.size) if not states.get(r, {}).get("has_exited")
-                ]
-            else:
-                members = np.asarray(self.members.get(wait.queue, wait.late)).tolist()
-                absent = [rank for rank in members if not has_come(states, rank, wait.queue)]
-            absent = list(wait.late) if wait.has_begun or not absent else absent
+            missing = self._missing(wait, states)
             tell(
-                f"rank {self.comm.rank} has waited {seconds:.0f} s in {wait.call}{own['line']}, for "
-                f"{name_ranks(to_runs(absent)) if absent else 'its GPU'}. It goes on waiting; "
-                f"HPCSHARD_TIMEOUT sets a limit{describe(states, absent)}"
+                f"rank {self.comm.rank} has waited {seconds:.0f} s in {wait.call}{own['line']}, "
+                f"for {name_ranks(to_runs(missing)) if missing else 'its GPU'}. "
+                f"It goes on waiting; HPCSHARD_TIMEOUT sets a limit{describe(states, missing)}"
             )
+
+    def _missing(self, wait: Wait, states: States) -> Sequence[int]:
+        """In a large group, this rank may wait only for some that wait for the missing ones."""
+        if wait.queue == AT_EXIT:
+            exited = {rank for rank, state in states.items() if state["has_exited"]}
+            return [rank for rank in range(self.comm.size) if rank not in exited]
+        members = [] if wait.has_begun else np.asarray(self.members.get(wait.queue, [])).tolist()
+        return [rank for rank in members if not has_come(states, rank, wait.queue)] or wait.late
 
     def _post(self, tag: int, peer: int, content: Any) -> None:
         self._sends.append(self.comm.Isend(json.dumps(content).encode(), peer, tag))

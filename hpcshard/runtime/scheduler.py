@@ -154,12 +154,13 @@ class Scheduler:
         self.prepare_thread()
 
     def is_withdrawn(self, queue_name: QueueName) -> bool:
-        """Tell whether the caller of a queue's first task has been interrupted, and has gone on."""
+        """Tell whether the caller of a queue's first task has been interrupted."""
         queue = self.queues.get(queue_name)
-        return bool(queue and queue[0]._withdrawn)
+        is_own = not queue or (len(queue) == 1 and queue_name in self._roles.awaited)
+        return bool(queue and queue[0]._withdrawn) or (is_own and INTERRUPTS.is_due())
 
     def is_after_interrupt(self, queue_name: QueueName) -> bool:
-        """Tell whether a queue's first call was made while a KeyboardInterrupt was being handled."""
+        """Tell whether a queue's first call was made in the handler of a KeyboardInterrupt."""
         queue = self.queues.get(queue_name)
         return queue[0]._after_interrupt if queue else handles_interrupt()
 

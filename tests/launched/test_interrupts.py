@@ -65,7 +65,8 @@ def test_a_save_after_ctrl_c_at_any_moment_of_any_call(tmp_path, nodes):
         for trial, call in enumerate(calls * 4):
             times = itertools.count(MPI.COMM_WORLD.allreduce(next(times), MPI.MAX))
             try:
-                threading.Timer(0.02 + rng.random() * 0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
+                delay = 0.02 + rng.random() * 0.02
+                threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
                 while True:
                     call()
             except KeyboardInterrupt:

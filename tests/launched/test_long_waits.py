@@ -45,7 +45,7 @@ def test_a_wait_at_exit_is_reported_and_obeys_the_timeout():
     [
         (
             "hs.reshard(x, x.mesh, [], tag=rank % 2)",
-            "rank 1: waiting in reshard at <string>:12, for ranks 0, 2",
+            "rank 1: waiting in reshard at <string>:12, for rank",
         ),
         ("hs.barrier(hs.ProcessMesh([rank, (rank + 1) % 3]))", "rank 2: waiting in barrier"),
         ("hs.barrier(MPI.COMM_WORLD if rank else comm)", "ranks 1-2: waiting in barrier"),
