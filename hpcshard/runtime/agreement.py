@@ -151,6 +151,7 @@ def _allgather_unless_withdrawn(group: Group, mine: Signature) -> Steps[Answers 
     """
     scheduler, queue, name = group.scheduler, group.queue_name, mine["operation"]
     if scheduler.is_withdrawn(queue):
+        scheduler.withdraw_first(queue)
         yield from begun(allgather_answers(group, {_WITHDRAWN: ""}))
         raise RankError(f"{name} was interrupted, and the other ranks never made it")
     is_after = scheduler.is_after_interrupt(queue)
