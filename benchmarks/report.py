@@ -57,7 +57,7 @@ def draw(path: str, runs: list[Result]) -> None:
         panel.grid(alpha=0.3)
     panels[0].set_ylabel("hpcshard's speed / the mpi4py call's")
     if curves:
-        panels[-1].legend(fontsize="small", loc="lower right")
+        panels[-1].legend(fontsize="small", loc="upper left")
     figure.savefig(path, dpi=110)
 
 
