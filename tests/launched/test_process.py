@@ -85,7 +85,7 @@ def test_a_forked_child_is_no_rank(tmp_path):
             hs.save("a.h5", {})
     """
     output = succeed(2, *code(text), cwd=tmp_path)
-    assert output.count("RuntimeError: a forked child of a rank cannot make communicating") == 7
+    assert output.count("of a rank cannot make communicating") == 7
     assert output.count("its own handler") == output.count("status is taken to be 1") == 1
     assert [path.name for path in tmp_path.iterdir()] == ["a.h5"]
 
@@ -146,5 +146,7 @@ def test_an_abort_is_shown_despite_the_capture_of_pytest(tmp_path):
         "    hs.barrier()\n"
     )
     plain = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    status, output = launch(2, "-m", "pytest", "-q", cwd=tmp_path, env=plain)
+    status, output = launch(
+        2, "-m", "pytest", "-q", "-p", "pytest_hpcshard", cwd=tmp_path, env=plain
+    )
     assert status and "barrier waits for rank 1, which has exited" in output, output

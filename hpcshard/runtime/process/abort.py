@@ -1,7 +1,6 @@
 """Ending the whole job when one rank cannot go on, so that the others do not wait for ever."""
 
 import contextlib
-import gc
 import os
 import sys
 import time
@@ -15,8 +14,6 @@ def abort(reason: str, status: int = 1) -> NoReturn:
     """Print the reason with this process's rank, and end every process of the job."""
     world = shared_world()
     who = "" if world is None else f" rank {world.rank} of {world.size} aborts the job:"
-    with contextlib.suppress(Exception):  # nothing may keep the job from ending
-        _stop_capture_by_pytest()
     with contextlib.suppress(OSError, ValueError, AttributeError):  # a closed stream
         sys.stdout.flush()
     tell(f"{who} {reason}".strip())
@@ -48,8 +45,12 @@ class aborting:
 
 def tell(message: str) -> None:
     """Write to standard error in one piece, so that the lines of several ranks do not mix."""
+    text = f"hpcshard: {message}\n".encode(errors="backslashreplace")
     with contextlib.suppress(OSError):
-        os.write(2, f"hpcshard: {message}\n".encode(errors="backslashreplace"))
+        os.write(2, text)
+        uncaptured = getattr(sys.modules.get("pytest_hpcshard"), "stderr", 2)
+        if not os.path.sameopenfile(uncaptured, 2):
+            os.write(uncaptured, text)
 
 
 def shared_world() -> Any:
@@ -58,12 +59,3 @@ def shared_world() -> Any:
     if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized() or mpi.COMM_WORLD.size == 1:
         return None
     return mpi.COMM_WORLD
-
-
-def _stop_capture_by_pytest() -> None:
-    """Get standard error back from pytest, which would show it only after the test has ended."""
-    if capture := sys.modules.get("_pytest.capture"):
-        for manager in gc.get_objects():  # pytest keeps no global reference to its session
-            if type(manager) is capture.CaptureManager:
-                manager.deactivate_fixture()
-                manager.stop_global_capturing()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dis
+import functools
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -30,7 +30,7 @@ def aborting_on_exceptions() -> Iterator[None]:
             abort_if_others_wait(f"uncaught exception in thread {name}", args.exc_value)
         previous(args)
 
-    with _wrapped(sys, "excepthook", in_main), _wrapped(threading, "excepthook", in_thread):
+    with wrapped(sys, "excepthook", in_main), wrapped(threading, "excepthook", in_thread):
         yield
 
 
@@ -38,9 +38,7 @@ class ExitStatus:
     """Works out the program's exit status, which Python does not tell exit handlers."""
 
     def __init__(self) -> None:
-        running = sys._current_frames().get(threading.main_thread().ident or 0)
-        frames = [frame for frame, _ in traceback.walk_stack(running)] if running else []
-        self._program = frames[-1] if frames and not python_is_exiting() else None
+        self._program = None if python_is_exiting() else _outermost_frame()
         self._latest: SystemExit | None = None
         self._reported: int | None = None
 
@@ -48,22 +46,25 @@ class ExitStatus:
     def watching(self) -> Iterator[None]:
         """Take note of calls of ``sys.exit``, and of what ``python -m mpi4py`` sees."""
         with contextlib.ExitStack() as hooks:
-            hooks.enter_context(_wrapped(sys, "exit", self._exit))
+            hooks.enter_context(wrapped(sys, "exit", self._exit))
             if runner := sys.modules.get("mpi4py.run"):  # it aborts only after the exit handlers
-                hooks.enter_context(_wrapped(runner, "set_abort_status", self._report))
+                hooks.enter_context(wrapped(runner, "set_abort_status", self._report))
             yield
         self._program = self._latest = None  # frames keep the program's variables alive
 
     def get(self) -> int | None:
         """Return the status; None before the end, and after an exception not seen here."""
-        if not python_is_exiting():
-            return None
+        program, error = self._program, self._latest
+        if program is None or program is _outermost_frame():
+            return None if program else 0
         if self._reported is not None:
             return self._reported
-        if self._program is None or _last_instruction(self._program).startswith("RETURN"):
+        if _last_instruction(program).startswith("RETURN"):
             return 0
-        if self._latest is not None and _was_never_caught(self._latest):
-            return _status_of(self._latest.code)
+        if error and (trace := error.__traceback__):  # it begins at the last frame that saw it
+            passed_on = _last_instruction(trace.tb_frame).startswith(("RERAISE", "RAISE_VARARGS 0"))
+            if passed_on or trace.tb_frame.f_lasti == trace.tb_lasti:
+                return _status_of(error.code)
         return None
 
     def _exit(self, previous: Any, status: Any = None) -> None:
@@ -81,12 +82,13 @@ class ExitStatus:
 
 def python_is_exiting() -> bool:
     """Tell whether the main program has ended."""
-    return threading._SHUTTING_DOWN  # type: ignore[attr-defined,no-any-return]
+    return not threading.main_thread().is_alive()
 
 
 def before_threads_are_joined(action: Callable[[], None]) -> None:
     """Run ``action`` when the main program ends. Exit handlers wait for all other threads first."""
-    if not python_is_exiting():
+    with contextlib.suppress(RuntimeError):  # it has ended already
+        # There is no public way. concurrent.futures takes this one too.
         threading._register_atexit(action)  # type: ignore[attr-defined]
 
 
@@ -106,12 +108,13 @@ class AfterExitHandlers:
 
 
 @contextlib.contextmanager
-def _wrapped(module: Any, name: str, hook: Callable[..., None]) -> Iterator[None]:
+def wrapped(module: Any, name: str, hook: Callable[..., None]) -> Iterator[None]:
     """Send a function's calls through ``hook``, which gets the function as its first argument."""
     previous, active = getattr(module, name), True
 
-    def wrapper(*args: Any) -> Any:
-        return hook(previous, *args) if active else previous(*args)
+    @functools.wraps(previous)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        return hook(previous, *args, **options) if active else previous(*args, **options)
 
     setattr(module, name, wrapper)
     yield
@@ -120,16 +123,15 @@ def _wrapped(module: Any, name: str, hook: Callable[..., None]) -> Iterator[None
         setattr(module, name, previous)
 
 
-def _was_never_caught(error: SystemExit) -> bool:
-    """A traceback begins at the last frame that handled its exception. Did that pass it on?"""
-    trace = error.__traceback__
-    assert trace is not None
-    frame = trace.tb_frame
-    passed_on = _last_instruction(frame).startswith(("RERAISE", "RAISE_VARARGS 0"))
-    return passed_on or frame.f_lasti == trace.tb_lasti
+def _outermost_frame() -> FrameType | None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame and frame.f_back:
+        frame = frame.f_back
+    return frame
 
 
 def _last_instruction(frame: FrameType) -> str:
+    """Nothing else tells a frame that has returned from one that has passed an exception on."""
     operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
     return f"{dis.opname[operation]} {argument}"
 
