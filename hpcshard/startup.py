@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from .device.selection import Devices, current_devices, device_named
 from .engine.settings import Settings
 from .runtime.job import Job
-from .runtime.process import environment
+from .runtime.process import children, environment
 from .runtime.process.library import is_communicator, library_name, load_mpi
 from .runtime.process.watchdog import watchdog
+from .runtime.process.workers import protect_workers
 from .runtime.shutdown import arrange_leaving
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ def init(
     if job is None:
         _start(comm, device, cuda_aware, background)
         return
+    if isinstance(job, children.Parent):
+        return
     if comm is not None and job.ranks_of(comm) != list(range(job.size)):
         raise RuntimeError(
             "hpcshard is already running on another communicator; "
@@ -69,6 +72,10 @@ def _start(
     cuda_aware: bool | None = None,
     background: bool | None = None,
 ) -> Job:
+    if parent := children.parent():
+        if parent.world_size > 1:
+            return cast(Job, _stand_in(parent))
+        children.forget_launcher()
     if background is None:
         background = environment.flag("HPCSHARD_BACKGROUND") is not False
     devices = Devices(device, cuda_aware)  # some MPIs need the GPU chosen before MPI_Init
@@ -88,8 +95,16 @@ def _start(
         job.stop(for_good=True)
         raise
     arrange_leaving(job)
+    children.known = children.Parent(job.rank, job.size, job.local_rank, mpi.COMM_WORLD.size)
+    protect_workers()
     Job.current, Devices.current, Settings.current = job, devices, settings
     return job
+
+
+def _stand_in(parent: Any) -> Any:
+    """Let a child make the calls that need only its parent's rank. The others raise."""
+    Job.current, Devices.current, Settings.current = parent, Devices("cpu", None), parent
+    return parent
 
 
 Job.start = _start

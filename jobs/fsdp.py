@@ -4,11 +4,13 @@
     mpiexec -n 5 python jobs/fsdp.py out/fsdp --steps 40
 
 The last --tp ranks serve, and the others train, on their CPUs. The job resumes from its directory
-on any number of ranks, with the same losses. It runs under srun in the same way.
+on any number of ranks, with the same losses. It runs under srun in the same way. On SIGTERM or
+SIGUSR1, or near SLURM's time limit, it saves and exits with status 75; see preemptible.sbatch.
 """
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.data import DataLoader, Dataset
 
 import hpcshard as hs
 
@@ -39,10 +42,19 @@ def new_model() -> nn.Module:
     return nn.Sequential(nn.Linear(INPUTS, HIDDEN), nn.Tanh(), nn.Linear(HIDDEN, OUTPUTS)).double()
 
 
-def loss_of(model: nn.Module, seed: int, rows: slice = slice(None)) -> torch.Tensor:
+class Batches(Dataset):
+    """Some rows of each step's batch. It follows from the step, so a resume needs only that."""
+
+    def __init__(self, rows: slice = slice(None)) -> None:
+        self.rows = rows
+
+    def __getitem__(self, step: int) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(step)
+        return torch.randn(BATCH, INPUTS, generator=generator, dtype=torch.float64)[self.rows]
+
+
+def loss_of(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
     """Return what some rows of a batch add to its mean squared error."""
-    generator = torch.Generator().manual_seed(seed)
-    inputs = torch.randn(BATCH, INPUTS, generator=generator, dtype=torch.float64)[rows]
     return (model(inputs) - inputs[:, :OUTPUTS].sin()).square().sum() / BATCH
 
 
@@ -52,7 +64,8 @@ def state_of(model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> d
     return {"model": weights, "optimizer": moments, "step": step}
 
 
-def train(model: nn.Module, mesh: dist.DeviceMesh, manager: hs.CheckpointManager, end: int) -> None:
+def train(model: nn.Module, mesh: dist.DeviceMesh, manager: hs.CheckpointManager, end: int) -> bool:
+    """Train up to step ``end``, and tell whether the job has to stop before that."""
     fully_shard(model, mesh=mesh)
     optimizer, step = torch.optim.Adam(model.parameters(), lr=0.02), 0
     if manager.latest_step() is not None:  # get_state_dict makes a fresh optimizer take a step
@@ -62,18 +75,39 @@ def train(model: nn.Module, mesh: dist.DeviceMesh, manager: hs.CheckpointManager
         )
         step = state["step"]
 
-    stop = step >= end
-    while not stop:
-        step += 1
-        loss = loss_of(model, step, slice(hs.get_rank(mesh), None, mesh.size()))
+    batches, steps = Batches(slice(hs.get_rank(mesh), None, mesh.size())), range(step + 1, end + 1)
+    loader = DataLoader(batches, batch_size=None, sampler=steps, num_workers=2)
+    for step, inputs in zip(steps, loader, strict=True):
+        loss = loss_of(model, inputs)
         (loss * mesh.size()).backward()  # FSDP averages the ranks' gradients
         optimizer.step()
         optimizer.zero_grad()
-        stop = step == end or manager.should_stop()
-        if stop or step % 10 == 0:
+        stop = step < end and manager.should_stop()
+        if stop or step == end or step % 10 == 0:
             manager.save(step, state_of(model, optimizer, step), async_op=True)
             hs.all_reduce(loss, group=mesh)
             report(mesh, f"step {step}: training loss {loss.item():.12f}")
+        if stop:
+            report(mesh, f"stopped early: {manager.stop_reason}")
+            return True
+    return False
+
+
+def serve(model: nn.Module, trainers: dist.DeviceMesh, servers: dist.DeviceMesh, to: Path) -> None:
+    """Move the trained weights into a model with tensor parallelism, and export that."""
+    served = new_model()
+    parallelize_module(served, servers, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    out = served.state_dict()
+    if hs.get_rank(trainers) >= 0:
+        weights = model.state_dict()
+    else:  # handles, which say where the weights come from
+        weights = {
+            k: hs.empty(w.shape, trainers, [Shard(0)], dtype=w.dtype) for k, w in out.items()
+        }
+    hs.reshard_many(weights, {k: (servers, w.placements) for k, w in out.items()}, out=out)
+    hs.export(to, out)
+    if hs.get_rank(servers) >= 0:
+        report(servers, f"serving loss {loss_of(served, Batches()[0]).item():.12f}")
 
 
 def report(mesh: dist.DeviceMesh, text: str) -> None:
@@ -81,7 +115,7 @@ def report(mesh: dist.DeviceMesh, text: str) -> None:
         print(f"{text}\n", end="", flush=True)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("directory", type=Path)
     parser.add_argument("--steps", type=int, default=40)
@@ -90,28 +124,23 @@ def main() -> None:
     ranks = list(range(hs.get_world_size()))
     if len(ranks) <= args.tp:
         parser.error(f"--tp {args.tp} ranks serve, and at least one more has to train")
+    # All ranks make the manager, and early: until then, a warning signal kills them or is lost.
+    manager = hs.CheckpointManager(args.directory, group=hs.ProcessMesh(ranks[: -args.tp]))
     start_torch(args.directory)
     trainers = dist.DeviceMesh("cpu", ranks[: -args.tp], mesh_dim_names=("dp",))
     servers = dist.DeviceMesh("cpu", ranks[-args.tp :], mesh_dim_names=("tp",))
 
-    model, served = new_model(), new_model()
-    parallelize_module(served, servers, {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    out = served.state_dict()
-    with hs.CheckpointManager(args.directory, group=trainers) as manager:
-        if hs.get_rank(trainers) >= 0:
-            train(model, trainers, manager, args.steps)
-            weights = model.state_dict()
-        else:  # handles, which say where the weights come from
-            weights = {
-                k: hs.empty(w.shape, trainers, [Shard(0)], dtype=w.dtype) for k, w in out.items()
-            }
-        hs.reshard_many(weights, {k: (servers, w.placements) for k, w in out.items()}, out=out)
-        hs.export(args.directory / "model.safetensors", out)
-    if hs.get_rank(servers) >= 0:
-        report(servers, f"serving loss {loss_of(served, seed=0).item():.12f}")
+    model, stopped = new_model(), np.array(False)
+    if hs.get_rank(trainers) >= 0:
+        stopped[()] = train(model, trainers, manager, args.steps)
+    manager.wait()  # close() would let a late signal end the job before it can ask for a requeue
+    hs.broadcast(stopped, src=0)
+    if not stopped:
+        serve(model, trainers, servers, args.directory / "model.safetensors")
     hs.barrier()
     dist.destroy_process_group()
+    return os.EX_TEMPFAIL if stopped else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

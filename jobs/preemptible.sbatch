@@ -2,6 +2,7 @@
 # A job that saves when it is warned, requeues itself, and resumes, on any number of tasks.
 # Activate your environment, then, from the project's root:
 #     sbatch jobs/preemptible.sbatch out/waves --steps 100000
+#     PROGRAM=jobs/fsdp.py HPCSHARD_TIMEOUT=0 sbatch jobs/preemptible.sbatch out/fsdp --steps 100000
 #SBATCH --job-name=hpcshard-waves
 #SBATCH --ntasks=4
 #SBATCH --time=01:00:00
@@ -21,7 +22,8 @@ if [ -n "${SLURM_CPUS_PER_TASK:-}" ]; then  # in SLURM 22.05 to 23.02, srun does
     export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"
 fi
 export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}"
-export HPCSHARD_TIMEOUT=300
+export HPCSHARD_TIMEOUT="${HPCSHARD_TIMEOUT:-300}"
+program="${PROGRAM:-jobs/simulation.py}"
 
 job=$SLURM_JOB_ID
 if [ -n "${SLURM_ARRAY_TASK_ID:-}" ]; then  # the last element's plain id names the whole array
@@ -32,7 +34,7 @@ ask() { squeue --noheader --jobs "$job" --Format "$1" | tr -d ' '; }
 
 # SLURM_NTASKS keeps its first value, even if the job has been given another size since.
 # --wait ends the step if a rank is killed. --kill-on-bad-exit would also act on status 75.
-srun --ntasks="$(ask NumTasks)" --kill-on-bad-exit=0 --wait=5 python jobs/simulation.py "$@"
+srun --ntasks="$(ask NumTasks)" --kill-on-bad-exit=0 --wait=5 python "$program" "$@"
 status=$?
 
 # 75: it has stopped early, and saved. 138: SIGUSR1 came before the program listened for it.

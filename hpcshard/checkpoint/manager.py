@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import json
-import signal
-import time
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -18,6 +16,7 @@ from ..collectives.arrays import all_reduce
 from ..collectives.groups import GroupLike, as_members
 from ..engine.operation import Callers, prepare_on_all_ranks
 from ..layout.values import as_int
+from ..runtime.process.workers import STOP_SIGNALS
 from ..runtime.tasks import Task
 from ..storage.contents import Contents
 from ..storage.extras import Extras
@@ -25,7 +24,7 @@ from ..storage.files import CheckpointError, as_path
 from ..storage.hdf5.native import NativeSink
 from ..storage.sink import Sink
 from .background import BackgroundTask, finish_background_work
-from .deadline import Deadline, slurm_seconds_left
+from .deadline import Deadline
 from .loading.load import load
 from .loading.load_into import load_into
 from .moving.block_moves import Part
@@ -48,8 +47,10 @@ class CheckpointManager:
     Args:
         directory: Where the files go; it is created when needed.
         keep: How many checkpoints to keep, or None for all.
-        signals: The signals that `should_stop` reports. Until `close`, they do not end the process.
+        signals: The signals that `should_stop` reports. Until `close`, they end neither the process
+            nor its multiprocessing workers.
         time_limit: Seconds from now at which the job must have ended; by default SLURM's limit.
+            Time in which the job is suspended does not count.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class CheckpointManager:
         keep: int | None = 3,
         *,
         group: GroupLike = None,
-        signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1),
+        signals: Iterable[int] = STOP_SIGNALS,
         time_limit: float | None = None,
     ) -> None:
         self._group, self._members = group, as_members(group)
@@ -67,7 +68,7 @@ class CheckpointManager:
         self._pending: BackgroundTask | None = None
         keep = None if keep is None else as_int(keep, "keep", least=1)
         self._files = StepFiles(Path(as_path(directory)), keep)
-        self._deadline = Deadline(self._seconds_left(time_limit))
+        self._deadline = self._deadline_of(time_limit)
         self._listener = Listener(signals)
 
     def __enter__(self) -> CheckpointManager:
@@ -106,7 +107,7 @@ class CheckpointManager:
         """
         if self._pending is not None:
             self._pending.join()
-        async_op, started = options.get("async_op", False), time.monotonic()
+        async_op, started = options.get("async_op", False), self._deadline.now()
 
         def request() -> SaveRequest:
             number, files = as_int(step, "step", least=0), self._files
@@ -114,7 +115,7 @@ class CheckpointManager:
 
             def on_success() -> None:
                 files.note_saved(number)
-                self._deadline.note_save(time.monotonic() - started)
+                self._deadline.note_save(self._deadline.now() - started)
 
             how = WriteOptions(
                 options.get("driver", "auto"),
@@ -200,12 +201,12 @@ class CheckpointManager:
         finally:
             self._listener.close()
 
-    def _seconds_left(self, time_limit: Any) -> float:
+    def _deadline_of(self, time_limit: Any) -> Deadline:
         if time_limit is None:
-            return slurm_seconds_left() if self._members.position == 0 else float("inf")
+            return Deadline(None if self._members.position == 0 else float("inf"))
         if isinstance(time_limit, str | bytes) or not time_limit >= 0:
             raise ValueError(f"time_limit is a number of seconds, but it is {time_limit!r}")
-        return float(time_limit)
+        return Deadline(float(time_limit))
 
     def _agreed_steps(self) -> list[int]:
         """List the directory on one rank for all, as nodes may see a change at different times."""

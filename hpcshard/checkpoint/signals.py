@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from ..layout.values import as_int
+from ..runtime.process.workers import protect_workers
 
 _forking = threading.local()
 
@@ -24,6 +25,7 @@ class Listener:
         self._previous: dict[int, Any] = {n: signal.getsignal(n) for n in _checked(numbers)}
         if self._previous:
             _watch_forks()
+            protect_workers(self._previous)
         for number in self._previous:
             signal.signal(number, self)
 

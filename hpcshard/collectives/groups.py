@@ -15,7 +15,8 @@ from ..layout.mesh import ProcessMesh, as_mesh, label_ids
 from ..layout.values import as_int
 from ..runtime.cache import CACHE, cached
 from ..runtime.group import Group, group_among, group_like
-from ..runtime.job import current_job
+from ..runtime.job import Job, current_job
+from ..runtime.process.children import Parent, parent
 from ..runtime.process.library import is_communicator
 from ..runtime.tasks import Task
 
@@ -123,17 +124,32 @@ def submit_to(
 
 def get_rank(group: GroupLike = None) -> int:
     """Return this process's rank in the job, or its place in a group (-1 outside it)."""
-    return look_at(group).position
+    return _position_and_size(group)[0]
 
 
 def get_world_size(group: GroupLike = None) -> int:
     """Return the number of ranks in the job, or in a group."""
-    return look_at(group).size
+    return _position_and_size(group)[1]
 
 
 def get_local_rank() -> int:
     """Return this process's place among the job's ranks on its node."""
-    return current_job().local_rank
+    return _job_or_parent().local_rank
+
+
+def _position_and_size(group: GroupLike) -> tuple[int, int]:
+    job = _job_or_parent()
+    if group is None:
+        return job.rank, job.size
+    if isinstance(job, Parent) and isinstance(group, ProcessMesh):  # a child can make no Group
+        ranks = group.process_ids
+        return ranks.index(job.rank) if job.rank in ranks else -1, len(ranks)
+    members = look_at(group)
+    return members.position, members.size
+
+
+def _job_or_parent() -> Job | Parent:
+    return Job.current or parent() or current_job()
 
 
 def look_at(group: Any) -> Members:

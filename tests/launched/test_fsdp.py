@@ -31,12 +31,12 @@ def test_the_job_resumes_on_another_size_with_the_losses_of_one_process(tmp_path
     model = job["new_model"]()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     for step in range(1, 21):
-        (loss := job["loss_of"](model, step)).backward()
+        (loss := job["loss_of"](model, job["Batches"]()[step])).backward()
         optimizer.step()
         optimizer.zero_grad()
         if step in (10, 12, 20):
             expected[f"step {step}"] = loss.item()
-    expected["serving"] = job["loss_of"](model, 0).item()
+    expected["serving"] = job["loss_of"](model, job["Batches"]()[0]).item()
     assert found == pytest.approx(expected, rel=1e-9)
     exported = safetensors.torch.load_file(folder / "model.safetensors")
     torch.testing.assert_close(exported, dict(model.state_dict()), rtol=1e-9, atol=1e-12)

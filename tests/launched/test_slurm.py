@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import socket
 import subprocess
 import tempfile
@@ -262,14 +263,65 @@ def test_the_manager_learns_the_time_limit(slurm):
     assert 540 < float(slurm("srun", "--time=10", "python", "-c", text)) <= 600
 
 
+def test_the_manager_follows_the_end_of_a_suspended_job(slurm):
+    """SLURM_JOB_END_TIME, which SLURM sets since 23.02, is out of date after a suspension."""
+    program = """
+        os.environ["SLURM_JOB_END_TIME"] = str(int(time.time()) + 2)
+        manager = hs.CheckpointManager("run")
+        print("running", flush=True)
+        while not os.path.exists(sys.argv[1]):
+            assert not manager.should_stop()
+            time.sleep(0.1)
+        assert not manager.should_stop() and manager._deadline._longest_step < 2
+    """
+    done = slurm.work / "resumed"
+    job = slurm.submit_with(program, "preemptible.sbatch", "--ntasks=1", "--time=1", args=[done])
+    until(lambda: "running" in slurm.output(job), "the start")
+    slurm("scontrol", "suspend", job)
+    time.sleep(5)
+    slurm("scontrol", "resume", job)
+    done.touch()
+    slurm.finish(job)
+
+
 def test_a_launcher_that_does_not_suit_the_library_is_an_error(slurm):
     command = "srun --mpi=none -n 2 python -c 'import hpcshard; hpcshard.init()' 2>&1"
     assert "srun started 2 processes" in slurm("sh", "-c", command, check=False)
 
 
-def test_the_torch_job_trains_and_resumes_under_srun(slurm):
-    step = "srun --mpi=pmi2 --ntasks={} python jobs/fsdp.py fsdp --tp 1 --steps {}"
-    steps = f"export GLOO_SOCKET_IFNAME=lo; {step.format(2, 3)} && {step.format(3, 5)}"
-    output = slurm.finish(slurm("sbatch", "--parsable", "--ntasks=3", f"--wrap={steps}"))
-    assert re.findall(r"step (\d+): training", output) == ["3", "5"]
+def test_the_torch_job_is_suspended_signalled_and_requeued_and_keeps_its_losses(slurm):
+    """Each signal reaches the workers of the DataLoaders too."""
+    import torch
+
+    def losses():
+        found = re.findall(r"step (\d+): training loss (\S+)", slurm.output(job))
+        return {int(step): float(loss) for step, loss in found}
+
+    steps, settings = 300, "ALL,PROGRAM=jobs/fsdp.py,HPCSHARD_TIMEOUT=0,GLOO_SOCKET_IFNAME=lo"
+    script = "jobs/preemptible.sbatch", "fsdp", "--tp", 1, "--steps", steps
+    job = slurm("sbatch", "--parsable", "--ntasks=3", f"--export={settings}", *script)
+    until(losses, "a first checkpoint")
+    slurm("scontrol", "suspend", job)
+    time.sleep(4)  # SLURM sends SIGTSTP, and SIGSTOP two seconds later
+    slurm("scontrol", "resume", job)
+    before = max(losses())
+    until(lambda: max(losses()) > before, "the job to go on")
+    slurm("scancel", "--signal=TERM", job)
+    until(lambda: slurm.state(job) != ("RUNNING", 0), "the job to stop")
+    assert "stopped early: SIGTERM" in slurm.output(job), slurm.output(job)
+    until(lambda: slurm.state(job) == ("PENDING", 1), "the requeue")
+    assert (slurm.work / f"fsdp/step-{max(losses()):09d}.h5").exists()
+    slurm("scontrol", "update", f"JobId={job}", "NumTasks=2", "NumCPUs=2", "StartTime=now+4")
+
+    program, expected = runpy.run_path(str(ROOT / "jobs/fsdp.py")), {}
+    model = program["new_model"]()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    for step in range(1, steps + 1):
+        (loss := program["loss_of"](model, program["Batches"]()[step])).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        expected[step] = loss.item()
+    assert "Traceback" not in slurm.finish(job)
+    assert losses().keys() >= set(range(10, steps + 1, 10))
+    assert losses() == pytest.approx({step: expected[step] for step in losses()}, rel=1e-6)
     assert (slurm.work / "fsdp" / "model.safetensors").exists()
