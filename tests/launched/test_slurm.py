@@ -272,7 +272,8 @@ def test_the_manager_follows_the_end_of_a_suspended_job(slurm):
         while not os.path.exists(sys.argv[1]):
             assert not manager.should_stop()
             time.sleep(0.1)
-        assert not manager.should_stop() and manager._deadline._longest_step < 2
+        assert not manager.should_stop()
+        assert manager._deadline._longest_step < 2 < manager._deadline._clock.stopped
     """
     done = slurm.work / "resumed"
     job = slurm.submit_with(program, "preemptible.sbatch", "--ntasks=1", "--time=1", args=[done])
@@ -297,7 +298,7 @@ def test_the_torch_job_is_suspended_signalled_and_requeued_and_keeps_its_losses(
         found = re.findall(r"step (\d+): training loss (\S+)", slurm.output(job))
         return {int(step): float(loss) for step, loss in found}
 
-    steps, settings = 300, "ALL,PROGRAM=jobs/fsdp.py,HPCSHARD_TIMEOUT=0,GLOO_SOCKET_IFNAME=lo"
+    steps, settings = 500, "ALL,PROGRAM=jobs/fsdp.py,HPCSHARD_TIMEOUT=0,GLOO_SOCKET_IFNAME=lo"
     script = "jobs/preemptible.sbatch", "fsdp", "--tp", 1, "--steps", steps
     job = slurm("sbatch", "--parsable", "--ntasks=3", f"--export={settings}", *script)
     until(losses, "a first checkpoint")
@@ -323,5 +324,5 @@ def test_the_torch_job_is_suspended_signalled_and_requeued_and_keeps_its_losses(
         expected[step] = loss.item()
     assert "Traceback" not in slurm.finish(job)
     assert losses().keys() >= set(range(10, steps + 1, 10))
-    assert losses() == pytest.approx({step: expected[step] for step in losses()}, rel=1e-6)
+    assert losses() == pytest.approx({step: expected[step] for step in losses()}, rel=1e-9)
     assert (slurm.work / "fsdp" / "model.safetensors").exists()

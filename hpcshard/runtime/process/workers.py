@@ -92,7 +92,7 @@ def _terminate(previous: Any, process: Any) -> None:
 
     previous(process)
     timer = threading.Timer(_TIME_TO_END, kill)
-    timer.daemon = True
+    timer.name, timer.daemon = "hpcshard terminate", True
     with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread in an exit handler
         timer.start()
 
