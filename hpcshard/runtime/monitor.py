@@ -18,6 +18,7 @@ import numpy as np
 
 from .clock import running_time
 from .deadlocks import State, States, absent_by_queue, deadlocked, describe, has_come
+from .process import children
 from .process.abort import abort, tell
 from .ranks import name_ranks, to_runs
 
@@ -80,10 +81,7 @@ class PeerMonitor:
     def refuse_in_child(self) -> None:
         """Keep a forked child from sending and receiving in its parent's name."""
         if self.forked:
-            raise RuntimeError(
-                "a forked child of a rank cannot make communicating calls or wait for them; "
-                "make the call in the rank itself, and hand the child plain arrays"
-            )
+            children.refuse()
 
     def keep_mpi_going(self) -> None:
         """Let MPI work on whatever is under way, the user's own messages too."""

@@ -23,9 +23,6 @@ T = TypeVar("T")
 QueueName = tuple[str, int]
 """A name that all ranks of a group know, and a number where this rank has several of that name."""
 
-NO_CALLS = "hpcshard write"
-"""How the names of our own threads begin that make no communicating calls."""
-
 _POLLS_BEFORE_YIELD = 20  # after that, a wait lets others have the core
 _SPIN_FOR = 0.02  # seconds; a rank that has been stuck so long naps between polls
 _SPIN_IN_BACKGROUND = 3e-4
@@ -104,6 +101,9 @@ class Scheduler:
     def run(self, name: str, queue_name: QueueName, steps: Steps[T]) -> T:
         """Start a call and wait for it."""
         with INTERRUPTS:
+            if self.queues and handles_interrupt():
+                for task in self._tasks():
+                    task._may_be_skipped = True
             if self.may_skip_queue(queue_name) and not (self.unfinished or self.monitor.forked):
                 try:
                     for _ in self._first_polls:
@@ -184,6 +184,14 @@ class Scheduler:
             self._poll(task, waits=False, timed=timed)
         let_others_run()
 
+    def tasks_to_finish(self) -> list[Task[Any]]:
+        """List the tasks for which a rank that exits has to wait."""
+        return [
+            task
+            for task in self._tasks()
+            if type(task._waiting) is Begun or not (task._withdrawn or task._may_be_skipped)
+        ]
+
     def answer_on_exit(self, busy: list[QueueName]) -> None:
         """Tell waiting peers that this rank has exited, but not for queues that it still serves."""
         with self._lock:
@@ -250,11 +258,14 @@ class Scheduler:
             self._advance(queue_name, queue, blocking=False)
         return task
 
+    def _tasks(self) -> list[Task[Any]]:
+        return [task for queue in self.queues.copy().values() for task in list(queue)]
+
     def _appended(self, name: str, queue_name: QueueName, steps: Steps[T]) -> Task[T]:
         task: Task[T] = Task()
         task._scheduler, task._name, task._queue_name, task._steps = self, name, queue_name, steps
         task._waiting, task._since, task._late = NOTHING, None, ()
-        task._after_interrupt = handles_interrupt()
+        task._after_interrupt, task._may_be_skipped = handles_interrupt(), False
         self.queues.setdefault(queue_name, _Queue()).append(task)
         return task
 
@@ -322,7 +333,8 @@ class Scheduler:
             thread
             for thread in threading.enumerate()
             if thread.is_alive() and thread.ident not in self._blocked
-            if thread is not self._thread and not thread.name.startswith(NO_CALLS)
+            # Of our own threads, only those of saves start calls.
+            if thread.name == "hpcshard save" or not thread.name.startswith("hpcshard ")
         ]
         return State(
             progress=self._moves,

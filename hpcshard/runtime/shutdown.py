@@ -14,12 +14,11 @@ from .clock import running_time
 from .job import Job
 from .monitor import AT_EXIT, Wait
 from .process import hooks
-from .process.abort import abort, shared_world, tell
+from .process.abort import abort, shared_world
 from .process.forks import end_without_mpi
 
 _GRACE = 3.0  # seconds that a failing rank gives the others to exit as well
 _GRACE_TO_RESUME = 120.0  # after status 75, "try again": an abort would cost the job its requeue
-_PATIENCE = 30.0  # seconds before a rank that may have failed says that it is waiting
 
 
 def arrange_leaving(job: Job) -> None:
@@ -75,7 +74,7 @@ class _ExitHandler:
 
     def _leave(self) -> None:
         """Serve unfinished tasks, then stay until every rank is on its way out."""
-        job, started, told = self._job, running_time(), False
+        job, started = self._job, running_time()
         scheduler, monitor, barrier = job.scheduler, job.monitor, None
         scheduler.stop_thread()
         scheduler.queue_unfinished()
@@ -84,9 +83,7 @@ class _ExitHandler:
             self._ended = monitor.comm.Ibarrier()
         while barrier is None or not job.mpi.Request.Testall([self._ended, barrier]):
             scheduler.advance()
-            needed = [
-                t for q in scheduler.queues.copy().values() for t in list(q) if not t._withdrawn
-            ]
+            needed = scheduler.tasks_to_finish()
             for task in needed[:1]:
                 scheduler.test(task, timed=True)
             scheduler.answer_on_exit([*scheduler.queues.copy(), *job.saves.copy().values()])
@@ -97,11 +94,7 @@ class _ExitHandler:
                 )
             if barrier is not None:
                 scheduler.look_into(wait, timed=True)
-            waited = running_time() - started
-            self._abort_if_failed(waited)
-            if waited > _PATIENCE and not told:
-                self._tell_if_status_is_unknown()
-                told = True
+            self._abort_if_failed(running_time() - started)
             if not needed:
                 time.sleep(1e-3)
         scheduler.answer_on_exit([])
@@ -113,13 +106,6 @@ class _ExitHandler:
         status = self._status.get() if self._shared else 0
         if status and waited > (_GRACE_TO_RESUME if status == os.EX_TEMPFAIL else _GRACE):
             abort(f"it exited with status {status}", status)
-
-    def _tell_if_status_is_unknown(self) -> None:
-        if hooks.python_is_exiting() and self._status.get() is None:
-            tell(
-                f"rank {self._job.rank} has exited, and has waited {_PATIENCE:g} s for the others; "
-                "if it has failed, 'python -m mpi4py' would see its status and end the job"
-            )
 
 
 def _other_threads_live() -> bool:

@@ -63,6 +63,7 @@ class Task(Generic[T]):
         "_after_interrupt",
         "_error",
         "_late",
+        "_may_be_skipped",
         "_name",
         "_queue_name",
         "_result",
@@ -86,6 +87,8 @@ class Task(Generic[T]):
         self._late: Sequence[int]
         """The peers that it was then waiting for, when it last looked."""
         self._after_interrupt: bool
+        self._may_be_skipped: bool
+        """Whether Ctrl-C has come since its start, and so may have kept a peer from starting it."""
         self._withdrawn = False
 
     def wait(self, timeout: float | timedelta | None = None) -> T:

@@ -518,6 +518,10 @@ int cuModuleLoadData(Module** module, const char* path) {
   return fprintf(stderr, "CUDA emulator: %s\n", dlerror()), INVALID_IMAGE;
 }
 
+// The driver's texts come with a driver. The runtime has its own, for the same numbers.
+int cuGetErrorName(int, const char** name) { return *name = "CUDA_ERROR", OK; }
+int cuGetErrorString(int, const char** text) { return *text = "the emulator has no text", OK; }
+
 int cuModuleUnload(Module*) { return OK; }
 
 int cuModuleGetFunction(Function** function, Module* module, const char* name) {

@@ -111,11 +111,6 @@ def test_ranks_that_ask_to_be_resumed_wait_for_each_other():
     assert status == 75 and "aborts the job" not in output
 
 
-def test_a_rank_of_unknown_status_says_that_it_waits():
-    text = "hs.runtime.shutdown._PATIENCE = 0.1\ntime.sleep(hs.get_rank())\nraise SystemExit"
-    assert "rank 0 has exited, and has waited 0.1 s" in succeed(2, *code(text))
-
-
 def test_none_in_place_of_a_handle():
     text = """
         x = hs.zeros(4, hs.ProcessMesh([0, 1]), [])
