@@ -9,37 +9,55 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from ..runtime.group import SAVES, Group, group_among
 from ..runtime.job import Job, current_job
 from ..runtime.process.hooks import python_is_exiting
 from ..runtime.tasks import Task
+from ..storage.file_set import FileSet
 
 Work = Callable[[Group, threading.Event], None]
 """A save. It sets the event once its file is created, and only the data are left to write."""
 
 _PATIENCE = 2.0  # seconds
+_MOST_PENDING = 2  # saves of one group, each with its snapshot
 
 
 class BackgroundTask(Task[None]):
     """Work among the ranks of ``group``, on a group of its own, after earlier such work.
 
     It is done only if ``opening``, the ranks' check on ``group`` itself, passes.
+
+    Args:
+        files: What it changes; None if this rank's arguments are bad.
+        after: Other groups' saves that have to end first.
     """
 
-    def __init__(self, group: Group, opening: Task[bool], work: Work) -> None:
+    def __init__(
+        self,
+        group: Group,
+        opening: Task[bool],
+        work: Work,
+        files: FileSet | None,
+        after: Sequence[BackgroundTask],
+    ) -> None:
         super().__init__()
         job = self._job = current_job()
         self._scheduler, self._name, self.group_key = job.scheduler, "save", group.key
         self._process, self._writing = os.getpid(), threading.Event()
         self._overdue = time.monotonic() + _PATIENCE
-        self._earlier = job.last_saves.get(group.queue_name[:3])
-        own = background_group(group)
+        self.files, self._members, own = files, group.members, background_group(group)
+        self._earlier = [t for t, queue in job.saves.copy().items() if queue == own.queue_name]
+        # Ranks may start two groups' saves in different orders, so one common rank decides.
+        self._earlier += [
+            t for t in after if np.intersect1d(t._members, group.members)[0] == job.rank
+        ]
         self._thread = threading.Thread(
             target=self._run, args=(opening, work, own), name="hpcshard save"
         )
-        job.last_saves[group.queue_name[:3]] = self
         job.saves[self] = own.queue_name
         self._thread.start()
 
@@ -94,9 +112,8 @@ class BackgroundTask(Task[None]):
                 self._scheduler.serve_in_background()
                 opening.wait()
             finally:  # whoever has joined the last save has then joined them all
-                if self._earlier is not None:
-                    self._earlier._thread.join()
-                    self._earlier = None
+                while self._earlier:
+                    self._earlier.pop()._thread.join()
             work(group, self._writing)
         except Exception as error:
             self._fail(error)
@@ -116,7 +133,7 @@ def can_use_a_thread() -> bool:
 
 def saves_under_way(group: Group) -> list[BackgroundTask]:
     """Return a group's unfinished saves, oldest first."""
-    return [task for task in list(current_job().saves) if task.group_key == group.key]
+    return [task for task in _all_saves() if task.group_key == group.key]
 
 
 def unreported_failures(group: Group) -> list[BackgroundTask]:
@@ -125,7 +142,30 @@ def unreported_failures(group: Group) -> list[BackgroundTask]:
     return [t for t in tasks if isinstance(t, BackgroundTask) and t.group_key == group.key]
 
 
-def finish_background_work() -> None:
-    """Wait for this rank's asynchronous saves, so that files are seen in the order of the calls."""
-    for task in list(Job.current.last_saves.values()) if Job.current else ():
+def wait_for_room(group: Group) -> None:
+    """Wait until a group may take another snapshot, so that a slow disk does not fill the memory.
+
+    Other groups' saves do not count, since their other ranks may be waiting for this call.
+    """
+    for task in saves_under_way(group)[: 1 - _MOST_PENDING]:
         task.join()
+
+
+def other_saves_of(files: FileSet, group: Group | None) -> list[BackgroundTask]:
+    """Return the unfinished saves that change any of some files, except those of ``group``."""
+    others = [t for t in _all_saves() if group is None or t.group_key != group.key]
+    return [task for task in others if task.files and task.files.overlaps(files)]
+
+
+def finish_saves(files: FileSet, group: Group | None = None) -> None:
+    """Wait for the saves of some files, so that these are seen in the order of the calls.
+
+    A collective call also waits for all saves of its ``group``, which the other ranks have to start
+    before they make it. Any further save may be one that they start only afterwards.
+    """
+    for task in (*(saves_under_way(group) if group else ()), *other_saves_of(files, group)):
+        task.join()
+
+
+def _all_saves() -> list[BackgroundTask]:
+    return list(Job.current.saves) if Job.current else []

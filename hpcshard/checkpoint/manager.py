@@ -24,7 +24,7 @@ from ..storage.extras import Extras
 from ..storage.files import CheckpointError, as_path
 from ..storage.hdf5.native import NativeSink
 from ..storage.sink import Sink
-from .background import BackgroundTask, finish_background_work
+from .background import BackgroundTask, finish_saves
 from .deadline import Deadline, slurm_seconds_left
 from .loading.load import load
 from .loading.load_into import load_into
@@ -89,7 +89,11 @@ class CheckpointManager:
         return self._files.path(as_int(step, "step", least=0))
 
     def latest_step(self) -> int | None:
-        """Return the newest step that `restore` has not found damaged. No communication."""
+        """Return the newest step that `restore` has not found damaged. No communication.
+
+        It first waits for asynchronous saves of steps.
+        """
+        finish_saves(self._files.all)
         return max(set(self._files.steps()) - self._files.damaged, default=None)
 
     def save(self, step: int, state: Any, **options: Any) -> Task[None]:
@@ -127,7 +131,7 @@ class CheckpointManager:
             if self._stop_reason is not None:  # a file that lacks values displaces no whole one
                 keeping_all = functools.partial(files.set_others_aside, number)
                 given = given._replace(last_resort=given.options._replace(after_commit=keeping_all))
-            return given._replace(arrange=_arrange, on_success=on_success)
+            return given._replace(arrange=_arrange, on_success=on_success, files=files.all)
 
         task = submit_save("save", self._members, async_op, request)
         self._pending = task if isinstance(task, BackgroundTask) else None
@@ -151,7 +155,7 @@ class CheckpointManager:
                 suffix ``.superseded``.
             into: A state to fill, as by `load_into`. The other arguments are those of `load`.
         """
-        finish_background_work()
+        finish_saves(self._files.all, self._members.group)
 
         def check() -> tuple[None, dict[str, str]]:
             if into is not None and (mesh is not None or placements is not None):
@@ -219,6 +223,7 @@ class CheckpointManager:
 def _arrange(ranks: FileRanks, contents: Contents, parts: list[Part]) -> tuple[Sink, list[Part]]:
     sink = NativeSink(ranks.path, contents, Extras())
     sink.follows_link = False  # a step that is a link to another run's file must not replace that
+    sink.removes_leftovers = False  # StepFiles.prepare does
     return sink, parts
 
 

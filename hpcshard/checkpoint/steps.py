@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from ..storage.disk.aside import aside_name, set_aside
+from ..storage.file_set import FileSet
 from ..storage.temporary import TEMPORARY
 
 _NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,})\.h5", re.ASCII)
@@ -20,6 +21,7 @@ class StepFiles:
 
     def __init__(self, directory: Path, keep: int | None) -> None:
         self.directory, self._keep = directory, keep
+        self.all = FileSet(str(self.path(0)), _NAME)
         self.damaged: set[int] = set()
         self._current: int | None = None  # the step that was last restored or saved
         self._passed_over: set[int] = set()

@@ -21,6 +21,7 @@ from ..runtime.group import Group
 from ..runtime.hashes import Signature
 from ..runtime.tasks import Task
 from ..storage.contents import ArrayEntry, Contents, Entry, Keys, array_entry
+from ..storage.file_set import FileSet, files_written
 from ..storage.names import paths_of, shown
 from ..storage.sink import Sink
 from ..tensor.dist_tensor import DistTensor, adopted
@@ -29,9 +30,10 @@ from .background import (
     Work,
     background_group,
     can_use_a_thread,
-    finish_background_work,
+    other_saves_of,
     saves_under_way,
     unreported_failures,
+    wait_for_room,
 )
 from .copies import joined
 from .differences import Differences, as_first
@@ -58,6 +60,8 @@ class SaveRequest(NamedTuple):
     """The user's patterns of the keys whose replicas may differ. `submit_save` checks them."""
     last_resort: WriteOptions | None = None
     """For a job that is stopping: how to write replicas that differ, before the error is raised."""
+    files: FileSet | None = None
+    """What it may change, if that does not follow from the path."""
 
 
 def submit_save(
@@ -70,23 +74,30 @@ def submit_save(
     with collective_errors(name, Callers(group, always_checked=True)):
         async_op = bool(async_op)
     in_background = async_op and can_use_a_thread()
+    wait_for_room(group)
     for earlier in saves_under_way(group):  # all failures but those of the disk show by then
         earlier.wait_until_writing()
     work: Work
+    files: FileSet | None
     try:
         request = make()
+        files = request.files or files_written(request.path)
+        after = other_saves_of(files, group)
         first = as_first(request.first)
         taken = _taken(request.state, members, copy=in_background)
         request = request._replace(state=None, first=first)
         work = functools.partial(_write, name, members, request, *taken)
     except Exception as error:
         work = functools.partial(_refuse, name, error)
-    if not in_background:
-        finish_background_work()
+        files, after = None, []
+    before = [*saves_under_way(group), *after]
+    for earlier in () if in_background else before:
+        earlier.join()
     opening, failures_are_due = open_save(name, group, async_op, in_background=in_background)
     if in_background and not failures_are_due:
-        return BackgroundTask(group, opening, work)
-    finish_background_work()  # an asynchronous save that is to raise ends first, as the job may
+        return BackgroundTask(group, opening, work, files, after)
+    for earlier in before:  # an asynchronous save that is to raise ends first, as the job may
+        earlier.join()
     with raising_afterwards(unreported_failures(group) if failures_are_due else []):
         # Though this rank has no thread for an asynchronous save, the others may.
         work(background_group(group) if async_op else group, threading.Event())

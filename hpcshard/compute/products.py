@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..device.arrays import copy_to
+from ..device.base import Array
 from ..engine.operation import Callers, prepare_on_all_ranks
 from ..layout.dtypes import accumulator, as_dtype
 from ..layout.layout import Placements, layout_of, pending_op
@@ -15,6 +16,7 @@ from ..tensor.creation import shard_tensor
 from ..tensor.dist_tensor import DistTensor, adopted, as_tensor, handle, home_of, is_known
 from ..tensor.handles import ranks_of_all
 from ..tensor.reshard import move
+from .local_work import checked
 
 Labels = list[str | int | None]
 """A name for each axis: "rows", "inner", "columns", a place in a stack, or None if broadcast."""
@@ -33,7 +35,7 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
     except ValueError as error:  # a DTensor whose part does not fit still names its ranks
         Callers(ranks_of_all([a, b])).refuse("matmul", error)
     first = as_tensor(a if isinstance(a, DistTensor) else b, "a or b")
-    mesh, device = first.mesh, home_of(first)
+    mesh, device, ranks = first.mesh, home_of(first), Callers(first.mesh.mesh)
 
     def prepare() -> tuple[Any, dict[str, str]]:
         left, right = (
@@ -51,7 +53,7 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
         signature = {"a": f"{left.dtype} {left.layout}", "b": f"{right.dtype} {right.layout}"}
         return (left, right, shape, labels), signature | {"the result": str(result)}
 
-    if (prepared := prepare_on_all_ranks("matmul", Callers(mesh.mesh), prepare)) is None:
+    if (prepared := prepare_on_all_ranks("matmul", ranks, prepare)) is None:
         return handle(mesh, placements or [], device)
     a, b, shape, (*labels, result_labels) = prepared
     splits = _choose_splits(zip((a, b), labels, strict=True))
@@ -62,17 +64,20 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
     )
     dtype = as_dtype(np.result_type(a.dtype, b.dtype))
     layout = layout_of(shape, mesh, _placements(splits, result_labels, mesh.ndim, Partial()))
-    wide, local = accumulator(dtype) if pending_op(layout) else dtype, None
-    if a.local is not None:
+    wide = accumulator(dtype) if pending_op(layout) else dtype
+
+    def multiply() -> Array | None:
+        if a.local is None:
+            return None
         with device.current():
             local = device.matmul(a.local, b.to(a.device).local, (a.dtype, b.dtype), wide)
-        local = local if local.flags.c_contiguous else copy_to(device, local, wide)
-    product = DistTensor(local, layout, wide, device)
+        return local if local.flags.c_contiguous else copy_to(device, local, wide)
+
+    product = DistTensor(checked("matmul", ranks, multiply), layout, wide, device)
     if wide != dtype:  # narrow floats are added up first, since their terms could overflow
         total = resolved(product.placements if placements is None else placements)
-        product = (
-            product if total == product.placements else move("matmul", product, mesh, total)
-        ).astype(dtype)
+        summed = product if total == product.placements else move("matmul", product, mesh, total)
+        product = checked("matmul", ranks, lambda: summed.astype(dtype))
     if placements is None or layout_of(shape, mesh, placements) == product.layout:
         return product
     return move("matmul", product, mesh, placements)

@@ -14,6 +14,7 @@ from ..layout.placements import Partial, Placement, Shard, on_axis, resolved
 from ..layout.values import as_axis
 from ..tensor.dist_tensor import DistTensor, handle, home_of, is_known
 from ..tensor.reshard import move
+from .local_work import checked
 
 
 def reduce_axes(
@@ -23,7 +24,8 @@ def reduce_axes(
     if not is_known(x):
         return handle(x.mesh, [], home_of(x))
     op = "sum" if name == "mean" else name
-    with collective_errors(name, Callers(x.mesh.mesh)):
+    ranks = Callers(x.mesh.mesh)
+    with collective_errors(name, ranks):
         # np.sum(x) and its kin call the methods with dtype=None and out=None.
         if odd := [key for key in unset if key not in ("dtype", "out") or unset[key] is not None]:
             raise TypeError(f"{name} takes axis and keepdims, not {odd[0]}")
@@ -47,7 +49,7 @@ def reduce_axes(
     layout = layout_of(shape, x.mesh, placements)
     local = None
     if x.local is not None:
-        with device.current():
+        with collective_errors(operation, ranks), device.current():
             local = _reduce_part(device, x.local, x.dtype, op, axes, wide).reshape(
                 [1 if k in axes else x.local.shape[k] for k in kept]
             )
@@ -55,7 +57,7 @@ def reduce_axes(
     total = move(operation, terms, x.mesh, resolved(placements))
     if name == "mean":
         total /= count
-    return total if wide == dtype else total.astype(dtype)
+    return total if wide == dtype else checked(operation, ranks, lambda: total.astype(dtype))
 
 
 def _axes(axis: Any, ndim: int) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """shard_op: any function of local arrays as a function of distributed tensors."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from ..runtime.job import current_job
 from ..tensor.creation import dtensor_from_local, shard_tensor
 from ..tensor.dist_tensor import DistTensor, adopted, home_of, is_known
 from ..tensor.reshard import move
+from .local_work import checked
 
 Spec = Sequence[Placement] | None
 
@@ -48,49 +48,47 @@ def shard_op(
     ins, outs = _specs(in_placements, mesh), _specs(out_placements, mesh)
     if out_shapes is not None and not any(isinstance(s, Sequence | None) for s in out_shapes):
         out_shapes = [out_shapes]
-    # The exchange of shapes at the end can tell the other ranks of an error.
-    exchanges = out_shapes is None and any(spec is not None for spec in outs or [[]])
-    told = functools.partial(collective_errors, "shard_op", Callers(mesh.mesh))
-    told_if_possible = told if exchanges else contextlib.nullcontext
+    ranks = Callers(mesh.mesh)
 
     @functools.wraps(fn)
     def sharded(*args: Any, **kwargs: Any) -> Any:
-        with told_if_possible():
+        with collective_errors("shard_op", ranks):
             if ins is not None and len(ins) > len(args):
                 raise TypeError(f"in_placements has {len(ins)} entries, for {len(args)} arguments")
             args, kwargs = tuple(map(adopted, args)), {k: adopted(v) for k, v in kwargs.items()}
         specs = [*(ins or ()), *[None] * len(args)]
-        placed = [_placed(arg, mesh, spec) for arg, spec in zip(args, specs, strict=False)]
-        named = {name: _placed(arg, mesh, None) for name, arg in kwargs.items()}
-        tensors = [x for x in (*placed, *named.values()) if isinstance(x, DistTensor)]
-        default = [_balanced(p) for p in tensors[0].placements] if tensors else []
-        if outs is None and any(isinstance(p, Partial) for x in tensors for p in x.placements):
-            raise ValueError(
-                "fn would get only the terms of a Partial tensor; give in_placements that resolve "
-                "it, or out_placements if fn is linear"
-            )
-        if current_job().rank not in mesh:
-            return _handles(mesh, outs or [default] * len(out_shapes or [None]), out_shapes)
-
-        device = home_of(tensors[0]) if tensors else device_named(None)
-        with told_if_possible(), device.current():
-            returned = fn(*map(_local, placed), **{k: _local(v) for k, v in named.items()})
+        moved = [_moved(arg, mesh, spec) for arg, spec in zip(args, specs, strict=False)]
+        named = {name: _moved(arg, mesh, None) for name, arg in kwargs.items()}
+        with collective_errors("shard_op", ranks):
+            placed = [_sharded(arg, mesh, spec) for arg, spec in zip(moved, specs, strict=False)]
+            tensors = [x for x in (*placed, *named.values()) if isinstance(x, DistTensor)]
+            default = [_balanced(p) for p in tensors[0].placements] if tensors else []
+            if outs is None and any(isinstance(p, Partial) for x in tensors for p in x.placements):
+                raise ValueError(
+                    "fn would get only the terms of a Partial tensor; give in_placements that "
+                    "resolve it, or out_placements if fn is linear"
+                )
+            if current_job().rank not in mesh:
+                return _handles(mesh, outs or [default] * len(out_shapes or [None]), out_shapes)
+            with (home_of(tensors[0]) if tensors else device_named(None)).current():
+                returned = fn(*map(_local, placed), **{k: _local(v) for k, v in named.items()})
             results = list(returned) if isinstance(returned, tuple | list) else [returned]
             for what, given in (("out_placements", outs), ("out_shapes", out_shapes)):
                 if given is not None and len(given) != len(results):
                     raise ValueError(f"{what} has {len(given)} entries, for {len(results)} results")
-        wrapped = [
-            part
-            if spec is None or part is None
-            else dtensor_from_local(part, mesh, spec, shape=shape)
-            for part, spec, shape in zip(
-                results,
-                outs or [default] * len(results),
-                out_shapes or [None] * len(results),
-                strict=True,
-            )
-        ]
-        return tuple(wrapped) if isinstance(returned, tuple | list) else wrapped[0]
+            unshaped = {}
+            for k, spec in enumerate(outs or [default] * len(results)):
+                if spec is None or results[k] is None:
+                    continue
+                if out_shapes is None or out_shapes[k] is None:
+                    unshaped[k] = spec
+                else:
+                    results[k] = dtensor_from_local(results[k], mesh, spec, shape=out_shapes[k])
+        for k, spec in unshaped.items():  # the exchange of shapes begins with a check
+            results[k] = dtensor_from_local(results[k], mesh, spec)
+        if not unshaped:
+            checked("shard_op", ranks, lambda: None)
+        return tuple(results) if isinstance(returned, tuple | list) else results[0]
 
     return sharded
 
@@ -126,9 +124,14 @@ def _is_placement(thing: Any) -> bool:
     return isinstance(thing, Placement) or pytorch.is_placement(thing)
 
 
-def _placed(arg: Any, mesh: ProcessMesh, spec: Spec) -> Any:
+def _sharded(arg: Any, mesh: ProcessMesh, spec: Spec) -> Any:
+    stays = isinstance(arg, DistTensor) or spec is None or arg is None
+    return arg if stays else shard_tensor(arg, mesh, spec)
+
+
+def _moved(arg: Any, mesh: ProcessMesh, spec: Spec) -> Any:
     if not isinstance(arg, DistTensor):
-        return arg if spec is None or arg is None else shard_tensor(arg, mesh, spec)
+        return arg
     if arg.mesh == mesh and (spec is None or not is_known(arg)):
         return arg
     if spec is None:

@@ -32,6 +32,8 @@ class Sink(contextlib.ExitStack):
     arrays_only = True
     follows_link = True
     """Whether to replace the target of a link, if the path is one, or the link itself."""
+    removes_leftovers = True
+    """Whether `create` lists the directory for what killed saves of the path have left."""
     widens: ClassVar[frozenset[DType]] = frozenset()
     """The narrow floats that the format lacks. They are stored as float32, which is exact."""
 
@@ -54,7 +56,7 @@ class Sink(contextlib.ExitStack):
         sizes = [self.stored(entry).nbytes for entry in self.contents.arrays]
         size, pieces, offsets = self._lay_out(STRIPE if striping else best_alignment(sizes))
         self._draft = self.enter_context(Draft(target, mode=self._mode))
-        self._draft.create(striping, sum(sizes))
+        self._draft.create(striping, sum(sizes), tidy=self.removes_leftovers)
         self._draft.reserve(size)
         self._draft.write(pieces)
         return json.dumps([self._draft.path, offsets, bool(striping)])

@@ -1,6 +1,7 @@
 """The hidden files under which saves are written, and removing those of killed saves.
 
-A writer holds a lock on its file, which the system drops when the process dies.
+A writer holds a lock on its file, which the system drops when the process dies. A lock takes a
+descriptor, so the parts of a model have none: they are named after their index, and go with it.
 """
 
 import contextlib
@@ -22,9 +23,7 @@ def create_temporary(target: str, striping: Striping | None) -> tuple[str, int]:
     folder, prefix = os.path.dirname(target), _prefix(target)
     while True:
         path = os.path.join(folder, f"{prefix}{secrets.token_hex(6)}{TEMPORARY}")
-        if striping:
-            create_striped(path, striping)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | (0 if striping else os.O_EXCL), 0o666)
+        descriptor = _create(path, striping)
         with contextlib.suppress(OSError):  # the file system may have no locks
             # A shared one, as HDF5's readers take: the file is still locked when it gets its name.
             fcntl.flock(descriptor, fcntl.LOCK_SH)
@@ -33,11 +32,22 @@ def create_temporary(target: str, striping: Striping | None) -> tuple[str, int]:
         os.close(descriptor)
 
 
-def discard_temporary(path: str, descriptor: int, creator: int) -> None:
-    """Close a hidden file, and remove it if it still has that name. A forked child only closes."""
+def create_part(index: str, striping: Striping | None) -> tuple[str, int]:
+    """Do the same for a file that the lock on the hidden file ``index`` protects."""
+    path = f"{index.removesuffix(TEMPORARY)}-{secrets.token_hex(6)}{TEMPORARY}"
+    return path, _create(path, striping)
+
+
+def discard_temporary(path: str, creator: int) -> None:
+    """Remove a hidden file if it still has that name, but not in a forked child."""
     if os.getpid() == creator:
         with contextlib.suppress(OSError):
             os.unlink(path)
+
+
+def close_temporary(descriptor: int, creator: int) -> None:
+    """Close a hidden file. A forked child leaves the lock alone."""
+    if os.getpid() == creator:
         with contextlib.suppress(OSError):  # closing would leave the lock with a forked child
             fcntl.flock(descriptor, fcntl.LOCK_UN)
     with contextlib.suppress(OSError):
@@ -46,12 +56,26 @@ def discard_temporary(path: str, descriptor: int, creator: int) -> None:
 
 def remove_leftovers(target: str) -> None:
     """Remove the hidden files of ``target`` that nobody is writing, as far as that is allowed."""
-    ours = re.compile(re.escape(_prefix(target)) + "[0-9a-f]{12}" + re.escape(TEMPORARY))
-    folder = os.path.dirname(target)
+    remove_leftovers_in(os.path.dirname(target), re.escape(_prefix(target)))
+
+
+def remove_leftovers_in(folder: str, prefix: str) -> None:
+    """Do the same for all hidden files whose names start with a regular expression."""
+    ours = re.compile(f"({prefix}[0-9a-f]{{12}})(-[0-9a-f]{{12}})?{re.escape(TEMPORARY)}")
     with contextlib.suppress(OSError):
-        for name in filter(ours.fullmatch, os.listdir(folder)):
+        matches = filter(None, map(ours.fullmatch, os.listdir(folder)))
+        for match in sorted(matches, key=lambda match: bool(match[2])):  # the parts come last
             with contextlib.suppress(OSError):
-                _remove_if_abandoned(os.path.join(folder, name))
+                if not match[2]:
+                    _remove_if_abandoned(os.path.join(folder, match[0]))
+                elif not os.path.lexists(os.path.join(folder, match[1] + TEMPORARY)):
+                    os.unlink(os.path.join(folder, match[0]))
+
+
+def _create(path: str, striping: Striping | None) -> int:
+    if striping:
+        create_striped(path, striping)
+    return os.open(path, os.O_RDWR | os.O_CREAT | (0 if striping else os.O_EXCL), 0o666)
 
 
 def _prefix(target: str) -> str:

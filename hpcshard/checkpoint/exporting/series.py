@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from ...storage.contents import Contents, array_entry
 from ...storage.files import as_path
 from ...storage.names import plain
 from ...storage.sink import Sink
-from ..background import finish_background_work
+from ..background import finish_saves
 from ..moving.block_moves import Part
 from ..moving.ranks import FileRanks
 from ..moving.transfer import WriteOptions
@@ -65,7 +64,7 @@ class Series:
     @property
     def times(self) -> list[float]:
         """The stored times in order, once asynchronous appends have ended. No communication."""
-        finish_background_work()
+        finish_saves(self._files.all)
         return self._files.times()
 
     def append(
@@ -91,7 +90,7 @@ class Series:
                 coords={TIME: np.array([moment]), **self._request.coords}
             )
             options = WriteOptions(
-                before=functools.partial(os.makedirs, directory, exist_ok=True),
+                before=self._files.prepare,
                 before_commit=functools.partial(self._files.set_aside, moment, inclusive=True),
             )
             state = state_of(arrays, request.coords)
@@ -105,6 +104,7 @@ class Series:
                 options,
                 on_success=self._note_append,
                 first=first,
+                files=self._files.all,
             )
 
         return submit_save("export", self._members, async_op, make)
@@ -117,8 +117,8 @@ class Series:
         """
         if self._members.position < 0:
             return
-        finish_background_work()
         files, group = self._files, self._members.group
+        finish_saves(files.all, group)
         signature = {"directory": files.directory, "descending": str(files.descending)}
         moment = prepare_on_all_ranks(
             "rewind",
@@ -172,6 +172,7 @@ class Series:
             timed.append(part)
         sink, timed = sink_of(ranks.path, contents, extras, timed)
         sink.follows_link = False  # a link to another run's file is set aside like any other
+        sink.removes_leftovers = False  # SeriesFiles.prepare does
         return sink, timed
 
 

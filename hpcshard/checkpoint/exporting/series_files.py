@@ -4,8 +4,10 @@ import os
 import re
 
 from ...storage.disk.aside import set_aside
+from ...storage.file_set import FileSet
 from ...storage.files import CheckpointError, reason
 from ...storage.hdf5.foreign import Datasets
+from ...storage.temporary import remove_leftovers_in
 from .times import is_same_time
 
 TIME = "time"
@@ -14,11 +16,24 @@ _NAME = re.compile(r"time-(\d{9})\.nc", re.ASCII)
 
 
 class SeriesFiles:
-    """A series' directory. "Before" and "after" are meant in the direction of the run."""
+    """A series' directory. "Before" and "after" are meant in the direction of the run.
+
+    Listing it takes longer with every file, so an append that follows another does not.
+    """
 
     def __init__(self, directory: str, *, descending: bool) -> None:
         self.directory, self.descending = directory, descending
         self._known: dict[tuple[int, int, int], float] = {}
+        self._last: int | None = None  # the highest number, when it was last looked for
+        self._is_tidy = False
+        self.all = FileSet(self._path(0), _NAME)
+
+    def prepare(self) -> None:
+        """Make the directory. The first time, remove what killed appends have left in it."""
+        os.makedirs(self.directory, exist_ok=True)
+        if not self._is_tidy:
+            remove_leftovers_in(self.directory, r"\.time-\d{9}\.nc\.")
+            self._is_tidy = True
 
     def times(self) -> list[float]:
         """List the stored times in the order of their files."""
@@ -26,7 +41,7 @@ class SeriesFiles:
 
     def wrong_direction(self) -> str:
         """Say why the stored times cannot be continued, if they run the other way."""
-        last = list(map(self._time_of, self._numbers()[-2:]))
+        last = list(map(self._time_of, self._last_two()))
         if len(last) < 2 or (last[1] < last[0]) == self.descending:
             return ""
         return (
@@ -37,7 +52,7 @@ class SeriesFiles:
 
     def out_of_order(self, time: float) -> str:
         """Say why a time cannot follow the stored ones, if it cannot."""
-        numbers = self._numbers()
+        numbers = self._numbers_from(time)
         if self._count_kept(numbers, time, inclusive=True) == len(numbers):
             return ""
         return (
@@ -50,7 +65,7 @@ class SeriesFiles:
 
     def path_for(self, time: float) -> str:
         """Name the file after that of the last time before ``time``."""
-        numbers = self._numbers()
+        numbers = self._numbers_from(time)
         count = self._count_kept(numbers, time, inclusive=True)
         return self._path(numbers[count - 1] + 1 if count else 0)
 
@@ -59,7 +74,7 @@ class SeriesFiles:
 
         The last goes first, so that a kill never leaves a gap.
         """
-        numbers = self._numbers()
+        numbers = self._numbers_from(time)
         for number in reversed(numbers[self._count_kept(numbers, time, inclusive=inclusive) :]):
             set_aside(self._path(number))
 
@@ -78,6 +93,26 @@ class SeriesFiles:
 
     def _path(self, number: int) -> str:
         return os.path.join(self.directory, f"time-{number:09d}.nc")
+
+    def _numbers_from(self, time: float) -> list[int]:
+        """List the last files, at least as far back as the last one before ``time``."""
+        last = self._last_two()
+        follows = self._count_kept(last, time, inclusive=True) == len(last)
+        return last if follows else self._numbers()
+
+    def _last_two(self) -> list[int]:
+        """Find the last files where they were, or one further on. Failing that, list them all."""
+        if self._last is not None:
+            self._last += self._exists(self._last + 1)
+            last = list(range(max(self._last - 1, 0), self._last + 1))
+            if all(map(self._exists, last)) and not self._exists(self._last + 1):
+                return last
+        last = self._numbers()[-2:]
+        self._last = last[-1] if last else None
+        return last
+
+    def _exists(self, number: int) -> bool:
+        return os.path.lexists(self._path(number))
 
     def _numbers(self) -> list[int]:
         try:

@@ -14,9 +14,10 @@ from ...layout.dist_attr import DistAttr
 from ...layout.mesh import ProcessMesh
 from ...runtime.caller import warn
 from ...storage.contents import STRINGS, ArrayEntry, Entry
+from ...storage.file_set import files_read
 from ...storage.files import as_path
 from ...storage.formats import reading
-from ..background import finish_background_work
+from ..background import finish_saves
 from ..moving.block_moves import Selection
 from .choosing import Selector, as_patterns, asked_paths, listed
 from .loading import Loading
@@ -109,8 +110,8 @@ def read_metadata(path: Any) -> dict[str, Info]:
     Each description has the ``shape`` and ``dtype`` that `load` gives, the saved ``layout``, and
     ``dims``, ``attrs`` and ``encoding`` as xarray has them and as `export` takes them.
     """
-    finish_background_work()
-    with reading(as_path(path)) as reader:
+    finish_saves(files_read(path := as_path(path)))
+    with reading(path) as reader:
         contents = reader.contents
     describe = Describer(contents)
     return {e.path: describe(e) for e in contents.arrays if e.kind not in STRINGS}

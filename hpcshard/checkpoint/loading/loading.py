@@ -22,13 +22,14 @@ from ...layout.mesh import ProcessMesh
 from ...layout.values import Shape
 from ...plan.description import format_bytes
 from ...storage.contents import ArrayEntry, Entry, Keys, ValueEntry
+from ...storage.file_set import files_read
 from ...storage.files import CheckpointError, as_path
 from ...storage.formats import open_reader, reader_from_text, reader_to_text
 from ...storage.hdf5.foreign import Hdf5Reader, has_parallel_hdf5
 from ...storage.progress import progress_bar
 from ...tensor.dist_tensor import DistTensor
 from ...tensor.dtensors import cut_by_torch
-from ..background import finish_background_work
+from ..background import finish_saves
 from ..copies import joined
 from ..merging import Merger
 from ..moving.block_moves import Part, Selection
@@ -62,11 +63,11 @@ class Loading(contextlib.ExitStack):
         """Have one rank read the table of contents for all. False on a rank outside the group."""
         if self.members.position < 0:
             return False
-        finish_background_work()
 
         def prepare() -> None:
             check_driver(driver)
             self.ranks = FileRanks(self.members.group, "load", as_path(path))
+            finish_saves(files_read(self.ranks.path), self.members.group)
 
         def scan() -> str:
             self.reader = self.enter_context(open_reader(ranks.path))

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ...device.base import Array
+from ...engine.operation import Callers, prepare_on_all_ranks
 from ...runtime.agreement import RankError
 from ...storage.contents import BLOCK_BYTES, Keys
 from ...storage.disk.block_file import LARGE, PAGE, block_memories
@@ -160,10 +161,13 @@ def _batches(
     """Yield the call of each batch, and this rank's blocks, whose memory recurs."""
     (parts, arrays), outward = selected, isinstance(file, Sink)
     size = BLOCK_BYTES + _SLACK
+
+    def allocate() -> tuple[Array, dict[str, str]]:
+        return block_memories(_MEMORIES, size) if outward else np.empty((1, size), np.uint8), {}
+
+    callers = Callers(ranks.group, always_checked=True)
+    memories = itertools.cycle(prepare_on_all_ranks(ranks.operation, callers, allocate))
     plan = plan_writing(ranks, parts, _MEMORIES - 1) if outward else plan_reading(ranks, parts)
-    memories = itertools.cycle(
-        block_memories(_MEMORIES, size) if outward else np.empty((1, size), np.uint8)
-    )
     for moves, call in plan:
         memory, used = next(memories), 0
         blocks: Blocks = []

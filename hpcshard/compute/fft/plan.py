@@ -1,5 +1,6 @@
 """Distributed FFTs: local transforms, with reshards between them."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from ...device.base import Array, Device
 from ...device.host import HOST
 from ...device.selection import device_named, device_of
 from ...device.torch_memory import mark_written
-from ...engine.operation import Callers, prepare_on_all_ranks
+from ...engine.operation import Callers, collective_errors, prepare_on_all_ranks
 from ...layout.dtypes import DTYPES, NAMES, DType, as_dtype
 from ...layout.layout import Layout, pending_op, ranges_of
 from ...layout.placements import format_placements, resolved
@@ -24,6 +25,7 @@ from ...runtime.hashes import Signature
 from ...runtime.job import current_job
 from ...tensor.dist_tensor import DistTensor, adopted, as_tensor, home_of, lies_as
 from ...tensor.reshard import reshard
+from ..local_work import checked
 from .host import transform_on_host
 from .pencils import pencils
 
@@ -146,7 +148,13 @@ class FFTPlan:
 
         tensors = prepare_on_all_ranks(name, self._ranks, prepare)
         for step, (source, target) in zip(steps, itertools.pairwise(tensors), strict=True):
-            step.run(source, target)
+            if isinstance(step, _Reshard):
+                step.run(source, target)
+            elif step is steps[-1]:
+                checked(name, self._ranks, functools.partial(step.run, source, target))
+            else:
+                with collective_errors(name, self._ranks):  # a reshard comes next
+                    step.run(source, target)
         mark_written((tensors[-1].local,), name)
         return tensors[-1]
 

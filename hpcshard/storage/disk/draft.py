@@ -8,7 +8,13 @@ import stat
 from collections.abc import Callable
 
 from ..files import CheckpointError, check_regular, write_all
-from ..temporary import create_temporary, discard_temporary, remove_leftovers
+from ..temporary import (
+    close_temporary,
+    create_part,
+    create_temporary,
+    discard_temporary,
+    remove_leftovers,
+)
 from .lustre import Striping
 
 Pieces = list[tuple[int, bytes]]
@@ -19,27 +25,35 @@ class Draft(contextlib.ExitStack):
     """A hidden file that is to replace ``target``. Closing it before `commit` removes it.
 
     Args:
-        head: The file whose next writer is to clear this one away after a kill, if not ``target``.
+        index: The path of another draft, which is committed later and holds the lock for both.
         mode: The permissions to have, if there is no ``target`` yet to take them from.
     """
 
-    def __init__(self, target: str, head: str | None = None, mode: int | None = None) -> None:
+    def __init__(self, target: str, index: str | None = None, mode: int | None = None) -> None:
         super().__init__()
-        self.target, self._head, self._mode = target, head or target, mode
+        self.target, self._index, self._mode = target, index, mode
 
-    def create(self, striping: Striping | None = None, nbytes: int = 0) -> None:
-        """Make the file, empty. On Lustre, with the default ``striping``, suit it to ``nbytes``."""
+    def create(
+        self, striping: Striping | None = None, nbytes: int = 0, *, tidy: bool = True
+    ) -> None:
+        """Make the file, empty. On Lustre, with the default ``striping``, suit it to ``nbytes``.
+
+        Args:
+            tidy: Whether to list the directory for what killed saves of ``target`` have left.
+        """
         folder, mode = os.path.dirname(self.target), self._mode
         with contextlib.suppress(FileNotFoundError):
             mode = check_regular(self.target)
         if not os.path.isdir(folder):
             raise CheckpointError(f"the directory {folder!r} does not exist")
-        if self._head == self.target:
+        if tidy and not self._index:
             remove_leftovers(self.target)  # first, as their room may be needed
-        self.path, self._descriptor = create_temporary(
-            self._head, striping and striping.widened(nbytes)
+        self.path, self._descriptor = (create_part if self._index else create_temporary)(
+            self._index or self.target, striping and striping.widened(nbytes)
         )
-        self.callback(discard_temporary, self.path, self._descriptor, os.getpid())
+        self._open = self.enter_context(contextlib.ExitStack())
+        self._open.callback(close_temporary, self._descriptor, os.getpid())
+        self.callback(discard_temporary, self.path, os.getpid())
         if mode is not None:  # as private as the old file, before any data arrive
             os.fchmod(self._descriptor, mode | stat.S_IRUSR | stat.S_IWUSR)
 
@@ -66,6 +80,11 @@ class Draft(contextlib.ExitStack):
     def sync(self) -> None:
         """Make what this process has written durable."""
         os.fsync(self._descriptor)
+
+    def release(self) -> None:
+        """Sync a part of an index and close it, since a process may open only so many files."""
+        self.sync()
+        self._open.close()
 
     def commit(self) -> None:
         """Give the file, which is synced, its name."""

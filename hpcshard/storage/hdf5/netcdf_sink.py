@@ -1,5 +1,6 @@
 """Writing netCDF-4: an HDF5 file in which every axis of a dataset refers to a dimension scale."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -86,10 +87,34 @@ class NetcdfSink(Sink):
             if names not in scales:
                 scales[names] = _bare_dimension(maker, names, length)
             maker.annotate(scales[names], {"_Netcdf4Dimid": Attribute("int32", number)})
-        for variable, dataset in zip(schema.variables, datasets, strict=True):
-            for axis, dim in enumerate(() if variable.is_coordinate else variable.dims):
-                h5py.h5ds.attach_scale(dataset, scales[dim], axis)
+        pairs = zip(schema.variables, datasets, strict=True)
+        _attach_scales([(d, v.dims) for v, d in pairs if v.dims and not v.is_coordinate], scales)
         return datasets
+
+
+def _attach_scales(datasets: list[tuple[Any, tuple[Names, ...]]], scales: dict[Names, Any]) -> None:
+    """Write what H5DSattach_scale would. That rewrites a scale's whole list for each new user."""
+    h5a, h5r, h5s, h5t = h5py.h5a, h5py.h5r, h5py.h5s, h5py.h5t
+
+    def reference(dataset: Any) -> Any:
+        return h5r.create(dataset, b".", h5r.OBJECT)
+
+    def write(dataset: Any, name: bytes, kind: Any, values: Any) -> None:
+        h5a.create(dataset, name, kind, h5s.create_simple(values.shape)).write(values)
+
+    lists = h5py.vlen_dtype(h5py.ref_dtype)
+    pairs = np.dtype([("dataset", h5py.ref_dtype), ("dimension", "<u4")], align=True)
+    list_kind, pair_kind = (h5t.py_create(dtype, logical=True) for dtype in (lists, pairs))
+    targets = {dim: np.array([reference(scale)], h5py.ref_dtype) for dim, scale in scales.items()}
+    users = defaultdict(list)
+    for dataset, dims in datasets:
+        values, own = np.empty(len(dims), lists), reference(dataset)
+        for axis, dim in enumerate(dims):
+            values[axis] = targets[dim]
+            users[dim].append((own, axis))
+        write(dataset, b"DIMENSION_LIST", list_kind, values)
+    for dim, axes in users.items():
+        write(scales[dim], b"REFERENCE_LIST", pair_kind, np.array(axes, pairs))
 
 
 def _kind(file: Any, dtype: Any) -> Any:

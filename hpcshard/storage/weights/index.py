@@ -109,10 +109,11 @@ class IndexSink(_ModelSink):
         self._drafts, places, striping = [], [], default_striping(self._model.folder)
         for path, arrays in zip(self._paths, self._parts, strict=True):
             size, pieces, offsets = self._lay_out_file(arrays)
-            draft = self.enter_context(Draft(path, self.path, self._mode))
+            draft = self.enter_context(Draft(path, self._draft.path, self._mode))
             draft.create(striping, size)
             draft.reserve(size)
             draft.write(pieces)
+            draft.release()
             self._drafts.append(draft)
             places.append((draft.path, offsets))
         return json.dumps([places, bool(striping)])
@@ -131,8 +132,7 @@ class IndexSink(_ModelSink):
         super().write(entry, block, encoded)
 
     def seal(self, notes: bytes) -> None:
-        for draft in self._drafts:
-            draft.sync()
+        """The headers are durable since `create`, and the data since `finish`."""
 
     def commit(self) -> None:
         model = self._model
