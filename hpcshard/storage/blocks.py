@@ -61,6 +61,8 @@ class Location(NamedTuple):
     """The dataset's shape, if it is less than the entry's."""
     fill: str = ""
     """The bytes of each value beyond the extent, in hexadecimal."""
+    virtual: bool = False
+    """Whether HDF5 puts them together from other datasets."""
 
     def offset_of(self, entry: ArrayEntry, block: Block) -> int:
         """Return where a block starts in its file."""

@@ -42,6 +42,23 @@ def test_a_model_of_more_files_than_descriptors(shared, few_descriptors):
         WORLD.Barrier()
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_virtual_dataset_of_more_sources_than_descriptors(shared, few_descriptors, axis):
+    whole = np.moveaxis(np.arange(1.0, 304).reshape(101, 3), 0, axis)
+
+    def write():
+        layout = h5py.VirtualLayout(whole.shape, whole.dtype)
+        for k in range(101):
+            with h5py.File(shared / f"{k}.h5", "w") as file:
+                file["a"] = whole.take(k, axis)
+            layout[(slice(None),) * axis + (k,)] = h5py.VirtualSource(f"{k}.h5", "a", (3,))
+        with h5py.File(shared / "all.h5", "w") as file:
+            file.create_virtual_dataset("a", layout)
+
+    on_rank_0(write)
+    assert np.array_equal(get(hs.load(shared / "all.h5")["a"].local), whole)
+
+
 def test_the_parts_of_a_model_are_leftovers_only_once_their_index_is(tmp_path):
     target = str(tmp_path / "m.safetensors.index.json")
     with Draft(target) as index:

@@ -2,12 +2,15 @@
 
 import contextlib
 import math
+import operator
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from ...plan.boxes import block_shape
+from ...plan.regions import slices
 from ..blocks import Block, Bytes, blocks_of, raw_dtype
 from ..contents import ArrayEntry
 from ..files import CheckpointError
@@ -19,6 +22,7 @@ from .library import h5py
 
 _LONGEST_MPIO_NAME = 200  # Open MPI derives longer names from it, and crashes if they overflow
 _WORTH_OPENING = 1 << 20  # bytes; opening a smaller dataset takes longer than reading it
+_SPARE_DESCRIPTORS = 16  # more than other threads may close during a read
 
 
 class Datasets(contextlib.ExitStack):
@@ -45,6 +49,26 @@ class Datasets(contextlib.ExitStack):
         memory.select_hyperslab((0,) * len(part.shape), part.shape)
         stored.select_hyperslab(part.start, part.shape)
         return dataset, memory, stored
+
+    def read_virtual(self, name: str, block: Block, values: Any) -> None:
+        """Read a block of a virtual dataset, in as small parts as its sources need.
+
+        HDF5 keeps each source open with the dataset, and gives fill values if it cannot open one.
+        """
+        dataset, *spaces = self.select(name, block)
+        dataset.read(*spaces, values)
+        try:
+            with contextlib.ExitStack() as opened:
+                for _ in range(_SPARE_DESCRIPTORS):
+                    opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+            return
+        except OSError as error:
+            self._latest = dataset = None
+            if values.size <= 1:
+                raise CheckpointError("it has too many source files; raise 'ulimit -n'") from error
+        for part in blocks_of(block.shape, block_shape(block.shape, values.size // 2)):
+            start = tuple(map(operator.add, block.start, part.start))
+            self.read_virtual(name, Block(start, part.shape), values[slices(*part)])
 
 
 class Hdf5Reader(Reader):
@@ -87,7 +111,11 @@ class Hdf5Reader(Reader):
         if location.extent is None and block.within(dataset.shape) != block:
             raise CheckpointError(f"it has shrunk to {dataset.shape}")
         try:
-            dataset.read(*spaces, values)
+            if location.virtual:
+                del dataset  # or its sources could not be closed
+                self._opened().read_virtual(location.name or entry.path, block, values)
+            else:
+                dataset.read(*spaces, values)
         except OSError as error:
             if advice is None:
                 raise

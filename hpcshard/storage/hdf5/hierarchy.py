@@ -115,6 +115,7 @@ class Hierarchy:
             problem=problem,
             unwritten=not elsewhere and not size,
             filters=sorted(filters),
+            virtual=bool(dataset.is_virtual) and not may_be_longer,
         )
         if may_be_longer:
             fill = np.array(fill_value(dataset, attrs), as_bits(dtype))
