@@ -77,8 +77,6 @@ class Job:
         self.serial_numbers = itertools.count()
         self.saves: dict[Any, QueueName] = {}
         """The background saves that are under way, and the queue of each."""
-        self.last_saves: dict[str, Any] = {}
-        """The newest background save of each group."""
         self.at_stop = contextlib.ExitStack()
         """What the upper layers have to give back."""
 
