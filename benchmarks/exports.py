@@ -60,4 +60,4 @@ def exports() -> Iterator[Row]:
         with netCDF4.Dataset(path) as file:
             verify(OURS, file["u"][u.box], u.local)
         sizes = path.stat().st_size, (folder / "b.nc").stat().st_size
-        yield Row("export 64 MiB with gzip, the file's size", SERIAL, *sizes, None)
+        yield Row("export 64 MiB with gzip, the file's size", SERIAL, *sizes, "B")
