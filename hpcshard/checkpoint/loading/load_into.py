@@ -21,6 +21,7 @@ def load_into(
     strict: bool = True,
     keys: Iterable[str] | None = None,
     index: Mapping[str, Any] | None = None,
+    select: Mapping[str, Any] | None = None,
     group: GroupLike = None,
     verify: bool = True,
     driver: str = "auto",
@@ -45,7 +46,7 @@ def load_into(
         rename: A function from the path of each array or value in the file to its path in the
             state, or to None to leave it out. Patterns in ``keys`` and ``index`` match either.
     """
-    with Loading("load_into", group, decode=decode) as loading:
+    with Loading("load_into", group, decode=decode, select=select) as loading:
         if not loading.open(path, driver):
             return state
         match: Match = loading.prepare_on_all_ranks(

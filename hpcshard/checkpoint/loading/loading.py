@@ -46,12 +46,14 @@ from .ties import read_tied
 class Loading(contextlib.ExitStack):
     """One call that reads a file: `open` it, name the targets inside `agreed`, then `fill` them."""
 
-    def __init__(self, operation: str, group: GroupLike, *, decode: bool = True) -> None:
+    def __init__(
+        self, operation: str, group: GroupLike, *, decode: bool = True, select: Any = None
+    ) -> None:
         super().__init__()
         self.operation, self.members = operation, as_members(group)
         self.has_begun = False
         """Whether targets may have changed."""
-        self.decode = decode
+        self.decode, self.select = decode, select
         self._wanted: dict[Keys, tuple[ArrayEntry, Selection]] = {}
         self._dtensors: set[Keys] = set()
         self._leaves: dict[Keys, Any] = {}
