@@ -22,6 +22,7 @@ from .collectives.arrays import (
 )
 from .collectives.groups import get_local_rank, get_rank, get_world_size
 from .collectives.lists import all_gather, all_to_all, gather, reduce_scatter, scatter
+from .collectives.many import reshard_many
 from .collectives.migration import migrate
 from .collectives.point_to_point import recv, send
 from .collectives.splits import all_to_all_single
@@ -49,8 +50,8 @@ from .tensor.creation import (
     zeros,
 )
 from .tensor.dist_tensor import DistTensor, from_torch
-from .tensor.halo import exchange_halo
-from .tensor.reshard import reshard, reshard_many, unshard_dtensor
+from .tensor.halo import exchange_halo, reduce_halo
+from .tensor.reshard import reshard, unshard_dtensor
 
 __version__ = "0.1.0"
 
@@ -103,6 +104,7 @@ __all__ = [
     "read_metadata",
     "recv",
     "reduce",
+    "reduce_halo",
     "reduce_scatter",
     "reduce_scatter_single",
     "reduce_scatter_tensor",

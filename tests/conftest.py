@@ -17,7 +17,9 @@ DEVICES = "cpu", *EMULATED, "gpu", "gpu-staged"
 OF_THE_ENGINE = {
     *("background", "block_cyclic", "checkpoint", "collectives", "device", "disagreement"),
     *(
+        "deposits",
         "exchanges",
+        "pushing",
         "halos",
         "migrate",
         "program",

@@ -33,7 +33,10 @@ def grid():
 def put(array):
     """Copy an array to the default device, if that has its dtype."""
     array, device = np.array(array, order="C"), device_named(None)
-    return device.xp.asarray(array) if device.storage(array.dtype) == array.dtype else array
+    if device.storage(array.dtype) != array.dtype:
+        return array
+    # For a single element CuPy launches a kernel, which old headers lack for bfloat16.
+    return device.xp.asarray(array.view(as_bits(array.dtype))).view(array.dtype)
 
 
 def get(array, dtype=None):

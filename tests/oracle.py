@@ -76,7 +76,8 @@ def indices(layout, rank):
             if isinstance(p, Shard) and p.dim == axis
         ]
         sections = next((p.sections for *_, p in shards if p.sections), [length])
-        parts = np.split(np.arange(length), np.cumsum(sections)[:-1])
+        extra = min(max((p.extra or 0 for *_, p in shards), default=0), length)
+        parts = np.split(np.arange(length - extra), np.cumsum(sections)[:-1])
         shards.sort(key=lambda shard: shard[:2])
         if shards and (block := shards[0][2].block):
             dims = [dim for _, dim, _ in shards]
@@ -84,12 +85,18 @@ def indices(layout, rank):
             turn = turns.index(tuple(at[dim] for dim in dims))
             found.append(np.flatnonzero(np.arange(length) // block % len(turns) == turn))
             continue
+        outer = 0
         for depth, (_, dim, p) in enumerate(shards):
             if p.sizes is None:
                 unit = math.lcm(*(inner.unit or 1 for *_, inner in shards[depth:]))
                 parts = [in_units(part, unit, layout.mesh.shape[dim], at[dim]) for part in parts]
             else:
-                parts = [np.split(part, np.cumsum(p.sizes)[:-1])[at[dim]] for part in parts]
+                rows = np.reshape(p.sizes, (-1, layout.mesh.shape[dim]))
+                ends = np.cumsum(rows[outer % len(rows)])[:-1]
+                parts = [np.split(part, ends)[at[dim]] for part in parts]
+            outer = outer * layout.mesh.shape[dim] + at[dim]
+        if all(at[dim] == layout.mesh.shape[dim] - 1 for _, dim, _ in shards):
+            parts.append(np.arange(length - extra, length))
         found.append(np.concatenate(parts))
     return found
 
@@ -184,13 +191,15 @@ def random_layout(rng, shape, mesh, op=None):
     for axis, length in enumerate(shape):
         dims = [dim for dim, p in enumerate(placements) if p == Shard(axis)]
         rng.shuffle(dims)
-        twist = rng.choice(["none", "none", "order", "sizes", "sections", "unit"])
+        twist = rng.choice(["none", "none", "order", "sizes", "sections", "unit", "extra"])
         for order, dim in enumerate(dims if twist != "none" else []):
             count = mesh.shape[dim] if twist == "sizes" else rng.randint(1, 3)
             cuts = np.diff([0, *sorted(rng.randint(0, length) for _ in range(count - 1)), length])
             extra = {twist: cuts} if twist in ("sizes", "sections") and order == 0 else {}
             if twist == "unit" or (twist == "sections" and rng.random() < 0.3):
                 extra["unit"] = rng.randint(1, 4)
+            if twist == "extra":
+                extra["extra"] = count if order == 0 else None
             placements[dim] = Shard(axis, order=order, **extra)
     return Layout(shape, mesh, placements)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..device.array_checks import check_data
-from ..device.arrays import as_data, copy_into, copy_to, overlap, same_view
+from ..device.arrays import as_data, copy_into, copy_to, is_read_only, overlap, same_view
 from ..device.base import Array, Device
 from ..device.host import HOST
 from ..device.selection import device_of
@@ -71,6 +71,8 @@ def combine(ufunc: Any, inputs: Sequence[Any], out: DistTensor | None = None) ->
     if tensors[0].local is None:
         return out if out is not None else DistTensor(None, layout, dtype, device)
 
+    if out is not None:
+        _check_writable(out)
     with device.current():
         local = _compute(ufunc, operands, layout, dtype, device, out)
     if out is not None:
@@ -128,7 +130,7 @@ def assign(target: DistTensor, value: Any) -> None:
         value, dtype = _as_operand(value)
     if dtype is None:
         value, dtype = np.asarray(value, target.dtype), target.dtype
-    while value.ndim > target.ndim and value.shape[0] == 1:
+    while value.ndim > target.ndim and value.shape[0] == 1 and not _is_split(value, 0):
         value = value[0, ...]
     pairs = zip(reversed(value.shape), reversed(target.shape), strict=False)
     if value.ndim > target.ndim or any(extent not in (1, full) for extent, full in pairs):
@@ -142,6 +144,7 @@ def assign(target: DistTensor, value: Any) -> None:
         raise ValueError(needs_value("assignment", value))
     if target.local is None:
         return
+    _check_writable(target)
     if not are_terms and fill_if_idle(target):
         mark_written((target.local,), "assignment")
         return
@@ -179,6 +182,14 @@ def needs_value(what: str, x: DistTensor) -> str:
         f"{what} of the terms of {format_placements(x.placements)} would give a wrong value; "
         f"first call reshard(x, x.mesh, {resolved(x.placements)})"
     )
+
+
+def _check_writable(x: DistTensor) -> None:
+    if is_read_only(x.local):
+        raise ValueError(
+            "this tensor is read-only, as is the copy that an integer on a split axis gives; "
+            "to change the indexed tensor, assign to it, as in x[3] = x[3] + 1"
+        )
 
 
 def _common_device(name: str, tensors: Sequence[DistTensor]) -> Device:
@@ -297,6 +308,10 @@ def _keeps_terms(dtype: DType, to: DType) -> bool:
 def _same_parts(one: Layout, other: Layout) -> bool:
     alike = all(same_split(one, axis, other, axis) for axis in range(len(one.shape)))
     return alike and _pending(one) == _pending(other)
+
+
+def _is_split(x: Any, axis: int) -> bool:
+    return isinstance(x, DistTensor) and any(p.is_shard(axis) for p in x.placements)
 
 
 def _pending(layout: Layout) -> list[Partial | None]:

@@ -1,4 +1,4 @@
-"""NumPy's functions that make a tensor from others, without communication."""
+"""NumPy's functions on tensors. Those defined here do not communicate."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from ..layout.layout import pending_op
 from ..tensor.creation import allocate
 from ..tensor.dist_tensor import DistTensor, handle, home_of, is_known, known_of
 from .elementwise import assign, astype, combine, needs_value
+from .statistics import norm, skipping_nan, vdot
 
 
 def call(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -63,7 +64,7 @@ def _empty_like(
         return handle(x.mesh, x.placements, home_of(x), known_of(x)[0], dtype)
     if _is_fortran(x, order):
         return _empty_like(x.T, dtype, "C").T
-    return allocate(x.shape, x.mesh, x.placements, dtype, home_of(x))
+    return allocate(x.layout, dtype, home_of(x))
 
 
 def _full_like(a: DistTensor, fill_value: Any, *args: Any, **options: Any) -> DistTensor:
@@ -105,7 +106,13 @@ _FUNCTIONS: dict[Any, Callable[..., DistTensor]] = {
     np.copy: copy,
     np.empty_like: _empty_like,
     np.full_like: _full_like,
+    np.linalg.norm: norm,
+    np.nanmax: skipping_nan("nanmax"),
+    np.nanmean: skipping_nan("nanmean"),
+    np.nanmin: skipping_nan("nanmin"),
+    np.nansum: skipping_nan("nansum"),
     np.ones_like: _ones_like,
+    np.vdot: vdot,
     np.where: _where,
     np.zeros_like: _zeros_like,
 }

@@ -14,22 +14,20 @@ from ..layout.mesh import ProcessMesh
 from ..layout.placements import Replicate, Shard, format_placements, on_axis
 from ..layout.values import Shape
 from ..runtime.job import current_job
-from ..tensor.dist_tensor import DistTensor, handle, home_of, is_known, known_of
+from ..tensor.dist_tensor import DistTensor, home_of
 
 Entry = range | int | None
 """What is taken of one axis; None is a new axis."""
 
 
-def index(x: DistTensor, key: Any) -> DistTensor:
-    """Return ``x[key]``."""
-    if not is_known(x):
-        return handle(x.mesh, x.placements, home_of(x), None, known_of(x)[1])
-    layout, local_key = _selection(x.layout, _entries(key, x.shape), current_job().rank)
+def view(x: DistTensor, entries: tuple[Entry, ...]) -> DistTensor:
+    """Return a selection that has no integer on a split axis."""
+    layout, local_key = _selection(x.layout, entries, current_job().rank)
     local = None if x.local is None else x.local[local_key]
     return DistTensor(local, layout, x.dtype, home_of(x))
 
 
-def _entries(key: Any, shape: Shape) -> tuple[Entry, ...]:
+def entries_of(key: Any, shape: Shape) -> tuple[Entry, ...]:
     """Spell a key out for every axis."""
     parts = list(key) if isinstance(key, tuple) else [key]
     given = sum(part is not None and part is not ... for part in parts)
@@ -62,7 +60,7 @@ def _selection(
     layout: Layout, entries: tuple[Entry, ...], rank: int
 ) -> tuple[Layout, tuple[Any, ...]]:
     """Return the layout of a selection, and the index of a rank's part in its local array."""
-    placements, mirrored = layout.placements, []
+    placements = layout.placements
     shape: list[int] = []
     local: list[Any] = []
     axes = iter(enumerate(zip(grid_of(layout), spans_of(layout, rank), strict=True)))
@@ -73,24 +71,22 @@ def _selection(
             continue
         axis, ((dims, _), held) = next(axes)
         if isinstance(entry, int):
-            if dims:
-                raise ValueError(
-                    f"an integer cannot index axis {axis} of {format_placements(placements)}, "
-                    f"which is split; slice it as {entry}:{entry + 1}, or {_joining(layout, dims)}"
-                )
             local.append(entry)
             continue
         for dim, shard in zip(dims, _shards(layout, axis, entry), strict=True):
             placements[dim] = on_axis(shard, len(shape))
-        if _descends(entry):
-            mirrored += dims
         shape.append(len(entry))
         cycle = cycles_of(layout).get(axis)
         local.append(_local_blocks(entry, held[0], cycle) if cycle else _local_slice(entry, held))
+    return layout_of(tuple(shape), mirrored_mesh(layout, entries), placements), (*local, ...)
+
+
+def mirrored_mesh(layout: Layout, entries: tuple[Entry, ...]) -> ProcessMesh:
+    """Return a selection's mesh. Where an axis is taken backwards, its last rank comes first."""
+    pairs = zip((entry for entry in entries if entry is not None), grid_of(layout), strict=True)
+    dims = [dim for e, (own, _) in pairs if isinstance(e, range) and _descends(e) for dim in own]
     mesh = layout.mesh
-    if mirrored:  # the last rank along these dimensions now holds the first part
-        mesh = ProcessMesh(np.flip(mesh.mesh, tuple(mirrored)), mesh.dim_names)
-    return layout_of(tuple(shape), mesh, placements), (*local, ...)
+    return ProcessMesh(np.flip(mesh.mesh, tuple(dims)), mesh.dim_names) if dims else mesh
 
 
 def _shards(layout: Layout, axis: int, taken: range) -> list[Shard]:
@@ -115,6 +111,9 @@ def _shards(layout: Layout, axis: int, taken: range) -> list[Shard]:
     alike = [replace(shard, sizes=None, sections=lengths) for shard in shards]
     if lengths is None:
         parts = sizes.sum(axis=0)[:: -1 if _descends(taken) else 1]
+        if extra := max(shard.extra or 0 for shard in shards):  # faces[:-1] lie as the cells do
+            extra = len(taken) - int(_count_below(taken, np.array(layout.shape[axis] - extra)))
+            alike = [replace(shard, extra=extra) for shard in alike]
         fits = np.array_equal(_sizes_of(alike, counts, len(taken))[0], parts)
         return alike if fits else _with_sizes(shards, parts.reshape(counts))
     if taken.step == 1 and np.array_equal(_sizes_of(alike, counts, len(taken)), sizes):

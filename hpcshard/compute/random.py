@@ -12,13 +12,13 @@ from ..device.base import Array
 from ..device.selection import device_named
 from ..device.views import view_of
 from ..layout.dtypes import DType, accumulator, as_dtype
-from ..layout.layout import Placements
-from ..layout.values import ShapeLike, as_int, as_shape
+from ..layout.layout import Layout, Placements
+from ..layout.values import ShapeLike, as_int
 from ..plan.boxes import block_shape, blocks
 from ..plan.cyclic.strided import multiplied, own_runs
 from ..plan.regions import slices
 from ..runtime.job import current_job
-from ..tensor.creation import Mesh, allocate, fill_if_idle
+from ..tensor.creation import Mesh, allocate, fill_if_idle, given_layout
 from ..tensor.dist_tensor import DistTensor
 
 # The constants of SplitMix64 (Steele, Lea and Flood). Resumed runs depend on every one of them.
@@ -29,8 +29,8 @@ _BLOCK = 1 << 14  # elements at a time, which bounds the temporaries
 
 
 def random(
-    shape: ShapeLike,
-    mesh: Mesh,
+    shape: ShapeLike | Layout,
+    mesh: Mesh | None = None,
     placements: Placements | None = None,
     *,
     seed: int,
@@ -38,20 +38,27 @@ def random(
     dtype: DTypeLike = "float32",
     device: str | None = None,
 ) -> DistTensor:
-    """Make a random tensor that is the same on every layout and rank count. No communication.
+    """Make a random tensor that is the same on every layout and rank count. Not collective.
+
+    It takes a `Layout`, or its three parts.
 
     Args:
         seed: Any integer that is not negative.
         distribution: "uniform" on [0, 1), or the standard "normal". Uniform values are the same
             on every machine; normal ones up to the last bit of its logarithm and cosine.
         dtype: A real floating-point dtype.
+
+    >>> mesh = hs.create_mesh({"x": -1})
+    >>> rows, columns = (hs.random((5, 4), mesh, [hs.Shard(k)], seed=1) for k in (0, 1))
+    >>> np.array_equal(rows.numpy(), columns.numpy())
+    True
     """
     seed, kind, target = as_int(seed, "seed", least=0), as_dtype(dtype), device_named(device)
     if distribution not in ("uniform", "normal"):
         raise ValueError(f"distribution must be 'uniform' or 'normal', not {distribution!r}")
     if accumulator(kind).kind != "f":
         raise TypeError(f"random makes real floating-point values, not {kind}; use astype")
-    x = allocate(as_shape(shape), mesh, placements, kind, target)
+    x = allocate(given_layout(shape, mesh, placements), kind, target)
     if x.local is None or fill_if_idle(x):
         return x
     streams, bits = [f"{seed:x} radius", f"{seed:x} angle"], 0

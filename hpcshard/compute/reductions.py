@@ -1,6 +1,7 @@
 """Reductions along tensor axes: each rank reduces its part, and a reshard resolves the Partial."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,40 +25,78 @@ def reduce_axes(
     if not is_known(x):
         return handle(x.mesh, [], home_of(x))
     op = "sum" if name == "mean" else name
-    ranks = Callers(x.mesh.mesh)
-    with collective_errors(name, ranks):
-        # np.sum(x) and its kin call the methods with dtype=None and out=None.
-        if odd := [key for key in unset if key not in ("dtype", "out") or unset[key] is not None]:
-            raise TypeError(f"{name} takes axis and keepdims, not {odd[0]}")
-        axes, keepdims = _axes(axis, x.ndim), bool(keepdims)
-        dtype = _result_dtype(name, x.dtype)
+    with collective_errors(name, Callers(x.mesh.mesh)):
+        axes, dtype = checked_axes(x, name, axis, unset), result_dtype(name, x.dtype)
         check_op(op, dtype)
-        count = math.prod(x.shape[k] for k in axes)
-        if count == 0 and name in ("max", "min"):
-            raise ValueError(f"{name} of no values: axes {axes} of shape {x.shape} are empty")
-    operation = f"{name}(axis={axes})"
+        reducing = Reducing(name, x, axes, keepdims)
     if (pending := pending_op(x.layout)) and (pending != op or dtype != x.dtype):
-        x = move(operation, x, x.mesh, resolved(x.placements))
-
-    kept = [k for k in range(x.ndim) if keepdims or k not in axes]
-    shape = tuple(1 if k in axes else x.shape[k] for k in kept)
-    placements: list[Placement] = list(x.placements)
-    for dim, p in enumerate(placements):
-        if isinstance(p, Shard):
-            placements[dim] = Partial(op) if p.dim in axes else on_axis(p, kept.index(p.dim))
-    device, wide = home_of(x), accumulator(dtype)
-    layout = layout_of(shape, x.mesh, placements)
-    local = None
-    if x.local is not None:
-        with collective_errors(operation, ranks), device.current():
-            local = _reduce_part(device, x.local, x.dtype, op, axes, wide).reshape(
-                [1 if k in axes else x.local.shape[k] for k in kept]
-            )
-    terms = DistTensor(local, layout, wide, device)
-    total = move(operation, terms, x.mesh, resolved(placements))
+        x = reducing.values(x)
+    total = reducing.total(op, accumulator(dtype), x)
     if name == "mean":
-        total /= count
-    return total if wide == dtype else checked(operation, ranks, lambda: total.astype(dtype))
+        total /= reducing.count
+    return reducing.narrowed(total, dtype)
+
+
+def checked_axes(x: DistTensor, name: str, axis: Any, unset: dict[str, Any]) -> tuple[int, ...]:
+    """Check the arguments that all reductions have."""
+    # np.sum(x) and its kin call the methods with dtype=None and out=None.
+    if odd := [key for key in unset if key not in ("dtype", "out") or unset[key] is not None]:
+        raise TypeError(f"{name} takes axis and keepdims, not {odd[0]}")
+    axes = _axes(axis, x.ndim)
+    if name.endswith(("max", "min")) and not all(x.shape[k] for k in axes):
+        raise ValueError(f"{name} of no values: axes {axes} of shape {x.shape} are empty")
+    return axes
+
+
+class Reducing:
+    """The steps of one collective call that reduces along some axes."""
+
+    def __init__(self, name: str, x: DistTensor, axes: tuple[int, ...], keepdims: bool) -> None:
+        self._operation, self._ranks = f"{name}(axis={axes})", Callers(x.mesh.mesh)
+        self._axes, self._keepdims = axes, bool(keepdims)
+        self.count = math.prod(x.shape[k] for k in axes)
+
+    def values(self, x: DistTensor) -> DistTensor:
+        """Resolve a tensor's Partial placements."""
+        return self.moved(x, resolved(x.placements)) if pending_op(x.layout) else x
+
+    def moved(self, x: DistTensor, placements: Sequence[Placement]) -> DistTensor:
+        """Reshard in the name of this call."""
+        return move(self._operation, x, x.mesh, placements)
+
+    def total(
+        self,
+        op: str,
+        wide: DType,
+        x: DistTensor,
+        terms: Callable[[Array], Array] = lambda local: local,
+        keepdims: bool = False,
+    ) -> DistTensor:
+        """Reduce the ``terms`` of each rank's values, in the dtype ``wide``."""
+        axes, device, local = self._axes, home_of(x), None
+        kept = [k for k in range(x.ndim) if keepdims or self._keepdims or k not in axes]
+        placements: list[Placement] = list(x.placements)
+        for dim, p in enumerate(placements):
+            if isinstance(p, Shard):
+                placements[dim] = Partial(op) if p.dim in axes else on_axis(p, kept.index(p.dim))
+        if x.local is not None:
+            errors = collective_errors(self._operation, self._ranks)
+            with errors, device.current(), np.errstate(all="ignore"):
+                values = terms(device.cast(x.local, x.dtype, device.computable(x.dtype)))
+                shape = [1 if k in axes else x.local.shape[k] for k in kept]
+                local = _reduce_part(device, values, op, axes, wide).reshape(shape)
+        layout = layout_of(tuple(1 if k in axes else x.shape[k] for k in kept), x.mesh, placements)
+        return self.moved(DistTensor(local, layout, wide, device), resolved(placements))
+
+    def narrowed(self, total: DistTensor, dtype: DType) -> DistTensor:
+        """Give a result its dtype."""
+        return total if total.dtype == dtype else self.last(lambda: total, dtype)
+
+    def last(self, work: Callable[[], Any], dtype: DType) -> DistTensor:
+        """End with some local work, whose failure all ranks hear of."""
+        with np.errstate(all="ignore"):
+            result: DistTensor = checked(self._operation, self._ranks, lambda: work().astype(dtype))
+        return result
 
 
 def _axes(axis: Any, ndim: int) -> tuple[int, ...]:
@@ -69,7 +108,8 @@ def _axes(axis: Any, ndim: int) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def _result_dtype(name: str, dtype: DType) -> DType:
+def result_dtype(name: str, dtype: DType) -> DType:
+    """Return the dtype that NumPy's method of that name gives."""
     if name in ("any", "all"):
         return DTYPES["bool"]
     if dtype.kind in "biu":
@@ -78,16 +118,14 @@ def _result_dtype(name: str, dtype: DType) -> DType:
 
 
 def _reduce_part(
-    device: Device, local: Array, dtype: DType, op: str, axes: tuple[int, ...], wide: DType
+    device: Device, local: Array, op: str, axes: tuple[int, ...], wide: DType
 ) -> Array:
     if local.size == 0:
         identity = device.empty(tuple(n for k, n in enumerate(local.shape) if k not in axes), wide)
         fill(identity, _identity(op, wide), wide)
         return identity
-    local = device.cast(local, dtype, device.computable(dtype))
     options = {"dtype": wide} if op in ("sum", "prod") else {}
-    with np.errstate(all="ignore"):
-        reduced = device.xp.asarray(getattr(local, op)(axis=axes, **options))
+    reduced = device.xp.asarray(getattr(local, op)(axis=axes, **options))
     return device.cast(reduced, reduced.dtype, wide)
 
 

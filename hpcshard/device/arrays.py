@@ -1,6 +1,7 @@
 """Taking in the arrays that users hand over, without copying them."""
 
 import sys
+import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any, cast
 
@@ -24,6 +25,9 @@ _DLPACK_CUDA = 2
 _OVERLAP_EFFORT = 10_000
 _FEW_ELEMENTS = 1 << 15  # NumPy has copied them before the core has bound a table
 
+_read_only: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+"""By their ids, the GPU arrays of `make_read_only`. CuPy has no flag for that."""
+
 
 def as_array(thing: Any, what: str, *, writable: bool = False) -> tuple[Array, DType]:
     """See a NumPy or CuPy array, or any DLPack exporter, as an array; return it with its dtype."""
@@ -32,13 +36,29 @@ def as_array(thing: Any, what: str, *, writable: bool = False) -> tuple[Array, D
     else:
         array, dtype = _adopt(thing, what)
     if writable:
-        if isinstance(array, np.ndarray) and not array.flags.writeable:
+        if is_read_only(array):
             raise ValueError(f"{what} is written to, but it is read-only")
         if not array.flags.c_contiguous and _repeats_memory(array):
             raise ValueError(
                 f"{what} is written to, but it is broadcast: its elements share memory"
             )
     return array, dtype
+
+
+def make_read_only(array: Array) -> None:
+    """Keep hpcshard from writing to a new array or its views; on the host, NumPy too."""
+    if isinstance(array, np.ndarray):
+        array.flags.writeable = False
+    else:
+        owner = array if array.base is None else array.base
+        _read_only[id(owner)] = owner
+
+
+def is_read_only(array: Array) -> bool:
+    """Tell whether an array must not be written to."""
+    if isinstance(array, np.ndarray):
+        return not array.flags.writeable
+    return id(array if array.base is None else array.base) in _read_only
 
 
 def is_array(thing: Any) -> bool:

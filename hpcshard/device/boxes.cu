@@ -1,5 +1,6 @@
 // One launch does a list of boxes. Each is the reduction of its terms; a copy has one term.
-// Define AXES, VIEWS, BOXES and ONLY_WIDTH first, and for a reduction KIND and OP.
+// Define AXES, VIEWS, BOXES and ONLY_WIDTH first, and for a reduction KIND and OP, and for a
+// conversion also the SOURCE's kind.
 // tables.py does that, and fills the Table.
 
 struct View {
@@ -9,6 +10,8 @@ struct View {
 
 // Which views of a reduction of narrow floats hold float32 totals instead.
 enum { WIDE_TARGET = 1, WIDE_FIRST = 2, WIDE_OTHERS = 4 };
+// With this flag, the steps of the view after the terms hold a value that comes before them.
+enum { HAS_VALUE = 8 };
 
 struct Box {
   u32 extent[AXES];  // the last is the length of a strip: a row's groups over the strips, rounded up
@@ -18,7 +21,7 @@ struct Box {
   u8 view;           // the target's; those of the terms follow it
   u8 terms;          // with none, the steps of the next view are 16 bytes to fill the target with
   u8 width;          // bytes in a group, which a thread reads or writes at once
-  u8 wide;
+  u8 flags;          // with any, a thread does one value
 };
 
 struct Table {  // passed by value, so it needs no upload and has no lifetime; the limit is 4 KiB
@@ -26,6 +29,7 @@ struct Table {  // passed by value, so it needs no upload and has no lifetime; t
   Box boxes[BOXES];
   Float8Tables float8;
   u64 divisor;
+  u64 subtracted;  // so many of each box's last terms
 };
 
 template <class T, int LANES>
@@ -87,21 +91,30 @@ __device__ void combine(const Table& table, const Box& box, const u32* index) {
 
 #ifdef KIND
 
-// A step of a tree or of a chain, whose totals stay wide. A thread does one value.
+// The rarer work: totals that stay wide, as in a tree; differences; and conversions.
 template <class Kind, class Op>
-__device__ void combine_with_totals(const Table& table, const Box& box, const u32* index) {
+__device__ void combine_one_value(const Table& table, const Box& box, const u32* index) {
   typedef typename Kind::Stored Stored;
   typedef typename Kind::Wide Wide;
   Wide total;
+  const bool has_value = box.flags & HAS_VALUE;
+  if (has_value) memcpy(&total, table.views[box.view + box.terms + 1].step, sizeof total);
   for (u32 term = 1; term <= box.terms; term++) {
     const char* at = find(table.views[box.view + term], index);
-    const bool is_wide = box.wide & (term == 1 ? WIDE_FIRST : WIDE_OTHERS);
+#ifdef SOURCE
+    const Wide value = Wide(SOURCE::widen(*(const SOURCE::Stored*)at, table.float8));
+#else
+    const bool is_wide = box.flags & (term == 1 ? WIDE_FIRST : WIDE_OTHERS);
     const Wide value = is_wide ? *(const Wide*)at : Kind::widen(*(const Stored*)at, table.float8);
-    total = term == 1 ? value : Op::of(total, value);
+#endif
+    if (term + table.subtracted > box.terms)
+      total = Difference::of(total, value);
+    else
+      total = term == 1 && !has_value ? value : Op::of(total, value);
   }
   if (table.divisor != 1) total = total / table.divisor;
   char* at = find(table.views[box.view], index);
-  if (box.wide & WIDE_TARGET)
+  if (box.flags & WIDE_TARGET)
     *(Wide*)at = total;
   else
     *(Stored*)at = Kind::narrow(total, table.float8);
@@ -111,8 +124,8 @@ template <int WIDTH>
 __device__ void do_box(const Table& table, const Box& box, const u32* index) {
   if constexpr (WIDTH > sizeof(KIND::Stored))
     if (width_of(box) < WIDTH) return do_box<WIDTH / 2>(table, box, index);
-  if (WIDTH == sizeof(KIND::Stored) && box.wide)
-    combine_with_totals<KIND, OP>(table, box, index);
+  if (WIDTH == sizeof(KIND::Stored) && box.flags)
+    combine_one_value<KIND, OP>(table, box, index);
   else
     combine<KIND, OP, WIDTH>(table, box, index);
 }

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
+from ..layout.dtypes import DType
 from ..plan.boxes import block_shape, blocks
-from ..plan.regions import ALIGN, BoxOp, BoxOps, Reduction, Region, slices
+from ..plan.regions import ALIGN, BoxOp, BoxOps, Region, slices
 from ..plan.schedule import Schedule
 from . import interpreter, kernels
 from .base import Array, Buffers
@@ -156,7 +157,8 @@ class CudaWorker:
         totals = cupy.empty(launches.spare_bytes, np.uint8) if launches.spare_bytes else None
         bases = np.array([*addresses, 0 if totals is None else totals.data.ptr], np.int64)
         for table in launches.tables:
-            table.use_float8(self._gpu.float8_tables(table.dtype))
+            tables_of = self._gpu.float8_tables
+            table.use_float8(tables_of(table.source)[0], tables_of(table.dtype)[1])
             kernels.launch("boxes.cu", table.variant, table.blocks, table.argument(bases))
         for part in recipe.downloads:
             self._staging[part].get(out=self._wire[wire_offset:][part], blocking=False)
@@ -167,9 +169,10 @@ class CudaWorker:
         for op in ops:
             target, *terms = (self.view(buffers[r.buffer], r) for r in (op.target, *op.sources))
             if op.reduction:
-                terms = [term if on_host(term) else _on_host(term, op.reduction) for term in terms]
-                total = target if on_host(target) else _like(target, op.reduction)
-                interpreter.reduce(total, terms, op.reduction)
+                dtype = op.reduction.source or op.reduction.dtype
+                terms = [term if on_host(term) else _on_host(term, dtype) for term in terms]
+                total = target if on_host(target) else _like(target, op.reduction.dtype)
+                interpreter.reduce(total, terms, op.reduction, op.value)
                 if total is not target:
                     _copy_across(target, total)
             elif terms:
@@ -178,14 +181,13 @@ class CudaWorker:
                 interpreter.interpret([op], buffers)
 
 
-def _like(array: Array, reduction: Reduction) -> Array:
+def _like(array: Array, dtype: DType) -> Array:
     """Make a host array for the values of a GPU array: a reduction's own, or wider totals."""
-    dtype = reduction.dtype
     return np.empty(array.shape, dtype if array.dtype.itemsize == dtype.itemsize else array.dtype)
 
 
-def _on_host(term: Array, reduction: Reduction) -> Array:
-    copy = _like(term, reduction)
+def _on_host(term: Array, dtype: DType) -> Array:
+    copy = _like(term, dtype)
     _copy_across(copy, term)
     return copy
 

@@ -18,7 +18,7 @@ def interpret(ops: Iterable[BoxOp], buffers: Sequence[Array]) -> None:
             continue
         target, *sources = (view_of(buffers[region.buffer], region) for region in regions)
         if op.reduction:
-            reduce(target, sources, op.reduction)
+            reduce(target, sources, op.reduction, op.value)
         else:
             native = target.dtype.newbyteorder("=")
             copy(target, sources[0] if sources else np.frombuffer(op.value, native).reshape(()))
@@ -31,13 +31,16 @@ def copy(target: Array, source: Array) -> None:
     target[...] = source
 
 
-def reduce(target: Array, terms: Sequence[Array], reduction: Reduction) -> None:
-    """Combine terms from first to last. The target may be one of them."""
+def reduce(target: Array, terms: Sequence[Array], reduction: Reduction, value: bytes = b"") -> None:
+    """Combine terms from first to last, after ``value`` if given. The target may be one of them."""
     ufunc, wide = getattr(np, UFUNCS[reduction.op]), accumulator(reduction.dtype)
+    if value:
+        terms = [np.broadcast_to(np.frombuffer(value, wide).reshape(()), target.shape), *terms]
     with np.errstate(all="ignore"):  # an overflow that warned or raised would do so on one rank
         total = terms[0].astype(wide)
-        for term in terms[1:]:
-            ufunc(total, term, out=total, dtype=wide)
+        for left, term in zip(range(len(terms) - 1, 0, -1), terms[1:], strict=True):
+            combine = np.subtract if left <= reduction.subtracted else ufunc
+            combine(total, term, out=total, dtype=wide)
         if reduction.divisor != 1:
             np.divide(total, reduction.divisor, out=total, dtype=wide)
         target[...] = total

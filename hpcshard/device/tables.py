@@ -26,7 +26,7 @@ CAPACITIES = {4: (72, 36), 8: (42, 21), MOST_AXES + 1: (11, 5)}
 
 _MOST_GROUPS = 1 << 31  # in a box, whose threads are counted in 32 bits
 _MANY_BLOCKS = 4096
-_WIDE_TARGET, _WIDE_FIRST, _WIDE_OTHERS = 1, 2, 4
+_WIDE_TARGET, _WIDE_FIRST, _WIDE_OTHERS, _HAS_VALUE, _ONE_VALUE = 1, 2, 4, 8, 16
 _OPS = {"sum": "Sum", "avg": "Sum", "prod": "Prod", "max": "Max", "min": "Min"}
 _SIGNED = {1: "signed char", 2: "short", 4: "int", 8: "i64"}
 _FLOATS = {
@@ -52,7 +52,10 @@ class View(NamedTuple):
 
 
 class Box(NamedTuple):
-    """The first view gets a copy of the second, a ``reduction`` of all others, or one ``value``."""
+    """The first view gets a copy of the second, a ``reduction`` of all others, or one ``value``.
+
+    A reduction's ``value``, if it has one, is its first term.
+    """
 
     shape: Shape
     views: Sequence[View]
@@ -85,16 +88,18 @@ class Launches:
 
     def _chain(self, box: Box, most_views: int, spare: int) -> Iterator[Box]:
         """Split a reduction that has more terms than a table has views, keeping their order."""
-        target, *terms = box.views
-        if box.reduction and len(box.views) > most_views:
-            itemsize = accumulator(box.reduction.dtype).itemsize
+        (target, *terms), how = box.views, box.reduction
+        if how and len(box.views) > most_views:
+            itemsize = accumulator(how.dtype).itemsize
             total = View(spare, self.spare_bytes, packed_strides(box.shape, itemsize), itemsize)
             self.spare_bytes += aligned(math.prod(box.shape) * itemsize)
             while len(terms) >= most_views:
                 now, later = terms[: most_views - 1], terms[most_views - 1 :]
-                yield Box(box.shape, [total, *now], box.reduction._replace(divisor=1))
-                terms = [total, *later]
-        yield box._replace(views=[target, *terms])
+                subtracted = min(how.subtracted, len(later))
+                first = how._replace(divisor=1, subtracted=how.subtracted - subtracted)
+                yield Box(box.shape, [total, *now], first)
+                terms, how = [total, *later], how._replace(subtracted=subtracted)
+        yield box._replace(views=[target, *terms], reduction=how)
 
 
 class Table:
@@ -102,12 +107,15 @@ class Table:
 
     def __init__(self, axes: int, reduction: Reduction | None) -> None:
         self.dtype = reduction.dtype if reduction else None
+        self.source = (reduction.source or reduction.dtype) if reduction else None
+        """The dtypes that it writes and reads, unless it only copies."""
         self.blocks = 0
         self._axes, self._reduction, self._boxes = axes, reduction, 0
         self._bases: list[int] = []
         self._offsets: list[int] = []
         self._record = np.zeros(1, _table_type(axes))
         self._record["divisor"] = reduction.divisor if reduction else 1
+        self._record["subtracted"] = reduction.subtracted if reduction else 0
 
     @functools.cached_property
     def variant(self) -> Variant:
@@ -119,32 +127,34 @@ class Table:
     def has_room_for(self, grid: _Grid) -> bool:
         """Tell whether a box can be added."""
         views, boxes = CAPACITIES[self._axes]
-        return self._boxes < boxes and len(self._bases) + max(len(grid.starts), 2) <= views
+        return (
+            self._boxes < boxes and len(self._bases) + len(grid.starts) + bool(grid.value) <= views
+        )
 
     def add(self, grid: _Grid) -> None:
         """Enter a box."""
         axes = [_Axis(1, (0,) * len(grid.starts))] * (self._axes - len(grid.axes)) + grid.axes
         *extents, row = (axis.extent for axis in axes)
-        strips = 1 if grid.wide else min(ALIGN // grid.width, 4)
+        strips = 1 if grid.flags else min(ALIGN // grid.width, 4)
         extents.append(-(-row // strips))
         threads, first = math.prod(extents), len(self._bases)
         self.blocks += -(-threads // THREADS)
         terms = len(grid.starts) - 1
-        fields = extents, threads, row, self.blocks, first, terms, grid.width, grid.wide
+        fields = extents, threads, row, self.blocks, first, terms, grid.width, grid.flags
         self._record["boxes"][0, self._boxes] = fields
         self._boxes += 1
         steps = self._record["views"]["step"][0]
         steps[first : first + terms + 1] = np.transpose([axis.steps for axis in axes])
         starts = grid.starts
         if grid.value:
-            steps[first + 1, :2] = np.frombuffer(grid.value * (ALIGN // len(grid.value)), np.int64)
-            starts = [*starts, *starts]
+            value = np.frombuffer(grid.value * (ALIGN // len(grid.value)), np.int64)
+            steps[first + terms + 1, :2], starts = value, [*starts, starts[0]]
         self._bases += [base for base, _ in starts]
         self._offsets += [offset for _, offset in starts]
 
-    def use_float8(self, tables: tuple[int, int]) -> None:
-        """Give the addresses of the conversion tables of ``dtype``."""
-        self._record["float8"] = tables
+    def use_float8(self, decode: int, encode: int) -> None:
+        """Give the addresses of the tables that convert from ``source``, and to ``dtype``."""
+        self._record["float8"] = decode, encode
 
     def argument(self, addresses: Ints) -> Any:
         """Return the table for these bases, as an array of one element of plain bytes."""
@@ -178,7 +188,8 @@ def variant_of(axes: int, reduction: Reduction | None, only_width: int = 0) -> V
         kind = f"Plain<u{8 * dtype.itemsize}, u{max(32, 8 * dtype.itemsize)}>"
     else:
         kind = float_kind(dtype)
-    return *sizes, ("KIND", kind), ("OP", _OPS[op])
+    source = [] if reduction.source is None else [("SOURCE", float_kind(reduction.source))]
+    return *sizes, ("KIND", kind), ("OP", _OPS[op]), *source
 
 
 def float_kind(dtype: DType) -> str:
@@ -199,7 +210,7 @@ class _Grid(NamedTuple):
     starts: list[tuple[int, int]]
     """The base and the offset of each view."""
     width: int
-    wide: int
+    flags: int
     value: bytes
 
     def in_32_bits(self) -> Iterator[_Grid]:
@@ -233,13 +244,15 @@ def _merged(box: Box) -> list[_Axis]:
 def _grid_of(box: Box, addresses: Sequence[int]) -> _Grid:
     *outer, dense = _merged(box)
     itemsize = (box.reduction.dtype if box.reduction else box.views[0]).itemsize
-    wide = sum(
+    flags = sum(
         flag
         for flag, view in zip((_WIDE_TARGET, _WIDE_FIRST, _WIDE_OTHERS), box.views, strict=False)
         if view.itemsize > itemsize
     )
+    if how := box.reduction:
+        flags |= _HAS_VALUE * bool(box.value) | _ONE_VALUE * bool(how.subtracted or how.source)
     width = itemsize
-    if not wide:
+    if not flags:
         firsts = [addresses[view.base] + view.offset for view in box.views]
         steps = [step for axis in outer for step in axis.steps]
         width = math.gcd(ALIGN, dense.extent * itemsize, *firsts, *steps)
@@ -247,7 +260,7 @@ def _grid_of(box: Box, addresses: Sequence[int]) -> _Grid:
             raise ValueError(f"a GPU array's elements of {itemsize} bytes are not aligned")
         dense = _Axis(dense.extent * itemsize // width, (width,) * len(box.views))
     axes = outer if outer and dense.extent == 1 else [*outer, dense]
-    return _Grid(axes, [(view.base, view.offset) for view in box.views], width, wide, box.value)
+    return _Grid(axes, [(view.base, view.offset) for view in box.views], width, flags, box.value)
 
 
 @functools.cache
@@ -256,6 +269,6 @@ def _table_type(axes: int) -> DType:
     view = [("at", "i8"), ("step", "i8", axes)]
     box: list[Any] = [("extent", "u4", axes)]
     box += [(name, "u4") for name in ("threads", "row", "end_block")]
-    box += [(name, "u1") for name in ("view", "terms", "width", "wide")]
-    fields = [("views", view, views), ("boxes", box, boxes), ("float8", "u8", 2), ("divisor", "u8")]
-    return np.dtype(fields, align=True)
+    box += [(name, "u1") for name in ("view", "terms", "width", "flags")]
+    fields = [("views", view, views), ("boxes", box, boxes), ("float8", "u8", 2)]
+    return np.dtype([*fields, ("divisor", "u8"), ("subtracted", "u8")], align=True)

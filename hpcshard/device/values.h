@@ -27,6 +27,8 @@ template <class T>
 struct Complex {
   T re, im;
   __device__ Complex operator+(Complex z) const { return {re + z.re, im + z.im}; }
+  __device__ Complex operator-(Complex z) const { return {re - z.re, im - z.im}; }
+  template <class U> __device__ explicit operator Complex<U>() const { return {U(re), U(im)}; }
   __device__ Complex operator*(Complex z) const {
     return {fma(re, z.re, -(im * z.im)), fma(re, z.im, im * z.re)};
   }
@@ -111,6 +113,9 @@ struct Float8 {
 
 struct Sum {
   template <class W> static __device__ W of(W a, W b) { return a + b; }
+};
+struct Difference {
+  template <class W> static __device__ W of(W a, W b) { return a - b; }
 };
 struct Prod {
   template <class W> static __device__ W of(W a, W b) { return a * b; }

@@ -76,6 +76,7 @@ class Negotiation:
         self._stages = [stage for member in self._routes for stage in member.route.stages]
         self.weight = sum(map(weight_of, self._stages))
         """A bound on the bytes that any rank handles."""
+        self._converts = any(member.dtypes for member in routes)
         self._has_right_to_block = False
         self._time_to_wait = _TIME_TO_WAIT if self._job.scheduler.background else 0.0
         self._choosers: dict[Conditions, Chooser] = {}
@@ -110,6 +111,7 @@ class Negotiation:
     def call_flags(self, arrays: Sequence[Array], is_task: bool, held: contextlib.ExitStack) -> int:
         """Return the flags that matter only to MPI and GPUs; add to ``held`` what is set aside."""
         flags = OWN_BUDGET * self._own_budget | HAS_TIMEOUT * bool(self._job.timeout)
+        flags |= STRIDED * self._converts
         for array in map(arrays.__getitem__, self._not_joined):
             if array is not None and not (array.flags.c_contiguous and array.dtype.isnative):
                 flags |= STRIDED

@@ -67,11 +67,12 @@ def cut_axis(
     Return the edges of the parts, with one row for each section. If blocks go round more than
     once, the edges are places of the cycle that comes with them.
     """
+    extra = min(_extra(shards), length)
     if any(shard.block for shard in shards):
         cycle = Cycle(length, min(_block(shards), max(length, 1)), math.prod(counts))
         edges = cycle.edges[None]
         return edges, cycle if cycle.parts > 1 and length > cycle.period else None
-    sections = np.array(_sections(shards, length), np.int64)
+    sections = np.array(_sections(shards, length - extra), np.int64)
     sizes = sections[:, None]
     for depth, (shard, count) in enumerate(zip(shards, counts, strict=True)):
         if shard.sizes is None:
@@ -81,7 +82,19 @@ def cut_axis(
         else:
             sizes = _given_sizes(shard, sizes[0].tolist(), count)
         sizes = sizes.reshape(len(sections), -1)
+    sizes[-1, -1] += extra
     return np.cumsum(np.column_stack([np.cumsum(sections) - sections, sizes]), axis=1), None
+
+
+def _extra(shards: Sequence[Shard]) -> int:
+    """One shard's ``extra`` holds for the whole axis, as its ``sections`` do."""
+    given = {shard.extra for shard in shards if shard.extra}
+    if len(given) > 1 or (given and any(s.sizes or s.sections or s.block for s in shards)):
+        raise ValueError(
+            "the shards of an axis with extra need the same extra, and no sizes, sections or "
+            f"block, but they are {format_placements(shards)}"
+        )
+    return max(given, default=0)
 
 
 def _block(shards: Sequence[Shard]) -> int:

@@ -51,7 +51,7 @@ def layout_from_pieces(
 
 def _says_how(shard: Shard) -> bool:
     """Tell whether a shard prescribes its parts, so that the pieces have to fit them."""
-    return bool(shard.sizes or shard.sections or shard.block)
+    return bool(shard.sizes or shard.sections or shard.block or shard.extra)
 
 
 def _in_their_units(shards: Sequence[Shard], extents: Ints) -> bool:

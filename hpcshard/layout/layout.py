@@ -16,6 +16,7 @@ from .cuts import Ints as Ints
 from .dist_attr import DistAttr
 from .dtypes import DType, check_op
 from .mesh import ProcessMesh, as_mesh
+from .owners import owners
 from .placements import Partial, Placement, Replicate, Shard, format_placements, on_axis
 from .values import Shape, ShapeLike, as_shape
 
@@ -26,9 +27,9 @@ Placements = Sequence[Placement]
 class Layout:
     """A global shape, a mesh, and one placement for each mesh dimension. It needs no MPI.
 
-    A short list of placements is padded with `Replicate`.
+    A short list of placements is padded with `Replicate`. None of its methods is collective.
 
-    >>> layout = Layout((5, 4), ProcessMesh([0, 1]), [Shard(0)])
+    >>> layout = hs.Layout((5, 4), hs.ProcessMesh([0, 1]), [hs.Shard(0)])
     >>> [layout.local_shape(rank) for rank in (0, 1)]
     [(3, 4), (2, 4)]
     """
@@ -97,6 +98,22 @@ class Layout:
             lengths = (sum(s.stop - s.start for s in axis) for axis in spans or ())
             last = self._last_shape = rank, None if spans is None else tuple(lengths)
         return last[1]
+
+    def owner(self, *indices: Any) -> Any:
+        """Return the ranks of the job that hold some elements; of replicas, the first.
+
+        It takes an integer array for each axis, from NumPy or CuPy. They broadcast, as in
+        ``array[i, j]``. An index outside the array is an IndexError, and so is a negative one.
+
+        >>> layout = hs.Layout((5, 4), hs.ProcessMesh([6, 7]), [hs.Shard(0)])
+        >>> layout.owner([0, 2, 3], [1, 1, 0]).tolist()
+        [6, 6, 7]
+        """
+        splitters = [dim for dims in self._splitters for dim in dims]
+        others = [dim for dim in range(self._mesh.ndim) if dim not in splitters]
+        parts = [edges.shape[1] - 1 for edges in self._edges]
+        ranks = self._mesh.mesh.transpose(splitters + others).reshape(*parts, -1)[..., 0]
+        return owners(indices, self._edges, self._cycles, ranks)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Layout) and self._key == other._key)

@@ -12,7 +12,11 @@ from .values import as_extents, as_int
 
 
 class ReduceOp(enum.StrEnum):
-    """The reductions by name. Plain strings such as ``"sum"`` work as well."""
+    """The reductions by name. Plain strings such as ``"sum"`` work as well. Not collective.
+
+    >>> hs.Partial(hs.ReduceOp.MAX) == hs.Partial("max")
+    True
+    """
 
     SUM = "sum"
     PROD = "prod"
@@ -55,6 +59,8 @@ class _Kind:
 class Shard(_Kind):
     """Split tensor axis ``dim`` over a mesh dimension, as `numpy.array_split` does.
 
+    Placements are plain values; making one is not collective.
+
     Args:
         dim: The tensor axis; negative counts from the end.
         sizes: The extent of each part, instead of a balanced split. In a nested split, give the
@@ -65,8 +71,14 @@ class Shard(_Kind):
             section, and balance the number of units: the way to keep attention heads whole.
         block: Deal blocks of this length to the ranks in turn, from coordinate 0 on, as ScaLAPACK
             does. The last block may be short.
+        extra: Split the axis as if it were so much shorter, and give the rest to the last rank.
+            With 1, the n + 1 faces of a staggered grid line up with its n cells on any rank count.
         order: Where several mesh dimensions split one axis, the lowest is outermost. The default
             is the position of the mesh dimension.
+
+    >>> faces = hs.Layout(7, hs.ProcessMesh([0, 1]), [hs.Shard(0, extra=1)])
+    >>> [faces.local_shape(rank) for rank in (0, 1)]
+    [(3,), (4,)]
     """
 
     dim: int
@@ -74,6 +86,7 @@ class Shard(_Kind):
     sections: tuple[int, ...] | None
     unit: int | None
     block: int | None
+    extra: int | None
     order: int | None
 
     def __init__(
@@ -84,6 +97,7 @@ class Shard(_Kind):
         sections: Iterable[int] | None = None,
         unit: int | None = None,
         block: int | None = None,
+        extra: int | None = None,
         order: int | None = None,
     ) -> None:
         if sizes is not None and sections is not None:
@@ -92,12 +106,16 @@ class Shard(_Kind):
             raise ValueError("Shard takes sizes or unit, not both")
         if block is not None and any(other is not None for other in (sizes, sections, unit)):
             raise ValueError("Shard's block says all about a split: drop sizes, sections and unit")
+        extra = None if extra is None else as_int(extra, "Shard's extra", least=0) or None
+        if extra and any(other is not None for other in (sizes, sections, block)):
+            raise ValueError("Shard takes extra, or one of sizes, sections and block, not both")
         vars(self).update(
             dim=as_int(dim, "Shard's dim"),
             sizes=None if sizes is None else as_extents(sizes, "sizes"),
             sections=None if sections is None else as_extents(sections, "sections"),
             unit=None if unit is None else as_int(unit, "Shard's unit", least=1),
             block=None if block is None else as_int(block, "Shard's block", least=1),
+            extra=extra,
             order=None if order is None else as_int(order, "Shard's order"),
         )
 
@@ -115,7 +133,12 @@ class Shard(_Kind):
 
 @dataclass(frozen=True)
 class Replicate(_Kind):
-    """Give every rank along a mesh dimension the same values."""
+    """Give every rank along a mesh dimension the same values. Making one is not collective.
+
+    >>> layout = hs.Layout((5, 4), hs.ProcessMesh([0, 1]), [hs.Replicate()])
+    >>> [layout.local_shape(rank) for rank in (0, 1)]
+    [(5, 4), (5, 4)]
+    """
 
     def __str__(self) -> str:
         return "R"
@@ -126,6 +149,12 @@ class Partial(_Kind):
     """Hold one term on each rank along a mesh dimension; the value is their reduction by ``op``.
 
     ``op`` is "sum", "prod", "max", "min", "avg", "any" or "all". Paddle calls it ``reduce_type``.
+    Making one is not collective.
+
+    >>> mesh = hs.create_mesh({"x": -1})
+    >>> terms = hs.dtensor_from_local(np.ones(2), mesh, [hs.Partial()], shape=2)
+    >>> (terms.numpy() == mesh.size).all().item()
+    True
     """
 
     op: str
@@ -208,8 +237,10 @@ def _placement(found: re.Match[str]) -> Placement:
         numbers = [int(number) for number in re.findall(r"-?\d+", value)]
         if name in ("sizes", "sections"):
             options[name] = numbers
-        elif name not in ("unit", "block", "order"):
-            raise ValueError(f"Shard takes sizes, sections, unit, block and order, not {name}")
+        elif name not in ("unit", "block", "extra", "order"):
+            raise ValueError(
+                f"Shard takes sizes, sections, unit, block, extra and order, not {name}"
+            )
         elif len(numbers) != 1:
             raise ValueError(f"Shard's {name} is one number, not {value}")
         else:

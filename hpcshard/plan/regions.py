@@ -71,6 +71,10 @@ class Reduction(NamedTuple):
     dtype: DType
     terms: int
     divisor: int = 1
+    subtracted: int = 0
+    """So many of a sum's last terms are subtracted. The first never is."""
+    source: DType | None = None
+    """If given, the one term has this floating-point dtype, and is converted as by ``astype``."""
 
 
 class BoxOp(NamedTuple):
@@ -83,7 +87,7 @@ class BoxOp(NamedTuple):
     sources: Sequence[Region]
     reduction: Reduction | None = None
     value: bytes = b""
-    """What a fill writes, in native byte order."""
+    """What a fill writes, in native byte order; or a first term, in the dtype of the totals."""
 
 
 class BoxOps(list[BoxOp]):

@@ -140,7 +140,7 @@ class Cut:
 
     Args:
         transposed: Whether boxes are packed in Fortran order.
-        by_rows: Whether a part may be a tenth larger than its share, to end with a whole row. It
+        on_gpu: If not, a part may be a tenth larger than its share, to end with a whole row. It
             then has fewer boxes.
     """
 
@@ -152,9 +152,9 @@ class Cut:
         budget: int,
         *,
         transposed: bool,
-        by_rows: bool,
+        on_gpu: bool,
     ) -> None:
-        self._choice, self._rank, self._by_rows = choice, rank, by_rows
+        self._choice, self._rank, self._on_gpu = choice, rank, on_gpu
         self._count = max(math.ceil(sum(demands_of(stage, choice) for stage, _ in stages)), 1)
         self._sends: list[_Transfer] = []
         self._receives: list[_Transfer] = []
@@ -185,7 +185,7 @@ class Cut:
                 key = peer, reduces and name[:-1]
                 sends.setdefault(key, _Transfer(stage, [peer], name)).add([placed(source)])
         receives: dict[Any, _Transfer] = {}
-        for name, target, terms in sorted(incoming, key=itemgetter(0)):
+        for name, target, terms, subtracted in sorted(incoming, key=itemgetter(0)):
             senders = [term if isinstance(term, int) else rank for term in terms]
             if reduces and rotates:
                 order = sorted(range(len(terms)), key=lambda k: (rank - senders[k]) % RING)
@@ -195,14 +195,14 @@ class Cut:
             # The root of a broadcast has its array in place, and that may be read-only.
             if reduces or (carries(senders[0]) and regions[1:] != regions[:1]):
                 key = name[:-1] if reduces else peers[0]
-                receives.setdefault(key, _Transfer(stage, peers, name)).add(regions)
+                receives.setdefault(key, _Transfer(stage, peers, name, subtracted)).add(regions)
         self._sends += sends.values()
         self._receives += receives.values()
 
     def _add_sends(self, now: Round, number: int) -> None:
         by_peer: dict[int, list[tuple[Region, DType]]] = defaultdict(list)
         for transfer in self._sends:
-            for (source,) in transfer.part(number, self._count, self._by_rows):
+            for (source,) in transfer.part(number, self._count, not self._on_gpu):
                 by_peer[transfer.peers[0]].append((source, transfer.dtype))
         last: dict[bool, tuple[Any, Message]] = {}
         # Start with the next rank, so that not all send to the same one first.
@@ -224,21 +224,25 @@ class Cut:
     def _add_receives(self, now: Round, number: int) -> None:
         choice = self._choice
         # An all-gather finds the own part in place. On a GPU, its copy shares the packing's launch.
-        copies = now.pack if choice.transport in (COLLECTIVES, CUDA_IPC) else now.local
+        copies = now.pack if choice.transport == COLLECTIVES or self._on_gpu else now.local
         buffers: dict[int, int] = {}
         sizes: dict[int, int] = defaultdict(int)
         targets: dict[int, list[Region]] = defaultdict(list)
         for transfer in self._receives:
             dtype, reduction = transfer.dtype, transfer.reduction
-            for target, *own in transfer.part(number, self._count, self._by_rows):
-                terms, nbytes = [], bytes_of(target.shape, dtype)
-                for peer in transfer.peers:
+            boxes = [*transfer.part(number, self._count, not self._on_gpu)]
+            sources: list[list[Region]] = [[] for _ in boxes]
+            own = 0
+            for peer in transfer.peers:  # a peer that has several terms packs one after the other
+                own += peer == _OWN
+                for box, terms in zip(boxes, sources, strict=True):
                     if peer == _OWN:
-                        terms.append(own.pop(0))
+                        terms.append(box[own])
                         continue
                     buffer = buffers.setdefault(peer, ~(len(now.sends) + len(buffers)))
-                    terms.append(Region(buffer, (sizes[peer],), target.shape, None, dtype))
-                    sizes[peer] += nbytes
+                    terms.append(Region(buffer, (sizes[peer],), box[0].shape, None, dtype))
+                    sizes[peer] += bytes_of(box[0].shape, dtype)
+            for (target, *_), terms in zip(boxes, sources, strict=True):
                 if reduction is None:
                     targets[transfer.peers[0]].append(target)
                 is_own_copy = reduction is None and transfer.peers[0] == _OWN
@@ -259,8 +263,10 @@ def is_added_from_own_term(stage: Stage, budget: int) -> bool:
 class _Transfer:
     """Boxes that go to one peer, or come from the same peers. Both ends cut them alike."""
 
-    def __init__(self, stage: Stage, peers: list[int], first: Name) -> None:
+    def __init__(self, stage: Stage, peers: list[int], first: Name, subtracted: int = 0) -> None:
         self.dtype, self.reduction, self.peers = stage.dtype, stage.reduction, peers
+        if self.reduction and subtracted:
+            self.reduction = self.reduction._replace(subtracted=subtracted)
         self._boxes: list[list[Region]] = []  # each is one box, as it lies in some arrays
         self._starts = [0]
         # A sum in sections has many transfers with one peer. If they all rounded their parts alike,

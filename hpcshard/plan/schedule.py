@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ..layout.dtypes import DType
 from ..layout.values import Shape
+from .converting import Converting
 from .regions import ALIGN, BoxOp, BoxOps, Region, aligned, bytes_of, packed_strides, whole
 from .rounds import EAGER, LOCAL, MESSAGES, SHARED, Choice, Cut, NumberedStage, Round, demands_of
 from .stages import LocalSteps, Stage, TensorRoute, bundle_limit, weight_of
@@ -103,6 +104,11 @@ class Schedule:
     def _add_bundle(self, bundle: list[TensorRoute]) -> None:
         self._scratch_used, parting = 0, BoxOps()
         routes = [(member.route, self._number_buffers(member, parting)) for member in bundle]
+        dtypes: dict[int, DType] = {}
+        for member, (route, buffers) in zip(bundle, routes, strict=True):
+            if member.dtypes:
+                scratch = [dtype for _, dtype in reversed(route.scratch)]
+                dtypes |= zip(buffers, [*member.dtypes, *scratch], strict=True)
         self._add_local([(route.begin, buffers) for route, buffers in routes if route.begin])
         by_depth: dict[int, dict[Choice, list[NumberedStage]]] = defaultdict(dict)
         for route, buffers in routes:
@@ -115,12 +121,10 @@ class Schedule:
             for choice, stages in by_depth[depth].items():
                 for batch in _batches(stages, choice):
                     chosen = self._settle_check(choice, batch) or choice
-                    how = {
-                        "transposed": self._policy.transposed,
-                        "by_rows": not self._policy.on_gpu,
-                    }
+                    how = {"transposed": self._policy.transposed, "on_gpu": self._policy.on_gpu}
                     cut = Cut(batch, chosen, self._rank, self._budget, **how)
-                    self._add(cut, None if chosen is LOCAL else chosen.transport)
+                    rounds = Converting(cut, dtypes) if dtypes else cut
+                    self._add(rounds, None if chosen is LOCAL else chosen.transport)
         self._add_local([(route.finish, buffers) for route, buffers in routes if route.finish])
         if parting:
             self._add([Round(LOCAL, local=parting)])

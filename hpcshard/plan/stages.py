@@ -46,7 +46,12 @@ class Incoming(NamedTuple):
     name: Name
     target: Region
     terms: tuple[int | Region, ...]
-    """The rank that sends each term, or where this rank has it."""
+    """The rank that sends each term, or where this rank has it.
+
+    A rank that has several sends them in this order, under names that differ before the last item.
+    """
+    subtracted: int = 0
+    """So many of the last terms are subtracted."""
 
 
 class Pattern(NamedTuple):
@@ -153,6 +158,8 @@ class TensorRoute(NamedTuple):
     arrays: Sequence[int]
     joined: Sequence[AllReduce] = ()
     """If given, the route moves these end to end, and ``arrays`` has their inputs and outputs."""
+    dtypes: Sequence[DType] = ()
+    """If given, those of its arrays. Values are converted to and from the dtype that travels."""
 
 
 def weight_of(stage: Stage) -> int:

@@ -57,11 +57,13 @@ class Recorded(NamedTuple):
 
     def __str__(self) -> str:
         names, call = [operand.name for operand in self.operands], self.operation.call
-        if call is not None and self.name == "exchange_halo":
+        if call is not None and self.name in ("exchange_halo", "reduce_halo"):
             shown = [
                 f"{k}={v}" for k, v in call.signature.items() if k.startswith(("width", "bound"))
             ]
-            return f"{', '.join(names[1::2])} = exchange_halo({', '.join(names[::2] + shown)})"
+            written = [names[k] for k in self.operation.written]
+            read = [name for k, name in enumerate(names) if k not in self.operation.written]
+            return f"{', '.join(written)} = {self.name}({', '.join(read + shown)})"
         if call is None or self.name == "reshard":
             dst = self.operands[1].layout
             assert dst is not None

@@ -10,13 +10,24 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from ..device.arrays import on_host
+from ..device.arrays import is_read_only, on_host
 from ..device.base import Array
 
 if TYPE_CHECKING:
     from .dist_tensor import DistTensor
 
 Axes = int | Sequence[int] | None
+
+
+def _in_place(name: str) -> Any:
+    """A read-only 0-d tensor is like NumPy's scalars, which ``+=`` replaces: ``x[3, 4] += 1``."""
+    method = getattr(np.lib.mixins.NDArrayOperatorsMixin, name)
+
+    def operator(x: Any, other: Any) -> Any:
+        is_number = x.local is not None and not x.local.ndim and is_read_only(x.local)
+        return NotImplemented if is_number else method(x, other)
+
+    return operator
 
 
 class ArrayMethods(np.lib.mixins.NDArrayOperatorsMixin):
@@ -104,6 +115,22 @@ class ArrayMethods(np.lib.mixins.NDArrayOperatorsMixin):
         """Take the smallest value along axes, in the way of `sum`."""
         return self._reduce("min", axis, keepdims, unset)
 
+    def var(
+        self: Any, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False, **unset: None
+    ) -> DistTensor:
+        """Take the variance along axes, in the way of `sum`."""
+        from ..compute.statistics import spread
+
+        return spread("var", self, axis, ddof, keepdims, unset)
+
+    def std(
+        self: Any, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False, **unset: None
+    ) -> DistTensor:
+        """Take the standard deviation along axes, in the way of `sum`."""
+        from ..compute.statistics import spread
+
+        return spread("std", self, axis, ddof, keepdims, unset)
+
     def any(self, axis: Axes = None, *, keepdims: bool = False, **unset: None) -> DistTensor:
         """Tell whether any value along axes is true, in the way of `sum`."""
         return self._reduce("any", axis, keepdims, unset)
@@ -126,14 +153,14 @@ class ArrayMethods(np.lib.mixins.NDArrayOperatorsMixin):
         return call(function, args, options)
 
     def __getitem__(self: Any, key: Any) -> DistTensor:
-        from ..compute.indexing import index
+        from ..compute.probes import get_item
 
-        return index(self, key)
+        return get_item(self, key)
 
     def __setitem__(self: Any, key: Any, value: Any) -> None:
-        from ..compute.elementwise import assign
+        from ..compute.probes import set_item
 
-        assign(self[key], value)
+        set_item(self, key, value)
 
     def __len__(self: Any) -> int:
         if not self.shape:
@@ -160,6 +187,9 @@ class ArrayMethods(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __complex__(self) -> complex:
         return complex(self.item())
+
+    __iadd__, __isub__ = _in_place("__iadd__"), _in_place("__isub__")
+    __imul__, __itruediv__ = _in_place("__imul__"), _in_place("__itruediv__")
 
     def __imatmul__(self: Any, other: Any) -> Any:
         return self @ other

@@ -47,7 +47,7 @@ Mesh = ProcessMesh | DistAttr
 
 def shard_tensor(
     data: Any,
-    mesh: Mesh,
+    mesh: Mesh | Layout,
     placements: Placements | None = None,
     *,
     src: int | None = None,
@@ -60,6 +60,11 @@ def shard_tensor(
 
     With ``src``, only that rank has the data and the others pass None. The call is then collective
     over the mesh and ``src``.
+
+    >>> mesh = hs.create_mesh({"x": -1})
+    >>> x = hs.shard_tensor(np.arange(6), mesh, [hs.Shard(0)])
+    >>> x.local.tolist() == list(range(6))[x.box[0]]
+    True
     """
     if src is not None:
         return _scatter(data, mesh, _or_replicated(mesh, placements), src, device)
@@ -67,7 +72,7 @@ def shard_tensor(
         raise TypeError("data is a DistTensor already; use reshard")
     lazy = not is_array(data) and isinstance(getattr(data, "dtype", None), np.dtype) and data.shape
     data, dtype = (data, as_dtype(data.dtype)) if lazy else as_data(data, "data")
-    x = allocate(tuple(data.shape), mesh, placements, dtype, device_named(device))
+    x = allocate(checked_layout(mesh, placements, data.shape), dtype, device_named(device))
     if x.local is None or fill_if_idle(x):
         return x
     if not lazy:
@@ -83,13 +88,26 @@ def shard_tensor(
 
 @INTERRUPTS
 def dtensor_from_local(
-    local: Any, mesh: Mesh, placements: Placements | None = None, *, shape: ShapeLike | None = None
+    local: Any,
+    mesh: Mesh | Layout,
+    placements: Placements | None = None,
+    *,
+    shape: ShapeLike | None = None,
 ) -> DistTensor:
     """Make a tensor of the arrays that the ranks hold, without copying them.
 
-    With ``shape`` there is no communication. Without it the call is collective over the mesh, and
-    pieces of uneven size give ``Shard(sizes=...)``. Ranks outside the mesh may pass None.
+    With a `Layout` in place of the mesh, or with ``shape``, there is no communication. Otherwise
+    the call is collective over the mesh, and pieces of uneven size give ``Shard(sizes=...)``. Ranks
+    outside the mesh may pass None.
+
+    >>> layout = hs.Layout((5, 4), hs.create_mesh({"x": -1}), [hs.Shard(0)])
+    >>> x = hs.dtensor_from_local(np.ones(layout.local_shape(hs.get_rank())), layout)
+    >>> x.sum().item()
+    20.0
     """
+    if isinstance(mesh, Layout):
+        given = checked_layout(mesh, placements, shape)
+        mesh, placements, shape = given.mesh, given.placements, given.shape
     placements = _or_replicated(mesh, placements)
     grid = mesh.mesh if isinstance(mesh, DistAttr) else as_target(mesh, ())[0]
     group = group_among(grid.mesh)
@@ -120,15 +138,19 @@ def dtensor_from_local(
 
 def dtensor_from_fn(
     fn: Callable[..., Array],
-    mesh: Mesh,
+    mesh: Mesh | Layout,
     placements: Placements | ShapeLike | None = None,
     shape: ShapeLike | None = None,
     **kwargs: Any,
 ) -> DistTensor:
     """Make each rank's part by ``fn(local_shape, **kwargs)``, such as ``np.ones``.
 
-    No communication, so ``fn`` has to give replicas equal values; for random ones use `random`.
+    It is not collective, so ``fn`` has to give replicas equal values; for random ones use `random`.
     Outside the mesh it is called for an empty array, which shows the dtype.
+
+    >>> x = hs.dtensor_from_fn(np.ones, hs.create_mesh({"x": -1}), [hs.Shard(0)], (5, 4))
+    >>> x.sum().item()
+    20.0
     """
     layout = checked_layout(mesh, placements, shape)
     local_shape = layout.local_shape(current_job().rank)
@@ -140,27 +162,31 @@ def dtensor_from_fn(
         raise ValueError(f"fn was asked for shape {asked}, but returned {array.shape}")
     x = DistTensor(None if local_shape is None else array, layout, dtype, device_of(array))
     if _is_idle(layout):
-        x = allocate(layout.shape, layout.mesh, layout.placements, dtype, device_of(array))
+        x = allocate(layout, dtype, device_of(array))
         fill_if_idle(x)
     return x
 
 
 def fromfunction(
     fn: Callable[..., Array],
-    mesh: Mesh,
+    mesh: Mesh | Layout,
     placements: Placements | ShapeLike | None = None,
     shape: ShapeLike | None = None,
     *,
     device: str | None = None,
 ) -> DistTensor:
-    """Compute each rank's part from global indices. No communication.
+    """Compute each rank's part from global indices. Not collective.
 
     ``fn`` gets one integer array for each axis, shaped to broadcast as by `numpy.ogrid`.
+
+    >>> layout = hs.Layout((2, 3), hs.create_mesh({"x": -1}), [hs.Shard(1)])
+    >>> hs.fromfunction(lambda i, j: 10 * i + j, layout).numpy().tolist()
+    [[0, 1, 2], [10, 11, 12]]
     """
     layout, target = checked_layout(mesh, placements, shape), device_named(device)
     with target.current():
         values, dtype = as_data(fn(*_global_indices(layout, target)), "the result of fn")
-    x = allocate(layout.shape, layout.mesh, layout.placements, dtype, target)
+    x = allocate(layout, dtype, target)
     if x.local is not None and not fill_if_idle(x):
         if not _broadcasts(values.shape, x.local.shape):
             raise ValueError(
@@ -171,14 +197,20 @@ def fromfunction(
 
 
 def zeros(
-    shape: ShapeLike,
-    mesh: Mesh,
+    shape: ShapeLike | Layout,
+    mesh: Mesh | None = None,
     placements: Placements | None = None,
     *,
     dtype: DTypeLike = "float32",
     device: str | None = None,
 ) -> DistTensor:
-    """Make a tensor of zeros. No communication."""
+    """Make a tensor of zeros, from a `Layout` or from its three parts. Not collective.
+
+    >>> mesh = hs.create_mesh({"x": -1})
+    >>> x = hs.zeros((5, 4), mesh, [hs.Shard(0)])
+    >>> x.dtype, hs.zeros(x.layout, dtype=float).dtype
+    (dtype('float32'), dtype('float64'))
+    """
     x = empty(shape, mesh, placements, dtype=dtype, device=device)
     if x.local is not None and not fill_if_idle(x):
         fill(x.local, 0, x.dtype)
@@ -186,33 +218,54 @@ def zeros(
 
 
 def empty(
-    shape: ShapeLike,
-    mesh: Mesh,
+    shape: ShapeLike | Layout,
+    mesh: Mesh | None = None,
     placements: Placements | None = None,
     *,
     dtype: DTypeLike = "float32",
     device: str | None = None,
 ) -> DistTensor:
-    """Make a tensor without setting its values. No communication."""
-    return allocate(as_shape(shape), mesh, placements, as_dtype(dtype), device_named(device))
+    """Make a tensor without setting its values, in the way of `zeros`. Not collective.
+
+    >>> x = hs.empty((5, 4), hs.create_mesh({"x": -1}), [hs.Shard(0)])
+    >>> x[...] = 1
+    >>> x.sum().item()
+    20.0
+    """
+    return allocate(given_layout(shape, mesh, placements), as_dtype(dtype), device_named(device))
 
 
-def allocate(shape: Shape, mesh: Any, placements: Any, dtype: DType, device: Device) -> DistTensor:
+def allocate(layout: Layout, dtype: DType, device: Device) -> DistTensor:
     """Make a tensor with fresh memory."""
-    layout = checked_layout(mesh, placements, shape)
     check_dtype(layout, dtype)
     local_shape = layout.local_shape(current_job().rank)
     local = None if local_shape is None else device.empty(local_shape, dtype)
     return DistTensor(local, layout, dtype, device)
 
 
+def given_layout(shape: Any, mesh: Any, placements: Any) -> Layout:
+    """Do `checked_layout` for a call whose first argument is the shape, or a Layout."""
+    if not isinstance(shape, Layout):
+        return checked_layout(mesh, placements, as_shape(shape))
+    return checked_layout(shape, placements if mesh is None else mesh, None)
+
+
 def checked_layout(mesh: Any, placements: Any, shape: Any) -> Layout:
     """Build a layout that fits into the job. After a DistAttr, the shape may come next."""
-    if shape is None and isinstance(mesh, DistAttr):
-        placements, shape = None, placements
-    if shape is None:
-        raise TypeError("shape is missing: the shape of the whole array")
-    layout = layout_of(as_shape(shape), mesh, _or_replicated(mesh, placements))
+    if isinstance(layout := mesh, Layout):
+        if placements is not None:
+            raise TypeError(
+                f"a Layout has its own mesh and placements, but {placements!r} follows it; "
+                "give other arguments, such as dtype, by name"
+            )
+        if shape is not None and as_shape(shape) != layout.shape:
+            raise ValueError(f"the shape is {as_shape(shape)}, but the layout is {layout}")
+    else:
+        if shape is None and isinstance(mesh, DistAttr):
+            placements, shape = None, placements
+        if shape is None:
+            raise TypeError("shape is missing: the shape of the whole array")
+        layout = layout_of(as_shape(shape), mesh, _or_replicated(mesh, placements))
     check_in_job(int(layout.mesh.mesh.max()))
     return layout
 
@@ -263,7 +316,7 @@ def _copy_runs(local: Array, whole: Array, by_axis: list[list[RunPair]]) -> None
 
 
 def _or_replicated(mesh: Any, placements: Any) -> Any:
-    return [] if placements is None and not isinstance(mesh, DistAttr) else placements
+    return [] if placements is None and not isinstance(mesh, DistAttr | Layout) else placements
 
 
 def _is_idle(layout: Layout) -> bool:
@@ -284,7 +337,7 @@ def _checked_piece(local: Any, mesh: Mesh, placements: Any) -> tuple[Any, dict[s
     return (array, dtype, placements), signature | {"placements": format_placements(placements)}
 
 
-def _scatter(data: Any, mesh: Mesh, placements: Any, src: Any, device: str | None) -> DistTensor:
+def _scatter(data: Any, mesh: Any, placements: Any, src: Any, device: str | None) -> DistTensor:
     with collective_errors("shard_tensor", ReshardCallers({ALONE: (mesh, None, None)})):
         source = one_rank(src, "src")
     unknown = handle(source, [Replicate()], HOST)

@@ -29,8 +29,14 @@ class DistTensor(ArrayMethods):
     """A global array that lies on a mesh. Make one with `shard_tensor`, `zeros` and their kin.
 
     On a rank outside the mesh it is a handle, whose `local` is None. Arithmetic operators and
-    NumPy's ufuncs work element by element, and never communicate. Nor does indexing, by slices and
-    by integers on axes that are not split, which gives a view.
+    NumPy's ufuncs work element by element, and never communicate. Nor do assignments,
+    or indexing by slices and by integers on axes that are not split, which gives a view. An integer
+    on a split axis is collective over the mesh, and gives a read-only copy. So are the reductions.
+
+    >>> x = hs.shard_tensor(np.arange(20).reshape(5, 4), hs.create_mesh({"x": -1}), [hs.Shard(0)])
+    >>> x[3, 2] = -1
+    >>> (2 * x)[3, 2].item(), x[1:].max().item()
+    (-2, 19)
     """
 
     __slots__ = ("_device", "_dtype", "_layout", "_local", "_place")
@@ -203,9 +209,12 @@ def is_known(x: DistTensor) -> bool:
 
 
 def from_torch(dtensor: Any) -> DistTensor:
-    """See torch's DTensor as a DistTensor, on the same memory. No communication.
+    """See torch's DTensor as a DistTensor, on the same memory. Not collective.
 
     Uneven splits become ``Shard(sizes=...)``, and FSDP2's strided ones ``Shard(order=...)``.
+
+    >>> weight = hs.from_torch(model.weight)  # doctest: +SKIP
+    >>> weight.local[...] = 0  # doctest: +SKIP
     """
     return DistTensor(*parts_of(dtensor))
 

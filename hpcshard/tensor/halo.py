@@ -1,36 +1,21 @@
-"""Halo exchange, for stencils."""
+"""Halos: filling them for stencils, and adding deposits in them to their owners."""
 
-import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..device.arrays import as_array, fill, overlapping_pairs, same_view
 from ..device.base import Array
 from ..device.torch_memory import tensors_by_owner
 from ..engine.operation import Callers, Operation, submit
-from ..engine.request import Request
-from ..engine.symbols import Symbol, new_symbol
-from ..layout.dtypes import NAMES, DType, as_bits
-from ..layout.layout import Layout, pending_op
-from ..layout.placements import format_placements, resolved
-from ..plan.halo.axes import Sides
-from ..plan.halo.route import halo_route
-from ..plan.halo.walls import wall_route
-from ..plan.stages import TensorRoute
-from ..runtime.cache import CACHE, cached
-from ..runtime.group import group_among
+from ..engine.symbols import Symbol
+from ..runtime.cache import CACHE
 from ..runtime.job import current_job
 from ..runtime.tasks import Task
-from .dist_tensor import DistTensor, as_tensor, fields_of, home_of
+from .dist_tensor import DistTensor, as_tensor, fields_of
+from .halo_call import EXCHANGE, REDUCE, Direction, on_other_ranks, prepared_halos
 from .handles import ranks_of_all
-from .sides import check_fill, describe_sides, sides_of
-
-_NAME = "exchange_halo"
-_Field = tuple[str, Layout, DType, Sides]
-"""The first item is what follows "x" or "out" in a message: nothing, or a key in brackets."""
+from .sides import check_fill, sides_of
 
 
 def exchange_halo(
@@ -55,36 +40,86 @@ def exchange_halo(
         width: It may exceed a neighbour's shard.
         boundary: What lies beyond the array's ends: "periodic" (the other end), "edge" (the last
             value again), "symmetric" (a mirror image), "reflect" (one without the last value),
-            "constant" (``fill``) or "none" (the wall cells in ``out``). Under "none" each rank sets
-            the wall cells beside its own part; those in its corners come from its neighbours.
-        fill: A value other than 0 needs a "constant" boundary.
+            "antisymmetric" and "antireflect" (``2 * fill`` minus those two), "constant" (``fill``)
+            or "none" (the wall cells in ``out``). Under "none" each rank sets the wall cells beside
+            its own part; those in its corners come from its neighbours.
+        fill: A value other than 0 needs a boundary that takes it.
         corners: If False, only the faces are written, which takes fewer messages.
         out: The padded array to fill. If ``x.local`` is its interior, only the halo is written.
             Without it, what is not written is zero.
         async_op: Return a `Task` at once, whose ``wait()`` gives the result.
+
+    >>> x = hs.shard_tensor(np.arange(8), hs.create_mesh({"x": -1}), [hs.Shard(0)])
+    >>> own = x.box[0]
+    >>> hs.exchange_halo(x, 1).tolist() == [k % 8 for k in range(own.start - 1, own.stop + 1)]
+    True
     """
-    key = local = None
-    if type(x) is DistTensor and out is not None and not (async_op or tensors_by_owner):
+    return _halos(EXCHANGE, x, out, width, boundary, fill, corners, async_op)
+
+
+def reduce_halo(
+    padded: Array | Symbol | Mapping[Any, Array | Symbol],
+    width: Any,
+    *,
+    out: Any,
+    boundary: Any = "periodic",
+    corners: bool = True,
+    async_op: bool = False,
+) -> Any:
+    """Set a tensor to the padded arrays' interiors, plus the halo cells that stand for its cells.
+
+    Collective over the mesh of ``out``, which it returns. It is the adjoint of `exchange_halo` with
+    ``fill=0``, and takes the same options. So an odd boundary's cells are subtracted, and those
+    beyond a "constant" or "none" are dropped. The terms are added in the same order in every run.
+
+    Args:
+        padded: This rank's deposits, with the halo. Only ``out`` is written to.
+        out: A tensor, whose `local` may be the interior of ``padded``. If ranks along a mesh
+            dimension deposit different particles on the same cells, make it `Partial` there.
+            Both may be dicts, whose fields then share messages.
+
+    >>> rho = hs.zeros(8, hs.create_mesh({"x": -1}), [hs.Shard(0)], dtype=float)
+    >>> padded = np.zeros(len(rho.local) + 2)
+    >>> padded[0] = hs.get_rank() == 0
+    >>> hs.reduce_halo(padded, 1, out=rho).numpy().tolist()
+    [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0]
+    """
+    return _halos(REDUCE, out, padded, width, boundary, 0, corners, async_op)
+
+
+def _halos(
+    direction: Direction,
+    x: Any,
+    padded: Any,
+    width: Any,
+    boundary: Any,
+    fill: Any,
+    corners: Any,
+    async_op: bool,
+) -> Any:
+    name, key, local = direction.name, None, None
+    if type(x) is DistTensor and padded is not None and not (async_op or tensors_by_owner):
         local, layout, dtype, _ = fields_of(x)
         value = fill if type(fill) is int else (fill, repr(fill))  # 0.0 and -0.0 are equal
         try:
-            again = CACHE.recent.get(key := (_NAME, layout, dtype, width, boundary, value, corners))
+            again = CACHE.recent.get(key := (name, layout, dtype, width, boundary, value, corners))
         except TypeError:
             key = again = None
-        if again is not None and again((local, out)):
-            return out
+        if again is not None and again((local, padded)):
+            return padded if direction is EXCHANGE else x
+    options = direction, width, boundary, fill, corners
     if type(x) is not DistTensor and isinstance(x, Mapping):
-        tensors = tuple(x.values())
-        arguments = tensors, tuple(x), width, boundary, fill, corners, *_split(out)
-        return submit(_NAME, _OF_THE_FIELDS, async_op, _several, *arguments)
+        arguments = tuple(x.values()), tuple(x), *_split(padded), *options
+        return submit(name, _OF_THE_FIELDS, async_op, _several, *arguments)
     try:
-        x = _as_field(x, "x")
+        field = _as_field(x, direction.tensor)
     except ValueError as error:  # a DTensor whose part does not fit still names its ranks
-        return Callers(ranks_of_all(x)).refuse(_NAME, error, async_op)
-    if _is_elsewhere(x):
-        return Task() if async_op else None
-    args = x, width, boundary, fill, corners, out
-    return submit(_NAME, _OF_THE_FIELDS, async_op, _one, *args, key=key, given=(local, out))
+        return Callers(ranks_of_all(x)).refuse(name, error, async_op)
+    result = x if direction is REDUCE else None
+    if _is_elsewhere(field):
+        return Task(result) if async_op else result
+    args = field, padded, result, *options
+    return submit(name, _OF_THE_FIELDS, async_op, _one, *args, key=key, given=(local, padded))
 
 
 class _OfTheFields(Callers):
@@ -97,39 +132,55 @@ class _OfTheFields(Callers):
 _OF_THE_FIELDS = _OfTheFields([])
 
 
-def _one(x: Any, width: Any, boundary: Any, fill: Any, corners: Any, out: Any) -> Operation:
+def _one(
+    x: Any,
+    padded: Any,
+    result: Any,
+    direction: Direction,
+    width: Any,
+    boundary: Any,
+    fill: Any,
+    corners: Any,
+) -> Operation:
     layout, dtype = x.layout, x.dtype
     field = "", layout, dtype, sides_of(layout.shape, dtype, width, boundary, fill)
     check_fill(fill, [field[3]])
-    exchange = _exchange((field,), _as_flag(corners))
-    arrays = exchange.operands(0, x, out)
-    if out is None:
-        return Operation(exchange.call, arrays, arrays[1], (1,), exchange.cleared)
-    return Operation(exchange.call, arrays, out, (1,), exchange.kept_apart)
+    if padded is None and direction is REDUCE:
+        raise TypeError("padded must be an array, not None")
+    halos = prepared_halos(direction, (field,), _as_flag(corners))
+    arrays = halos.operands(0, x, padded)
+    if padded is None:
+        return Operation(halos.call, arrays, arrays[1], halos.written, halos.cleared)
+    result = padded if direction is EXCHANGE else result
+    return Operation(halos.call, arrays, result, halos.written, halos.kept_apart)
 
 
 def _several(
     tensors: Sequence[Any],
     keys: Sequence[Any],
+    padded_keys: Any,
+    padded_arrays: Any,
+    direction: Direction,
     width: Any,
     boundary: Any,
     fill: Any,
     corners: Any,
-    out_keys: Any,
-    outs: Any,
 ) -> Operation:
-    given = {key: _as_field(x, f"x[{key!r}]") for key, x in zip(keys, tensors, strict=True)}
+    _, one, other, _ = direction
+    users = dict(zip(keys, tensors, strict=True))
+    given = {key: _as_field(x, f"{one}[{key!r}]") for key, x in users.items()}
     if all(map(_is_elsewhere, given.values())):
-        return Operation(None, (), dict.fromkeys(keys))
+        return Operation(None, (), users if direction is REDUCE else dict.fromkeys(keys))
     if any(map(_is_elsewhere, given.values())):
-        raise _on_other_ranks()
-    if out_keys is None and outs is not None:
-        raise TypeError(f"x is a dict, so out must be one too, not {type(outs).__name__}")
-    out = None if outs is None else dict(zip(out_keys, outs, strict=True))
-    options = {"width": width, "boundary": boundary, "fill": fill, "out": out}
+        raise on_other_ranks()
+    if padded_keys is None and (padded_arrays is not None or direction is REDUCE):
+        kind = type(padded_arrays).__name__
+        raise TypeError(f"{one} is a dict, so {other} must be one too, not {kind}")
+    padded = None if padded_keys is None else dict(zip(padded_keys, padded_arrays, strict=True))
+    options = {"width": width, "boundary": boundary, "fill": fill, other: padded}
     for what, value in options.items():
         if isinstance(value, Mapping) and value.keys() != given.keys():
-            raise ValueError(f"{what} needs the keys of x, {list(keys)}, but has {list(value)}")
+            raise ValueError(f"{what} needs the keys of {one}, {list(keys)}, but has {list(value)}")
 
     order, fields = sorted(keys, key=repr), []
     for key in order:
@@ -140,16 +191,17 @@ def _several(
             check_fill(fill[key], [fields[-1][3]])
     if not isinstance(fill, Mapping):
         check_fill(fill, [sides for *_, sides in fields])
-    exchange = _exchange(tuple(fields), _as_flag(corners))
+    halos = prepared_halos(direction, tuple(fields), _as_flag(corners))
     arrays: list[Array] = []
     for number, key in enumerate(order):
-        if out is not None and out[key] is None:
-            raise TypeError(f"out[{key!r}] must be an array, not None")
-        arrays += exchange.operands(number, given[key], None if out is None else out[key])
-    results = out or dict(zip(order, arrays[1::2], strict=True))
-    guard = exchange.cleared if out is None else exchange.kept_apart
-    written = range(1, len(arrays), 2)
-    return Operation(exchange.call, arrays, {key: results[key] for key in keys}, written, guard)
+        if padded is not None and padded[key] is None:
+            raise TypeError(f"{other}[{key!r}] must be an array, not None")
+        arrays += halos.operands(number, given[key], None if padded is None else padded[key])
+    results = (
+        users if direction is REDUCE else padded or dict(zip(order, arrays[1::2], strict=True))
+    )
+    guard = halos.cleared if padded is None else halos.kept_apart
+    return Operation(halos.call, arrays, {key: results[key] for key in keys}, halos.written, guard)
 
 
 def _split(out: Any) -> tuple[Any, Any]:
@@ -173,103 +225,3 @@ def _as_flag(corners: Any) -> bool:
     if not isinstance(corners, int | np.bool_):
         raise TypeError(f"corners must be True or False, not {corners!r}")
     return bool(corners)
-
-
-def _on_other_ranks() -> ValueError:
-    return ValueError("the fields of one exchange need the same ranks; make one for each mesh")
-
-
-class _Halos:
-    """The halos of some fields, prepared for this rank. Each has two arrays: its part, and out."""
-
-    def __init__(self, fields: Sequence[_Field], corners: bool) -> None:
-        self._fields, rank = fields, current_job().rank
-        members = ranks_of_all([layout for _, layout, *_ in fields])
-        names = ", ".join(f"x{key}" for key, *_ in fields)
-        signature = {"operation": _NAME, "fields": names, "corners": str(corners)}
-        routes: list[TensorRoute] = []
-        self._shapes, self._interiors = [], []
-        for number, (key, layout, dtype, sides) in enumerate(fields):
-            if layout.mesh.size != len(members):
-                raise _on_other_ranks()
-            _check_placements(layout, f"x{key}")
-            own = {"dtype": NAMES[dtype], "layout": str(layout)} | describe_sides(sides, dtype)
-            signature |= {
-                f"{name} of x{key}" if key else name: value for name, value in own.items()
-            }
-            halo = halo_route(layout, dtype, sides, corners)
-            own_routes = wall_route(layout, dtype, sides, corners), halo
-            routes += [
-                TensorRoute(route, (2 * number, 2 * number + 1)) for route in own_routes if route
-            ]
-            axes = list(zip(layout.local_shape(rank) or (), sides, strict=True))
-            self._shapes.append(tuple(low.width + n + high.width for n, (low, high) in axes))
-            self._interiors.append([slice(low.width, low.width + n) for n, (low, _) in axes])
-        self.call = Request(signature, group_among(members), routes)
-        boundaries = {side.boundary for *_, sides in fields for pair in sides for side in pair}
-        self._has_gaps = not corners or "none" in boundaries
-        self._apart: dict[tuple[int, ...], list[weakref.ref[Array]]] = {}
-
-    def operands(self, number: int, x: Any, out: Any) -> tuple[Array, Array]:
-        """Return a field's two arrays; the second is ``out``, or a new one."""
-        shape, (key, _, dtype, _) = self._shapes[number], self._fields[number]
-        if type(x) is Symbol or type(out) is Symbol:
-            return x, self._recorded_out(number, x, out)
-        if out is None:
-            return x.local, home_of(x).empty(shape, dtype)
-        padded, found = as_array(out, f"out{key}", writable=True)
-        if padded.shape != shape or found not in (dtype, home_of(x).storage(dtype)):
-            raise ValueError(f"out{key} is {found} {padded.shape}, but must be {dtype} {shape}")
-        return x.local, padded
-
-    def cleared(self, arrays: list[Array]) -> list[Array]:
-        """Guard new results: what the exchange leaves alone must not be stale memory."""
-        for padded in arrays[1::2] if self._has_gaps else ():
-            bits = as_bits(padded.dtype)
-            fill(padded.view(bits), np.zeros((), bits)[()], bits)
-        return arrays
-
-    def kept_apart(self, arrays: list[Array]) -> list[Array]:
-        """Guard given results. Arrays that have passed are not checked again while they live."""
-        ids = tuple(map(id, arrays))
-        if ids not in self._apart:
-            for pair in overlapping_pairs(arrays):
-                self._check_overlap(arrays, *sorted(pair))
-            known = self._apart  # another array may get the id of one that is gone
-            known[ids] = [weakref.ref(array, lambda _: known.pop(ids, None)) for array in arrays]
-        return arrays
-
-    def _check_overlap(self, arrays: Sequence[Array], first: int, second: int) -> None:
-        one, other = (("x", "out")[k % 2] + self._fields[k // 2][0] for k in (first, second))
-        if first // 2 == second // 2:
-            if not same_view(arrays[first], arrays[second][(*self._interiors[first // 2], ...)]):
-                raise ValueError(f"{other} shares memory with {one}, but {one} is not its interior")
-        elif first % 2 or second % 2:
-            raise ValueError(f"{other} shares memory with {one}; each field needs its own")
-
-    def _recorded_out(self, number: int, x: Any, out: Any) -> Symbol:
-        shape, (key, layout, dtype, _) = self._shapes[number], self._fields[number]
-        if type(x) is not Symbol or not (out is None or type(out) is Symbol):
-            raise TypeError(f"x{key} and out{key} must both be a Program's values, or neither")
-        if out is None:
-            return replace(new_symbol(x.recording, layout, dtype), shape=shape, layout=None)
-        if not out.admits(shape) or out.layout is not None or out.dtype != dtype:
-            raise ValueError(f"out{key} is {out!r}, but must be {dtype} {shape}")
-        return out
-
-
-_exchange = cached(_Halos)
-
-
-def _check_placements(layout: Layout, what: str) -> None:
-    placements = format_placements(layout.placements)
-    if pending_op(layout):
-        raise ValueError(
-            f"a halo is made of values, but {what} is {placements}; "
-            f"first call reshard({what}, {what}.mesh, {resolved(layout.placements)})"
-        )
-    if any(getattr(p, "sections", None) or getattr(p, "block", None) for p in layout.placements):
-        raise ValueError(
-            f"a halo surrounds one box, but {what} is {placements}, which gives a rank several; "
-            "first reshard it to Shards without sections or block"
-        )

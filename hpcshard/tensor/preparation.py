@@ -66,7 +66,7 @@ class LocalPlan:
     @cached
     def call(self, name: str, user_tag: int) -> Request | None:
         """Return the request of an operation's name and tag; None on a rank that takes no part."""
-        return _call(name, group_among(self._ranks, user_tag), [("", self._plan)])
+        return request_for(name, group_among(self._ranks, user_tag), [("", self._plan)])
 
     def operands(self, x: Any, out: Any, device: str | None) -> tuple[Sequence[Array], Any]:
         """Return the local input and output, and the result: ``out``, or a new tensor."""
@@ -116,7 +116,7 @@ def call_for_many(
     plans: NamedPlans, budgets: tuple[int | None, ...], user_tag: int
 ) -> Request | None:
     """Prepare one call for several plans, in the way of `_remembered_preparation`."""
-    return _call("reshard_many", group_among(ranks_of_all(plans), user_tag), plans)
+    return request_for("reshard_many", group_among(ranks_of_all(plans), user_tag), plans)
 
 
 def plan_for(x: Any, mesh: Any, placements: Any, budget: int | None) -> ReshardPlan:
@@ -154,7 +154,10 @@ def _remembered_plan(src: Layout, dst: Layout, dtype: DType, budget: int | None)
     return ReshardPlan(src, dst, dtype, max_buffer_bytes=budget)
 
 
-def _call(operation: str, group: Group, plans: NamedPlans) -> Request | None:
+def request_for(
+    operation: str, group: Group, plans: NamedPlans, dtypes: Sequence[Sequence[DType]] = ()
+) -> Request | None:
+    """Make the request of some plans; ``dtypes`` has each one's `TensorRoute.dtypes`."""
     if not group.included:
         return None
     job, distinct = current_job(), {plan for _, plan in plans}
@@ -174,7 +177,8 @@ def _call(operation: str, group: Group, plans: NamedPlans) -> Request | None:
     route_by_plan = {plan: route_of(plan, job.nodes) for plan in distinct}
     any_given = any(given_budget(plan) for _, plan in plans)
     routes = [
-        TensorRoute(route_by_plan[plan], (2 * k, 2 * k + 1)) for k, (_, plan) in enumerate(plans)
+        TensorRoute(route_by_plan[plan], (2 * k, 2 * k + 1), dtypes=dtypes[k] if dtypes else ())
+        for k, (_, plan) in enumerate(plans)
     ]
     budget = min(plan.max_buffer_bytes for plan in distinct) if any_given else None
 

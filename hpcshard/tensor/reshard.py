@@ -1,30 +1,26 @@
 """Moving tensors between layouts."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from ..device.arrays import overlapping_pairs
 from ..device.base import Array
 from ..device.host import HOST
 from ..device.torch_memory import tensors_by_owner
-from ..engine.operation import Callers, Operation, collective_errors, is_immutable, submit
-from ..engine.symbols import Symbol, has_symbols
+from ..engine.operation import Callers, collective_errors, is_immutable, submit
+from ..engine.symbols import Symbol
 from ..layout.dist_attr import DistAttr
 from ..layout.layout import Layout, Placements
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Replicate
 from ..layout.values import as_int
-from ..plan.reshard_plan import ReshardPlan, given_budget
+from ..plan.reshard_plan import ReshardPlan
 from ..runtime.cache import CACHE
 from ..runtime.group import check_in_job
-from ..runtime.tasks import Task
-from .dist_tensor import DistTensor, adopted, as_tensor, fields_of
-from .handles import ALONE, ReshardCallers, as_tag, label
-from .preparation import call_for_many, plan_for, prepared_plan, reshard_operation
+from .dist_tensor import DistTensor, as_tensor, fields_of
+from .handles import ALONE, ReshardCallers, as_tag
+from .preparation import plan_for, prepared_plan, reshard_operation
 
-K = TypeVar("K")
 Target = ProcessMesh | DistAttr | ReshardPlan | Layout
 
 
@@ -68,6 +64,12 @@ def reshard(
 
     Returns:
         A new `DistTensor`, or ``out``.
+
+    >>> mesh = hs.create_mesh({"x": -1})
+    >>> rows = hs.shard_tensor(np.arange(20).reshape(5, 4), mesh, [hs.Shard(0)])
+    >>> columns = hs.reshard(rows, mesh, [hs.Shard(1)])
+    >>> len(columns.local), np.array_equal(columns.numpy(), rows.numpy())
+    (5, True)
     """
     # A call like an earlier one is one lookup, and one call into the core.
     key: Any = None
@@ -113,65 +115,14 @@ def move(name: str, x: DistTensor, mesh: ProcessMesh, placements: Placements | N
     return moved
 
 
-def reshard_many(
-    tensors: Mapping[K, Any],
-    targets: Mapping[K, Any],
-    *,
-    out: Mapping[K, DistTensor] | None = None,
-    device: str | None = None,
-    async_op: bool = False,
-    max_buffer_bytes: int | None = None,
-    tag: int = 0,
-) -> Any:
-    """Reshard several tensors in one call, in which small pieces share messages.
-
-    Collective over the ranks of all the meshes. Each target is a ``(mesh, placements)`` pair, a
-    `DistAttr`, a `Layout` or a plan. The result is a dict with the keys of ``tensors``. The other
-    arguments are those of `reshard`.
-    """
-    if not all(isinstance(part, Mapping) for part in (tensors, targets, out or {})):
-        error = TypeError("reshard_many takes a dict of tensors and dicts of their targets and out")
-        return ReshardCallers({ALONE: (tensors, targets, None)}, tag).refuse(
-            "reshard_many", error, async_op
-        )
-    pairs, outs = {key: _split_target(target) for key, target in targets.items()}, out or {}
-    if has_symbols(tensors.values()):  # a Program merges adjacent calls itself
-        options: dict[str, Any] = {
-            "device": device,
-            "max_buffer_bytes": max_buffer_bytes,
-            "tag": tag,
-        }
-        values = {k: reshard(x, *pairs[k], out=outs.get(k), **options) for k, x in tensors.items()}
-        return Task(values) if async_op else values
-
-    def build() -> Operation:
-        user_tag = as_tag(tag)
-        if odd := (tensors.keys() ^ targets.keys()) | (outs.keys() - tensors.keys()):
-            raise ValueError(
-                f"tensors, targets and out need the same keys; see {sorted(map(repr, odd))}"
-            )
-        keys = sorted(tensors, key=repr)
-        sources = {key: adopted(tensors[key]) for key in keys}
-        plans = [plan_for(sources[key], *pairs[key], max_buffer_bytes) for key in keys]
-        results, budgets = dict.fromkeys(tensors), tuple(map(given_budget, plans))
-        arrays: list[Array] = []
-        for key, plan in zip(keys, plans, strict=True):
-            pair, results[key] = prepared_plan(plan).operands(sources[key], outs.get(key), device)
-            arrays += pair
-        if outs and any(a % 2 or b % 2 for a, b in overlapping_pairs(arrays)):
-            raise ValueError("a tensor in out shares memory with another tensor of the call")
-        named = tuple(zip(map(label, keys), plans, strict=True))
-        call = call_for_many(named, budgets, user_tag) if keys else None
-        return Operation(call, arrays, results, range(1, len(arrays), 2))
-
-    moves = {k: (tensors.get(k, ...), *pairs.get(k, (None, None))) for k in {*tensors, *targets}}
-    return submit("reshard_many", ReshardCallers(moves, tag), async_op, build)
-
-
 def unshard_dtensor(x: DistTensor, *, dst: int | None = None) -> Array | None:
     """Return the whole array on the ranks of ``x``'s mesh, or on rank ``dst`` alone.
 
     Collective over the mesh, and ``dst``. Other ranks get None.
+
+    >>> x = hs.shard_tensor(np.arange(5), hs.create_mesh({"x": -1}), [hs.Shard(0)])
+    >>> hs.unshard_dtensor(x).tolist()
+    [0, 1, 2, 3, 4]
     """
     with collective_errors("unshard_dtensor", ReshardCallers({ALONE: (x, None, None)})):
         x = as_tensor(x)
@@ -183,9 +134,3 @@ def one_rank(rank: Any, what: str) -> ProcessMesh:
     """Return the mesh of the one rank that an argument names."""
     check_in_job(rank := as_int(rank, what, least=0))
     return ProcessMesh([rank])
-
-
-def _split_target(target: Any) -> tuple[Any, Any]:
-    """Turn a pair, or something that stands for a pair, into a mesh and placements."""
-    is_pair = isinstance(target, tuple | list) and len(target) == 2
-    return (target[0], target[1]) if is_pair else (target, None)

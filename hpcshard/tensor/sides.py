@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..device.array_checks import check_data
-from ..layout.dtypes import DType, accumulator
+from ..layout.dtypes import NAMES, DType, accumulator
 from ..layout.values import Shape, as_int, as_shape
-from ..plan.halo.axes import BOUNDARIES, REPEATING, Side, Sides
+from ..plan.halo.axes import BOUNDARIES, ODD, REPEATING, Side, Sides
 
 _SIMPLE = frozenset([int, str, float, bool])
+_TAKE_A_FILL = "constant", *ODD
 
 
 def sides_of(shape: Shape, dtype: DType, width: Any, boundary: Any, fill: Any) -> Sides:
@@ -36,6 +37,8 @@ def describe_sides(sides: Sides, dtype: DType) -> dict[str, str]:
         return f"({', '.join(entries)})"
 
     def fill(side: Side) -> str:
+        if side.boundary in ODD:
+            return f"{np.frombuffer(side.fill, accumulator(dtype))[0]} / 2"
         return str(np.frombuffer(side.fill, dtype)[0]) if side.fill else "unused"
 
     return {
@@ -88,12 +91,12 @@ def _check_fill(fill: Any, fields: tuple[Sides, ...]) -> None:
         for values, pair in zip(_per_side(fill, "fill", len(sides)), sides, strict=True)
         for value, side in zip(values, pair, strict=True)
     ]
-    taken = {0, None, *(value for value, boundary in given if boundary == "constant")}
+    taken = {0, None, *(value for value, boundary in given if boundary in _TAKE_A_FILL)}
     for value, boundary in given:
         if value not in taken:
             raise ValueError(
                 f"fill={value} is given for a {boundary!r} boundary, which would ignore it; "
-                "give boundary='constant' there, or leave that fill out or 0"
+                "give boundary='constant' or an odd one there, or leave that fill out or 0"
             )
 
 
@@ -118,6 +121,12 @@ def _side(width: Any, boundary: Any, fill: Any, dtype: DType) -> Side:
     if boundary not in BOUNDARIES:
         raise ValueError(f"boundary must be one of {', '.join(BOUNDARIES)}, not {boundary!r}")
     value = _as_fill(fill, dtype) if boundary == "constant" else b""
+    if boundary in ODD:
+        if dtype.kind == "b" or NAMES[dtype] == "float8_e8m0fnu":
+            raise TypeError(f"an {boundary} boundary subtracts values, which {dtype} cannot do")
+        wall = np.frombuffer(_as_fill(fill, accumulator(dtype)), accumulator(dtype))
+        with np.errstate(over="ignore"):
+            value = (wall + wall).tobytes()
     return Side(as_int(width, "width", least=0), boundary, value)
 
 

@@ -15,6 +15,7 @@ from hpcshard.layout.dtypes import DTYPES, EXTENDED, UFUNCS, accumulator, as_bit
 from hpcshard.plan.regions import BoxOp, BoxOps, Reduction, Region, whole
 
 NARROW = [name for name, dtype in DTYPES.items() if accumulator(dtype) != dtype]
+FLOATS = [name for name, dtype in DTYPES.items() if accumulator(dtype).kind in "fc"]
 STREAMED_BYTES = 4 << 20
 NOISE = np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8)
 
@@ -189,6 +190,38 @@ def test_reductions(name, rng):
     for op in ops_for(dtype):
         buffers = Buffers(rng, kind_of_values(rng, dtype, op))
         assert_both_do_the_same([random_reduction(rng, buffers, dtype, op) for _ in "ab"], buffers)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in DTYPES if name not in ("bool", "float8_e8m0fnu")]
+)
+@on_random_tables(6)
+def test_differences(name, rng):
+    dtype, buffers = DTYPES[name], Buffers(rng, rng.choice(["bits", "similar"]))
+    op = random_reduction(rng, buffers, dtype, "sum")
+    value = rng.choice([b"", random_values(rng, (), accumulator(dtype), "similar").tobytes()])
+    how = op.reduction._replace(subtracted=rng.randint(0, len(op.sources) - (not value)))
+    assert_both_do_the_same([op._replace(reduction=how, value=value)], buffers)
+
+
+@pytest.mark.parametrize("name", FLOATS)
+@on_random_tables(12)
+def test_conversions(name, rng):
+    dtype, buffers, shape = (
+        DTYPES[name],
+        Buffers(rng, rng.choice(["bits", "similar"])),
+        random_shape(rng),
+    )
+    source = DTYPES[
+        rng.choice([other for other in FLOATS if (other[0] == "c") == (name[0] == "c")])
+    ]
+    term, target = (
+        buffers.region(shape, source, is_source=True),
+        buffers.region(shape, dtype, is_source=False),
+    )
+    assert_both_do_the_same(
+        [BoxOp(target, [term], Reduction("sum", dtype, 1, source=source))], buffers
+    )
 
 
 @on_random_tables(30)

@@ -85,5 +85,13 @@ cupy.cuda.compiler._preprocess = lambda *_: ""  # it only names NVRTC's version,
 cupy.cuda.set_allocator(_allocate)
 cupy.ndarray.__dlpack__ = _export
 cupy.matmul = cupy.ndarray.__matmul__ = _by_numpy(_matmul)
-for _name in "fftn", "ifftn", "rfftn", "irfftn":
+for _name in "fft", "ifft", "fftn", "ifftn", "rfftn", "irfftn":
     setattr(cupy.fft, _name, _by_numpy(getattr(np.fft, _name)))
+
+
+def use_numpy_for_cosine_transforms():
+    """CuPy builds them on these two. Its module is slow to import, so a test has to ask."""
+    from cupyx.scipy.fft import _fft
+
+    _fft.fft = lambda x, overwrite_x, **options: cupy.fft.fft(x, **options)
+    _fft.ifft = lambda x, overwrite_x, **options: cupy.fft.ifft(x, **options)

@@ -8,7 +8,7 @@ from hpcshard.device import tables
 from hpcshard.device.arrays import copy_to, on_host
 from hpcshard.device.host import HOST
 from hpcshard.device.selection import device_named, worker_for
-from hpcshard.layout.dtypes import DTYPES
+from hpcshard.layout.dtypes import DTYPES, accumulator
 from hpcshard.plan.regions import BoxOp, BoxOps, Reduction, Region, whole
 
 
@@ -73,6 +73,35 @@ def test_more_terms_than_a_table_has_views(name):
     work, arrays = reductions(np.random.default_rng(1), DTYPES[name], "sum", [2, 71, 72, 150])
     arrays = [oracle.values(a.shape, name, seed) / 7 for seed, a in enumerate(arrays)]
     assert_both_do_the_same(work, [array.astype(name) for array in arrays])
+
+
+@pytest.mark.parametrize("name", ["float64", "complex64", "bfloat16", "uint8"])
+def test_differences(name):
+    dtype, rng = DTYPES[name], np.random.default_rng(6)
+    work, arrays = reductions(rng, dtype, "sum", [1, 3, 3, 150, 150])
+    three = np.array(3, accumulator(dtype)).tobytes()
+    for k, (subtracted, value) in enumerate(
+        [(1, three), (2, b""), (0, three), (9, b""), (99, b"")]
+    ):
+        work[k] = work[k]._replace(
+            reduction=work[k].reduction._replace(subtracted=subtracted), value=value
+        )
+    arrays = [oracle.values(a.shape, name, seed) for seed, a in enumerate(arrays)]
+    assert_both_do_the_same(work, arrays)
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["float32 bfloat16", "float64 float16", "float8_e5m2 float8_e4m3fn", "complex64 complex128"],
+)
+def test_conversions(names):
+    rng, dtypes = np.random.default_rng(7), [DTYPES[name] for name in names.split()]
+    for dtype, source in dtypes, dtypes[::-1]:
+        (target, to), (term, origin) = (
+            strided(rng, k, (3, 304), d) for k, d in enumerate((dtype, source))
+        )
+        how = Reduction("sum", dtype, 1, source=source)
+        assert_both_do_the_same(BoxOps([BoxOp(to, [origin], how)]), [target, term])
 
 
 def test_subnormal_values_are_kept():

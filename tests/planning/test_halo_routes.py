@@ -4,12 +4,21 @@ import numpy as np
 import oracle
 import pytest
 from hypothesis import given
-from padding import BOUNDARIES, one_box_each, padded_part, random_sides, with_own_walls
+from padding import (
+    BOUNDARIES,
+    deposits,
+    one_box_each,
+    padded_part,
+    random_sides,
+    summed_part,
+    with_own_walls,
+)
 from running import assert_within_budget, quick, random_setting, randoms
-from simulation import PLAIN, sent_by, simulate
+from simulation import PLAIN, received_by, sent_by, simulate
 
 from hpcshard import Layout, ProcessMesh, Shard
 from hpcshard.plan.halo.route import halo_route
+from hpcshard.plan.halo.sums import sum_route
 from hpcshard.plan.halo.walls import wall_route
 from hpcshard.tensor.sides import sides_of
 
@@ -47,6 +56,31 @@ def test_halos_match_numpy_pad(rng):
     assert max(sent_by(traffic).values(), default=0) <= 8 * sum(
         route.stages[0].traffic[0] for route in routes
     )
+
+
+@quick(45)
+@given(randoms)
+def test_sums_are_the_adjoint(rng):
+    shape = tuple(rng.choice([1, 2, 3, 5, 8]) for _ in range(rng.randint(0, 3)))
+    layout, budget = one_box_each(rng, shape, oracle.random_mesh(rng, 8)), rng.choice(BUDGETS)
+    options = random_sides(rng, len(shape), (0, 1, 1, 2) if len(shape) > 2 else (0, 1, 2, 11))
+    width, boundary, corners = options["width"], options["boundary"], rng.random() < 0.7
+    dtype, ranks, arrays = np.dtype(int), layout.mesh.process_ids, {}
+    route = sum_route(layout, dtype, sides_of(shape, dtype, width, boundary, 0), corners)
+    for rank in ranks:
+        padded = deposits(layout, rank, width)
+        inner = [slice(low, n - high) for n, (low, high) in zip(padded.shape, width, strict=True)]
+        interior = padded[(*inner, ...)]
+        arrays[rank] = [padded, rng.choice([interior, np.full_like(interior, 7)])]
+    setting = random_setting(rng, budget, 8)
+    schedules, traffic = simulate([route], arrays, budget, setting)
+    for rank in ranks:
+        oracle.assert_same(arrays[rank][1], summed_part(layout, rank, width, boundary, corners))
+        if budget >= 5000:
+            assert_within_budget(schedules[rank], budget, setting)
+    sent, received = route.stages[0].load
+    assert max(sent_by(traffic).values(), default=0) <= 8 * sent
+    assert max(received_by(traffic).values(), default=0) <= 8 * received
 
 
 @quick(10)
@@ -91,6 +125,8 @@ def test_what_a_rank_may_send_does_not_grow_with_the_job():
     layout = Layout((1000, 1000), mesh, [Shard(0), Shard(1)])
     route = halo_route(layout, dtype, sides_of(layout.shape, dtype, 1, "periodic", 0), True)
     assert route.stages[0].traffic == (44, 44)
+    sums = sum_route(layout, dtype, sides_of(layout.shape, dtype, 1, "periodic", 0), True)
+    assert sums.stages[0].traffic == (44, 44)
     walls = wall_route(layout, dtype, sides_of(layout.shape, dtype, 1, "none", 0), True)
     assert walls.stages[0].traffic[0] <= 52
 

@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 
 from hpcshard import Layout, ProcessMesh, Shard
+from hpcshard.compute.fft.axes import axes_of
 from hpcshard.compute.fft.pencils import pencils
+
+
+def route(layout, axes, real, spectrum=None):
+    return pencils(layout, axes_of(layout.shape, real, axes, None, None), spectrum)
 
 
 @pytest.mark.parametrize(
@@ -28,12 +33,12 @@ from hpcshard.compute.fft.pencils import pencils
 )
 def test_few_reshards_through_balanced_layouts(shape, mesh, split, axes, real, reshards):
     ranks = ProcessMesh(np.arange(math.prod(mesh)).reshape(mesh))
-    found = list(pencils(Layout(shape, ranks, list(map(Shard, split))), axes, real))
+    found = route(Layout(shape, ranks, list(map(Shard, split))), axes, real)
     assert len(found) - 1 == reshards
-    assert sorted(axis for pencil in found for axis in pencil.axes) == list(axes)
+    assert sorted(axis.number for pencil in found for axis in pencil.axes) == list(axes)
     for layout, done, _ in found:
         largest = layout.local_shape(0)
-        assert all(largest[axis] == layout.shape[axis] for axis in done)
+        assert all(largest[axis.number] == layout.shape[axis.number] for axis in done)
         assert math.prod(largest) <= 1.5 * math.prod(layout.shape) / ranks.size
 
 
@@ -43,7 +48,12 @@ def test_on_every_rank_count_components_stay_whole_and_no_coefficient_is_held_tw
     for mesh in [(count,) for count in range(1, 13)] + [(2, 2), (3, 2), (3, 1), (1, 3), (3, 3)]:
         ranks = ProcessMesh(np.arange(math.prod(mesh)).reshape(mesh))
         placements = [Shard(1), Shard(len(shape) - 1)][: len(mesh)]
-        spectrum = pencils(Layout(shape, ranks, placements), range(1, len(shape)), real)[-1].after
+        spectrum = route(Layout(shape, ranks, placements), range(1, len(shape)), real)[-1].after
         parts = [spectrum.local_shape(rank) for rank in range(ranks.size)]
         assert {part[0] for part in parts} == {shape[0]}
         assert sum(map(math.prod, parts)) == math.prod(spectrum.shape)
+
+
+def test_a_given_spectrum_costs_no_reshard_more_where_it_can_take_the_last_transforms():
+    slabs = Layout((8, 8, 8), ProcessMesh(range(2)), [Shard(0)])
+    assert [len(route(slabs, None, True, [Shard(k)])) - 1 for k in range(3)] == [2, 1, 1]

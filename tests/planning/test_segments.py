@@ -179,7 +179,7 @@ def assert_within_bounds(route, members):
             outgoing, incoming = stage.transfers(rank)
             for _, source, peer in outgoing:
                 sent[peer] += np.prod(source.shape)
-            for _, target, terms in incoming:
+            for _, target, terms, _ in incoming:
                 received.update({t: np.prod(target.shape) for t in terms if isinstance(t, int)})
             most = max(sent.values(), default=0)
             is_packed_once = stage.pattern and stage.pattern.kind != ALL_TO_ALL

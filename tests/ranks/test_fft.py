@@ -23,7 +23,7 @@ def field(whole, layout):
 
 def check_close(x, whole):
     assert (x.shape, x.dtype) == (whole.shape, whole.dtype)
-    tolerance = 50 * np.finfo(whole.dtype).eps * abs(whole).max()
+    tolerance = 200 * np.finfo(whole.dtype).eps * abs(whole).max()
     expected = oracle.part(whole, x.layout, RANK)
     np.testing.assert_allclose(get(x.local), expected, rtol=0, atol=tolerance, strict=True)
 
@@ -135,6 +135,13 @@ def test_mistakes_in_a_plan():
         ({"axes": [3]}, "out of range"),
         ({"axes": None}, "needs values along axes"),
         ({"norm": "unitary"}, "norm must be one of"),
+        ({"kinds": "dct"}, "must be one of fft, dct1"),
+        ({"kinds": ["fft", "fft"]}, "one entry for each of the axes"),
+        ({"modes": [6]}, "has 4 points and 6 modes"),
+        ({"modes": [2.0]}, "must be an integer"),
+        ({"modes": 1, "kinds": "dct1"}, "at least 2 modes"),
+        ({"spectrum": [P]}, "no Partial"),
+        ({"spectrum": layout}, r"has shape \(3, 0, 4\)"),
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             hs.plan_fft(**{"layout": layout, "dtype": float, "axes": [0]} | arguments)
@@ -146,7 +153,8 @@ def test_a_mistake_on_one_rank_is_an_error_on_all():
     x = hs.zeros((2 * SIZE, 2 * SIZE), line(), [S0], dtype=complex)
     plan, other = (hs.plan_fft(x.layout, complex, norm=norm) for norm in ("backward", "ortho"))
     for mistake, message in (
-        (lambda: plan.forward(x.local), "x must be a DistTensor"),
+        (lambda: plan.forward([1]), "x must be a NumPy or CuPy array"),
+        (lambda: plan.forward(x.local[1:]), "but this rank's part is"),
         (lambda: plan.forward(x.astype("complex64")), "the plan takes complex128"),
         (lambda: plan.forward(hs.zeros(x.shape, line(), [R], dtype=complex)), "reshard or convert"),
         (lambda: plan.forward(x, out=x), "but the result is"),

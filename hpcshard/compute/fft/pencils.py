@@ -1,11 +1,13 @@
 """The layouts through which a distributed FFT passes: pure functions."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ...layout.layout import Layout
+from ...layout.layout import Layout, pending_op
 from ...layout.placements import Placement, Replicate, Shard
+from .axes import HALVED, Axis
 
 _IMBALANCE = 1.5  # how much larger a shard may get, for the sake of a reshard less
 
@@ -14,54 +16,85 @@ class Pencil(NamedTuple):
     """A layout, and the axes that are transformed in it because all ranks hold them whole."""
 
     before: Layout
-    axes: tuple[int, ...]
+    axes: tuple[Axis, ...]
     after: Layout
-    """The same, but that a real transform shortens its axis."""
+    """The same, but that those axes have the length of their spectrum."""
 
 
-def pencils(layout: Layout, axes: Sequence[int], real: bool) -> list[Pencil]:
+def pencils(layout: Layout, axes: Sequence[Axis], wanted: Any = None) -> list[Pencil]:
     """List the layouts in order; one reshard leads from each to the next.
 
-    A ``real`` transform has to begin with the last of ``axes``. An axis that is whole and not
-    transformed is whole in the last layout too. It is split on the way only if that saves a
-    reshard, or if the shards would otherwise be out of balance.
+    The halved axis comes before the other periodic ones. The last layout has the placements that
+    are ``wanted``. Without them, an axis that is whole and not transformed is whole there too. It
+    is split on the way only if that saves a reshard, or keeps the shards in balance.
 
-    >>> from hpcshard import ProcessMesh
-    >>> layout = Layout((64, 64, 64), ProcessMesh([[0, 1], [2, 3]]), [Shard(0), Shard(1)])
-    >>> [(p.before.placements, p.axes) for p in pencils(layout, (0, 1, 2), real=True)]
-    [([Shard(0), Shard(1)], (2,)), ([Shard(2), Shard(2)], (0, 1))]
+    All choices are made for the coarse grid, so that its plan has the same spectrum.
     """
-    others = (axis for axis in range(len(layout.shape)) if axis not in axes)
-    kept = [axis for axis in others if _parts(layout, layout.placements, axis) == 1]
-    routes = [_rejoined(list(_route(layout, axes, real, avoid)), kept) for avoid in (kept, ())]
+    coarse = resized(layout, {axis.number: axis.modes for axis in axes})
+    axes = sorted(axes, key=lambda axis: axis.kind == HALVED)
+    last = None if wanted is None else _spectrum(coarse, axes, wanted)
+    others = set(range(len(layout.shape))) - {axis.number for axis in axes}
+    kept = [axis for axis in others if last is None and _is_whole(layout, axis)]
+    routes = [_ended([*_route(coarse, axes, avoid, last)], kept, last) for avoid in (kept, ())]
     largest = [max(_largest_shard(p.after, p.after.placements) for p in route) for route in routes]
     balanced = (routes[k] for k, size in enumerate(largest) if size <= _IMBALANCE * min(largest))
-    return min(balanced, key=len)
+    route, fine = min(balanced, key=len), {axis.number: axis.length for axis in axes}
+    for k, pencil in enumerate(route):
+        before = resized(pencil.before, fine) if k else layout
+        fine = {n: length for n, length in fine.items() if all(a.number != n for a in pencil.axes)}
+        after = resized(before, {a.number: a.coefficients(a.modes) for a in pencil.axes})
+        route[k] = Pencil(before, pencil.axes, after if fine else pencil.after)
+    return route
+
+
+def resized(layout: Layout, lengths: Mapping[int, int]) -> Layout:
+    """Give some axes other lengths. Their splits lose the options that fit only one length."""
+    shape = [lengths.get(axis, n) for axis, n in enumerate(layout.shape)]
+    placements = layout.placements
+    for dim, p in enumerate(placements):
+        if isinstance(p, Shard) and shape[p.dim] != layout.shape[p.dim]:
+            placements[dim] = replace(p, sizes=None, sections=None)
+    return Layout(shape, layout.mesh, placements)
+
+
+def _spectrum(coarse: Layout, axes: Sequence[Axis], wanted: Any) -> Layout:
+    shape = resized(coarse, {axis.number: axis.coefficients(axis.modes) for axis in axes}).shape
+    layout = wanted if isinstance(wanted, Layout) else Layout(shape, coarse.mesh, wanted)
+    if (layout.shape, layout.mesh) != (shape, coarse.mesh) or pending_op(layout):
+        raise ValueError(
+            f"the spectrum has shape {shape} on {coarse.mesh}, and no Partial, but it is to be "
+            f"{layout}"
+        )
+    return layout
 
 
 def _route(
-    layout: Layout, axes: Sequence[int], real: bool, avoid: Sequence[int]
+    layout: Layout, axes: Sequence[Axis], avoid: Sequence[int], last: Layout | None
 ) -> Iterator[Pencil]:
     todo = list(axes)
     while True:
-        whole = tuple(axis for axis in todo if _parts(layout, layout.placements, axis) == 1)
-        if real and todo[-1] not in whole:
-            whole = ()
-        after = _halved(layout, whole[-1]) if real and whole else layout
-        yield Pencil(layout, whole, after)
-        todo, real = [axis for axis in todo if axis not in whole], real and not whole
-        if not todo:
+        whole = [axis for axis in todo if _is_whole(layout, axis.number)]
+        if todo[-1].kind == HALVED and todo[-1] not in whole:
+            whole = [axis for axis in whole if not axis.is_periodic]
+        after = layout
+        if whole and (halved := whole[-1]).kind == HALVED:
+            shape = resized(layout, {halved.number: halved.coefficients(halved.modes)}).shape
+            after = Layout(shape, layout.mesh, _evenly(layout.placements, halved.number))
+        yield Pencil(layout, tuple(whole), after)
+        if not (todo := [axis for axis in todo if axis not in whole]):
             return
-        layout = _next_layout(after, todo, avoid)
+        if last is not None and all(_is_whole(last, axis.number) for axis in todo):
+            layout = resized(last, dict(enumerate(after.shape)))
+        else:
+            layout = _next_layout(after, [axis.number for axis in todo], avoid)
 
 
-def _rejoined(route: list[Pencil], kept: Sequence[int]) -> list[Pencil]:
-    """Add a reshard that makes some axes whole again, if the route has split them."""
-    last = route[-1].after
-    if all(_parts(last, last.placements, axis) == 1 for axis in kept):
-        return route
-    layout = Layout(last.shape, last.mesh, _joined(last, kept, (), ()))
-    return [*route, Pencil(layout, (), layout)]
+def _ended(route: list[Pencil], kept: Sequence[int], last: Layout | None) -> list[Pencil]:
+    """Add a reshard to the last layout, or one that makes some axes whole again, if need be."""
+    reached = route[-1].after
+    if last is None and not all(_is_whole(reached, axis) for axis in kept):
+        last = Layout(reached.shape, reached.mesh, _joined(reached, kept, (), ()))
+    return route if last is None or last == reached else [*route, Pencil(last, (), last)]
 
 
 def _next_layout(layout: Layout, todo: Sequence[int], avoid: Sequence[int]) -> Layout:
@@ -92,11 +125,6 @@ def _joined(
     return placements
 
 
-def _halved(layout: Layout, axis: int) -> Layout:
-    shape = [n // 2 + 1 if k == axis else n for k, n in enumerate(layout.shape)]
-    return Layout(shape, layout.mesh, _evenly(layout.placements, axis))
-
-
 def _evenly(placements: Sequence[Placement], axis: int) -> list[Placement]:
     """Drop the options of an axis's splits, which may not fit its new length or its new splits."""
     return [Shard(axis) if _splits(p, axis) else p for p in placements]
@@ -104,6 +132,10 @@ def _evenly(placements: Sequence[Placement], axis: int) -> list[Placement]:
 
 def _largest_shard(layout: Layout, placements: Sequence[Placement]) -> int:
     return math.prod(-(-n // _parts(layout, placements, k)) for k, n in enumerate(layout.shape))
+
+
+def _is_whole(layout: Layout, axis: int) -> bool:
+    return _parts(layout, layout.placements, axis) == 1
 
 
 def _parts(layout: Layout, placements: Sequence[Placement], axis: int) -> int:

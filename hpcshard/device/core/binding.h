@@ -152,7 +152,7 @@ class Binder {
   const Items arrays_;
   const Segment* segment_;
   PyObject* float8_tables_;
-  std::map<std::tuple<std::string, int, i64>, const Reducer*> reducers_;
+  std::map<std::tuple<std::string, int, i64, i64, int>, const Reducer*> reducers_;
   std::map<i64, size_t> by_number_, by_base_;  // where in buffers_
   std::vector<int> message_bases_;             // of the first message received, the second, ...
 
@@ -174,24 +174,31 @@ class Binder {
               "a box has an impossible shape");
     }
     const Items sources(op[1]);
-    box.views.reserve(1 + std::max<i64>(sources.size, 1));
+    box.views.reserve(2 + sources.size);
     if (!count || !add_view(box, Items(op[0]), round)) return;
+    require(PyBytes_Check(op[3]), "an op's value is bytes");
+    if (!sources.size || PyBytes_GET_SIZE(op[3])) add_value(box, op[3]);
     for (PyObject* source : sources)
       if (!add_view(box, Items(source, 5), round)) return;
-    if (!sources.size) add_value(box, op[3]);
 
-    i64 itemsize = box.views[0].itemsize, wide_size = itemsize;
+    i64 itemsize = box.views[0].itemsize, wide_size = itemsize, source_size = 0;
     if (op[2] != Py_None) {
-      box.reducer = reducer(Items(op[2], 4));
-      itemsize = PyDataType_ELSIZE(as_dtype(Items(op[2])[1])), wide_size = box.reducer->wide_size;
+      const Items how(op[2], 6);
+      box.reducer = reducer(how);
+      itemsize = PyDataType_ELSIZE(as_dtype(how[1])), wide_size = box.reducer->wide_size;
+      if (how[5] != Py_None) source_size = PyDataType_ELSIZE(as_dtype(how[5]));
+      require(box.reducer->subtracted + 1 < i64(box.views.size()), "the first term is added");
     }
-    require(box.reducer || box.views.size() == 2, "a copy has one source");
+    require((box.reducer && !source_size) || box.views.size() == 2, "a copy has one source");
     const View& target = box.views[0];
     for (const View& view : box.views) {
       const bool is_received = view.base >= FIRST_FREE_BASE && !by_base_.count(view.base);
       const int word = view.swapped_word, other = target.swapped_word;
       require(box.reducer || !word || !other || word == other, "an op mixes dtypes");
-      require(view.itemsize == itemsize || view.itemsize == wide_size, "an op mixes dtypes");
+      require(source_size && &view != &target
+                  ? view.itemsize == source_size
+                  : view.itemsize == itemsize || view.itemsize == wide_size,
+              "an op mixes dtypes");
       require(view.base != OUTGOING || &boxes == &round.pack, "only packing writes messages");
       require(!is_received || &boxes == &round.unpack, "only unpacking reads messages");
       require(!is_received || &view != &target, "a received message is read-only");
@@ -274,7 +281,6 @@ class Binder {
   }
 
   void add_value(Box& box, PyObject* value) {
-    require(PyBytes_Check(value), "a fill's value is bytes");
     const char* bytes = PyBytes_AS_STRING(value);
     const int size = PyBytes_GET_SIZE(value);
     const std::vector<i64> no_steps(box.extents.size());
@@ -282,27 +288,36 @@ class Binder {
     table_.values.insert(table_.values.end(), bytes, bytes + size);
   }
 
-  // A reduction is (op, dtype, terms, divisor).
-  const Reducer* reducer(const Items& reduction) {
-    const char* op = PyUnicode_AsUTF8(reduction[0]);
+  // A reduction is (op, dtype, terms, divisor, subtracted, source).
+  const Reducer* reducer(const Items& how) {
+    const char* op = PyUnicode_AsUTF8(how[0]);
     if (!op) throw PythonError();
-    const PyArray_Descr* dtype = as_dtype(reduction[1]);
-    const i64 divisor = integer(reduction[3]), size = PyDataType_ELSIZE(dtype);
-    const Reducer*& known = reducers_[{op, dtype->type_num, divisor}];
+    const i64 divisor = integer(how[3]), subtracted = integer(how[4]);
+    const int source = how[5] == Py_None ? -1 : as_dtype(how[5])->type_num;
+    const Reducer*& known = reducers_[{op, as_dtype(how[1])->type_num, divisor, subtracted, source}];
     if (known) return known;
+    Reducer& made = new_reducer(op, how[1]);
+    require(made.wide_size && (divisor == 1 || (divisor > 1 && made.can_divide())) &&
+                (!subtracted || (subtracted > 0 && subtracted <= INT_MAX && made.can_subtract())) &&
+                (source < 0 || made.convert_from(new_reducer("sum", how[5]))),
+            "there is no such reduction for this dtype");
+    made.divisor = divisor, made.subtracted = subtracted;
+    return known = &made;
+  }
+
+  Reducer& new_reducer(const char* op, PyObject* of) {
+    const PyArray_Descr* dtype = as_dtype(of);
+    const i64 size = PyDataType_ELSIZE(dtype);
     char kind = dtype->type_num == NPY_HALF ? 'h' : dtype->kind;
     if (PyTypeNum_ISUSERDEF(dtype->type_num)) kind = size == 2 ? 'B' : size == 1 ? '8' : 'V';
     Reducer& made = table_.reducers.emplace_back(op, kind, size);
-    require(made.wide_size && (divisor == 1 || (divisor > 1 && made.can_divide())),
-            "there is no such reduction for this dtype");
-    made.divisor = divisor;
     if (kind == '8') {
-      const Owned tables = owned(PyObject_CallOneArg(float8_tables_, reduction[1]));
+      const Owned tables = owned(PyObject_CallOneArg(float8_tables_, of));
       const Items pair(tables.get(), 2);
       made.float8 = {(const float*)bytes_of(pair[0], 256 * 4),
                      (const u8*)bytes_of(pair[1], 1 << 18)};
     }
-    return known = &made;
+    return made;
   }
 
   static void* bytes_of(PyObject* object, i64 bytes) {

@@ -47,6 +47,13 @@ struct Narrow {
   }
 };
 
+template <class To, class From>
+struct Convert {
+  static INLINE void run(void* to, const void* from, i64 count) {
+    for (i64 k = 0; k < count; k++) ((To*)to)[k] = To(((const From*)from)[k]);
+  }
+};
+
 // C++ multiplies small integers as signed ints, which must not overflow. Unsigned ones wrap around.
 struct WrappingProd {
   template <class W> static W of(W a, W b) { return W(a * 1u * b); }
@@ -57,12 +64,14 @@ class Reducer {
  public:
   int wide_size = 0;  // of a total; 0 if there is no such reduction
   u64 divisor = 1;
+  int subtracted = 0;  // so many of the last terms
   Float8Tables float8 = {};
 
   // `kind` is as in NumPy, but 'h' for float16, 'B' for bfloat16 and '8' for a float8.
   Reducer(std::string op, char kind, int size) {
     if (op == "avg") op = "sum";
     if (kind == 'b') op = op == "sum" || op == "max" || op == "any" ? "max" : "min";
+    parts_ = kind == 'c' ? 2 : kind != 'b' && kind != 'i' && kind != 'u';
     if (kind == 'h') use_narrow<Half>(op);
     if (kind == 'B') use_narrow<Bfloat>(op);
     if (kind == '8') use_narrow<Float8>(op);
@@ -77,20 +86,31 @@ class Reducer {
     if (size == 8) use_integer<u64, i64>(op, kind == 'i');
   }
 
+  // Takes its terms in the dtype of another reducer, if both are real floats or both are complex.
+  bool convert_from(const Reducer& source) {
+    source_ = &source;
+    if (wide_size == 2 * source.wide_size) use_conversion<double, float>();
+    if (2 * wide_size == source.wide_size) use_conversion<float, double>();
+    return source.wide_size && parts_ && parts_ == source.parts_;
+  }
+
   // Combines so many terms from first to last. row_of(0) is the target, which may be one of them.
   template <class RowOf>
   void reduce(RowOf row_of, int terms, i64 length, bool streams) const {
     alignas(64) char total[BLOCK_BYTES], loaded[BLOCK_BYTES], narrow[BLOCK_BYTES / 2];
     const Row target = row_of(0);
     const bool is_direct = !streams && is_plain(target) && target.itemsize == wide_size;
-    for (i64 first = 0, most = BLOCK_BYTES / wide_size; first < length; first += most) {
+    const i64 most = BLOCK_BYTES / std::max(wide_size, source_ ? source_->wide_size : 0);
+    for (i64 first = 0; first < length; first += most) {
       const i64 count = std::min(most, length - first);
       char* const place = target.at + first * target.step;
       char* const last = is_direct ? place : total;
-      const char* result = load(row_of(1), first, count, total, narrow);
+      const char* result = (source_ ? source_ : this)->load(row_of(1), first, count, total, narrow);
+      if (convert_) convert_(loaded, result, count * parts_), result = loaded;
       for (int term = 2; term <= terms; term++) {
         char* into = term == terms && divisor == 1 ? last : total;
-        combine_(into, result, load(row_of(term), first, count, loaded, narrow), count);
+        const auto combine = term + subtracted > terms ? subtract_ : combine_;
+        combine(into, result, load(row_of(term), first, count, loaded, narrow), count);
         result = into;
       }
       if (divisor != 1) divide_(last, result, divisor, count), result = last;
@@ -102,12 +122,17 @@ class Reducer {
   }
 
   bool can_divide() const { return divide_; }
+  bool can_subtract() const { return subtract_; }
 
  private:
   void (*combine_)(void*, const void*, const void*, i64) = nullptr;
+  void (*subtract_)(void*, const void*, const void*, i64) = nullptr;
+  void (*convert_)(void*, const void*, i64) = nullptr;
   void (*divide_)(void*, const void*, u64, i64) = nullptr;
   void (*widen_)(void*, const void*, Float8Tables, i64) = nullptr;
   void (*narrow_)(void*, const void*, Float8Tables, i64) = nullptr;
+  const Reducer* source_ = nullptr;
+  int parts_ = 0;  // the floats in a value
 
   static bool is_plain(const Row& row) {
     const bool is_aligned = !(uintptr_t(row.at) & (std::min(row.itemsize, 8) - 1));
@@ -135,6 +160,17 @@ class Reducer {
   }
 
   template <class W>
+  void use_sum() {
+    use<W, Sum>();
+    subtract_ = vectorised<Combine<W, Difference>, void*, const void*, const void*, i64>();
+  }
+
+  template <class To, class From>
+  void use_conversion() {
+    convert_ = vectorised<Convert<To, From>, void*, const void*, i64>();
+  }
+
+  template <class W>
   void use_order(const std::string& op) {
     if (op == "max") use<W, Max>();
     if (op == "min") use<W, Min>();
@@ -142,14 +178,14 @@ class Reducer {
 
   template <class W>
   void use_arithmetic(const std::string& op) {
-    if (op == "sum") use<W, Sum>();
+    if (op == "sum") use_sum<W>();
     if (op == "prod") use<W, Prod>();
     divide_ = vectorised<Divide<W>, void*, const void*, u64, i64>();
   }
 
   template <class Unsigned, class Signed>
   void use_integer(const std::string& op, bool is_signed) {
-    if (op == "sum") use<Unsigned, Sum>();
+    if (op == "sum") use_sum<Unsigned>();
     if (op == "prod") use<Unsigned, WrappingProd>();
     is_signed ? use_order<Signed>(op) : use_order<Unsigned>(op);
   }

@@ -10,7 +10,8 @@ from ...layout.layout import Ints
 
 T = TypeVar("T")
 
-REPEATING = "periodic", "edge", "reflect", "symmetric"
+ODD = "antisymmetric", "antireflect"
+REPEATING = "periodic", "edge", "reflect", "symmetric", *ODD
 BOUNDARIES = *REPEATING, "constant", "none"
 MOST_REGIONS = 20_000
 
@@ -21,6 +22,7 @@ class Side(NamedTuple):
     width: int
     boundary: str
     fill: bytes = b""
+    """A constant; or for an odd boundary twice the wall's value, in the dtype of sums."""
 
 
 Sides = tuple[tuple[Side, Side], ...]
@@ -62,7 +64,7 @@ def _beyond_the_high_end(length: int, side: Side) -> Iterator[Run]:
     if side.boundary == "edge" or length == 1:
         yield Run(length, end, length - 1, 0)
         return
-    skipped = int(side.boundary == "reflect")
+    skipped = int(side.boundary in ("reflect", "antireflect"))
     period = length - skipped
     for lap, start in enumerate(range(length, end, period)):
         turned = side.boundary != "periodic" and lap % 2 == 0
@@ -84,8 +86,10 @@ class Axis:
         self.fetched = [Run(0, self.length, 0, 1)]
         self.local: list[Run] = []
         below = (run.mirrored(self.length) for run in _beyond_the_high_end(self.length, low))
-        for side in below, _beyond_the_high_end(self.length, high):
-            runs = list(itertools.islice(side, MOST_REGIONS))
+        above = _beyond_the_high_end(self.length, high)
+        self.beyond = [list(itertools.islice(side, MOST_REGIONS)) for side in (below, above)]
+        """The runs below and above the array."""
+        for runs in self.beyond:
             if all(map(self._is_at_hand, runs)):
                 self.local += runs
             else:
@@ -107,17 +111,23 @@ class Axis:
     def most_given(self) -> int:
         """Count the layers that halos take from the part most in demand, repeats included."""
         ranges = np.array(self.wanted(self.edges[:-1], self.edges[1:]))[1:]
-        below_each_edge = []
-        for ends in np.sort(ranges[:, 0], axis=None), np.sort(ranges[:, 1], axis=None):
-            passed = ends.searchsorted(self.edges)
-            below_each_edge.append(passed * self.edges - np.append(0, ends.cumsum())[passed])
-        return int(np.diff(below_each_edge[0] - below_each_edge[1]).max())
+        return int(layers_in_parts(ranges[:, 0], ranges[:, 1], self.edges).max())
 
     def _is_at_hand(self, run: Run) -> bool:
         lo, hi = self.edges[:-1] - self.low.width, self.edges[1:] + self.high.width
         _, count, first = run.within(lo, hi)
         ends = np.array([first, first + run.step * (count - 1)])
         return bool(((count == 0) | ((lo <= ends) & (ends < hi))).all())
+
+
+def layers_in_parts(starts: Ints, stops: Ints, edges: Ints) -> Ints:
+    """Count the layers that some ranges have in each part, repeats included."""
+    below_each_edge = []
+    for ends in np.sort(starts, axis=None), np.sort(stops, axis=None):
+        passed = ends.searchsorted(edges)
+        below_each_edge.append(passed * edges - np.append(0, ends.cumsum())[passed])
+    counts: Ints = np.diff(below_each_edge[0] - below_each_edge[1])
+    return counts
 
 
 def combinations(choices: Sequence[Sequence[T]], corners: bool) -> list[tuple[T, ...]]:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...layout.dtypes import DType
 from ...layout.layout import Layout
-from ..regions import BoxOp, Region, whole
+from ..regions import BoxOp, Reduction, Region, whole
 from ..tables import INPUT, OUTPUT
-from .axes import Axis, Run, combinations
+from .axes import ODD, Axis, Run, combinations
 
 _MOST_BOXES_IN_A_STEP = 128
 _Steps = list[list[BoxOp]]
@@ -39,6 +40,12 @@ class _Margins:
         self.constants = [(at, side.fill) for at, side in ends if side.boundary == "constant"]
         self.walls = [at for at, side in ends if side.boundary == "none"]
         self.length = hi - lo
+        outside = slice(0, max(-lo, 0)), slice(min(axis.length, hi) - lo, hi - lo)
+        self.odd = [
+            (layers, side.fill)
+            for layers, side in zip(outside, (axis.low, axis.high), strict=True)
+            if side.boundary in ODD and layers.start < layers.stop
+        ]
         self.copies = []
         for run in axis.local:
             start, count, source = map(int, run.within(lo, hi))
@@ -71,6 +78,7 @@ class Padding:
     """A rank's local work: it fills what lies beyond the array's ends, as if axis by axis."""
 
     layout: Layout
+    dtype: DType
     axes: Sequence[Axis]
     corners: bool
 
@@ -81,7 +89,7 @@ class Padding:
         if self.corners and any(m.walls for m in margins):  # other axes repeat the wall cells too
             done = [m.with_ends(m.arrived) for m in margins]
         repeats = self._repeat(margins, range(len(margins)), done, on_gpu)
-        return [self._interior_and_constants(margins), *repeats]
+        return [self._interior_and_constants(margins), *repeats, *self._odd_walls(margins)]
 
     def within_planes(self, rank: int, on_gpu: bool) -> _Steps:
         """Complete a slab's own planes, before they are exchanged."""
@@ -100,7 +108,7 @@ class Padding:
         for wall in margins[0].walls:
             done = [wall, *(m.interior for m in margins[1:])]
             steps += self._repeat(margins, range(1, len(margins)), done, on_gpu)
-        return steps
+        return steps + self._odd_walls(margins)
 
     def _margins(self, rank: int) -> list[_Margins]:
         return list(map(_Margins, self.axes, self.layout.box(rank) or ()))
@@ -116,6 +124,25 @@ class Padding:
             for layers, value in own.constants:
                 boxes.append(BoxOp(_region([*before, layers, *after], margins), (), value=value))
         return boxes
+
+    def _odd_walls(self, margins: Sequence[_Margins]) -> _Steps:
+        """Subtract the mirror images that are in place by now, one axis after the other."""
+        interior, steps = [m.interior for m in margins], []
+        subtraction = Reduction("sum", self.dtype, 1, subtracted=1)
+        for axis, own in enumerate(margins):
+            before, afters = interior[:axis], [interior[axis + 1 :]]
+            if self.corners:  # all but the corners that a later axis's constant has
+                before, afters = [slice(None)] * axis, [[]]
+                for passed, later in enumerate(margins[axis + 1 :]):
+                    afters = [[*after, later.repeated] for after in afters]
+                    afters += [[*[slice(None)] * passed, wall] for wall in later.walls]
+            boxes = [
+                (_region([*before, layers, *after], margins), value)
+                for layers, value in own.odd
+                for after in afters
+            ]
+            steps.append([BoxOp(box, [box], subtraction, value) for box, value in boxes])
+        return list(filter(None, steps))
 
     def _repeat(
         self, margins: Sequence[_Margins], axes: Sequence[int], done: Sequence[slice], on_gpu: bool

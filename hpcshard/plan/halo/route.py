@@ -29,12 +29,8 @@ def halo_route(layout: Layout, dtype: DType, sides: Sides, corners: bool) -> Rou
     axes = axes_of(layout, sides)
     fetched = [len(axis.wanted(axis.edges[:1], axis.edges[1:2])) for axis in axes]
     regions = (math.prod if corners else sum)(fetched) + sum(len(axis.local) for axis in axes)
-    if regions > MOST_REGIONS:
-        raise ValueError(
-            f"a halo has at most {MOST_REGIONS} regions, but around shape {layout.shape} a width "
-            f"of {[(low.width, high.width) for low, high in sides]} has more"
-        )
-    shards, padding = shards_of(layout), Padding(layout, axes, corners)
+    check_regions(regions, layout, sides)
+    shards, padding = shards_of(layout), Padding(layout, dtype, axes, corners)
     plane = [axis.low.width + axis.length + axis.high.width for axis in axes[1:]]
     is_large = math.prod(plane) * dtype.itemsize > _LARGE_PLANE
     if not (is_large and corners) or any(axis.is_split or axis.has_walls for axis in axes[1:]):
@@ -46,6 +42,15 @@ def halo_route(layout: Layout, dtype: DType, sides: Sides, corners: bool) -> Rou
     whole = [Axis(np.array([0, length]), Side(0, "none"), Side(0, "none")) for length in plane]
     move = _exchange(slabs, dtype, [axes[0], *whole], corners)
     return Route([move], begin=padding.within_planes, finish=padding.whole_planes)
+
+
+def check_regions(regions: int, layout: Layout, sides: Sides) -> None:
+    """Refuse a halo that would take too long to plan."""
+    if regions > MOST_REGIONS:
+        raise ValueError(
+            f"a halo has at most {MOST_REGIONS} regions, but around shape {layout.shape} a width "
+            f"of {[(low.width, high.width) for low, high in sides]} has more"
+        )
 
 
 def axes_of(layout: Layout, sides: Sides) -> list[Axis]:
