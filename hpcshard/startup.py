@@ -37,6 +37,10 @@ def init(
             memory. By default HPCSHARD_CUDA_AWARE, or else whatever the MPI library supports.
         background: Whether tasks advance on a thread while the program does other things. By
             default, unless HPCSHARD_BACKGROUND=0. It needs an MPI with THREAD_MULTIPLE.
+
+    >>> from mpi4py import MPI
+    >>> hs.init(MPI.COMM_WORLD, device="cpu")
+    >>> assert hs.get_rank() == MPI.COMM_WORLD.rank
     """
     if comm is not None and not is_communicator(comm):
         raise TypeError(f"comm must be an mpi4py intracommunicator, not {comm!r}")

@@ -25,6 +25,7 @@ from ..layout.values import Shape
 from ..plan.reshard_plan import ReshardPlan, route_of
 from ..plan.stages import TensorRoute
 from ..runtime.cache import cached
+from ..runtime.call_names import in_place_of
 from ..runtime.job import current_job
 from ..runtime.tasks import Task
 from .groups import GroupLike, Members, submit_to
@@ -39,7 +40,15 @@ def all_reduce(
     async_op: bool = False,
     tensor: Array = None,
 ) -> Task[None]:
-    """Replace ``array``, on every rank, with the reduction of all ranks' arrays."""
+    """Replace ``array``, on every rank, with the reduction of all ranks' arrays.
+
+    Collective over ``group``.
+
+    >>> lowest = np.array([10 + hs.get_rank(), 20 + hs.get_rank()])
+    >>> _ = hs.all_reduce(lowest, "min")
+    >>> lowest
+    array([10, 20])
+    """
     array = array if tensor is None else either(array, tensor, "array and tensor")
     return submit_to(group, "all_reduce", async_op, _all_reduce, (array, op), (array,), op)
 
@@ -54,7 +63,14 @@ def reduce(
     tensor: Array = None,
     group_dst: int | None = None,
 ) -> Task[None]:
-    """Replace ``array`` on rank ``dst`` with the reduction of all ranks' arrays."""
+    """Replace ``array`` on rank ``dst`` with the reduction of all ranks' arrays.
+
+    Collective over ``group``. The other ranks' arrays stay as they were.
+
+    >>> count = np.array(1)
+    >>> _ = hs.reduce(count, dst=0)
+    >>> assert count == (hs.get_world_size() if hs.get_rank() == 0 else 1)
+    """
     array = either(array, tensor, "array and tensor")
     options = dst, group_dst, op
     return submit_to(group, "reduce", async_op, _reduce, (array, *options), (array,), options)
@@ -69,24 +85,38 @@ def broadcast(
     tensor: Array = None,
     group_src: int | None = None,
 ) -> Task[None]:
-    """Replace ``array``, on every rank, with that of rank ``src``."""
+    """Replace ``array``, on every rank, with that of rank ``src``.
+
+    Collective over ``group``.
+
+    >>> settings = np.array([3, 5]) if hs.get_rank() == 0 else np.empty(2, int)
+    >>> _ = hs.broadcast(settings, src=0)
+    >>> settings
+    array([3, 5])
+    """
     array = either(array, tensor, "array and tensor")
     root = src, group_src
     return submit_to(group, "broadcast", async_op, _broadcast, (array, *root), (array,), root)
 
 
-def reduce_scatter_tensor(
+def reduce_scatter_single(
     output: Array, input: Array, op: str = "sum", group: GroupLike = None, *, async_op: bool = False
 ) -> Task[None]:
     """Reduce the inputs, and give the i-th of W ranks the i-th of W equal parts.
 
-    For an output of shape ``(k, ...)`` the input is ``(W * k, ...)`` or ``(W, k, ...)``.
+    Collective over ``group``. For an output of shape ``(k, ...)`` the input is ``(W * k, ...)`` or
+    ``(W, k, ...)``.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> part = np.empty(2, int)
+    >>> _ = hs.reduce_scatter_single(part, np.arange(2 * size))
+    >>> assert part.tolist() == [size * 2 * rank, size * (2 * rank + 1)]
     """
-    name, args = "reduce_scatter_tensor", (output, input, op)
+    name, args = "reduce_scatter_single", (output, input, op)
     return submit_to(group, name, async_op, _reduce_scatter, args, (input, output), op)
 
 
-def all_gather_into_tensor(
+def all_gather_single(
     output: Array = None,
     input: Array = None,
     group: GroupLike = None,
@@ -97,16 +127,64 @@ def all_gather_into_tensor(
 ) -> Task[None]:
     """Join the inputs of all W ranks, on every rank.
 
-    For an input of shape ``(k, ...)`` the output is ``(W * k, ...)`` or ``(W, k, ...)``.
+    Collective over ``group``. For an input of shape ``(k, ...)`` the output is ``(W * k, ...)`` or
+    ``(W, k, ...)``.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> whole = np.empty((size, 2), int)
+    >>> _ = hs.all_gather_single(whole, np.array([rank, 7]))
+    >>> assert whole.tolist() == [[k, 7] for k in range(size)]
     """
     if output_tensor is not None or input_tensor is not None:
         output = either(output, output_tensor, "output and output_tensor")
         input = either(input, input_tensor, "input and input_tensor")
-    name = "all_gather_into_tensor"
+    name = "all_gather_single"
     return submit_to(group, name, async_op, _all_gather, (output, input), (input, output))
 
 
-all_gather_single, reduce_scatter_single = all_gather_into_tensor, reduce_scatter_tensor
+@in_place_of("reduce_scatter_single")
+def reduce_scatter_tensor(
+    output: Array, input: Array, op: str = "sum", group: GroupLike = None, *, async_op: bool = False
+) -> Task[None]:
+    """Do `reduce_scatter_single`, under torch's older name.
+
+    Collective over ``group``.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> part = np.empty(2, int)
+    >>> _ = hs.reduce_scatter_tensor(part, np.arange(2 * size))
+    >>> assert part.tolist() == [size * 2 * rank, size * (2 * rank + 1)]
+    """
+    return reduce_scatter_single(output, input, op, group, async_op=async_op)
+
+
+@in_place_of("all_gather_single")
+def all_gather_into_tensor(
+    output: Array = None,
+    input: Array = None,
+    group: GroupLike = None,
+    *,
+    async_op: bool = False,
+    output_tensor: Array = None,
+    input_tensor: Array = None,
+) -> Task[None]:
+    """Do `all_gather_single`, under torch's older name.
+
+    Collective over ``group``.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> whole = np.empty((size, 2), int)
+    >>> _ = hs.all_gather_into_tensor(whole, np.array([rank, 7]))
+    >>> assert whole.tolist() == [[k, 7] for k in range(size)]
+    """
+    return all_gather_single(
+        output,
+        input,
+        group,
+        async_op=async_op,
+        output_tensor=output_tensor,
+        input_tensor=input_tensor,
+    )
 
 
 def barrier(
@@ -118,14 +196,26 @@ def barrier(
 ) -> Task[None]:
     """Return once every rank of the group has called.
 
-    After ``timeout`` it raises TimeoutError; the barrier then stays under way, as a task does.
-    ``device_ids`` is torch's and changes nothing, since a barrier needs no GPU.
+    Collective over ``group``. After ``timeout`` it raises TimeoutError; the barrier then stays
+    under way, as a task does. ``device_ids`` is torch's and changes nothing, since a barrier needs
+    no GPU.
+
+    >>> if hs.get_rank() == 0:
+    ...     np.save("input.npy", [1, 2])
+    >>> _ = hs.barrier()
+    >>> np.load("input.npy")
+    array([1, 2])
     """
     if async_op or not isinstance(timeout, timedelta):
         return submit_to(group, "barrier", async_op, _barrier, (async_op, timeout), (), timeout)
     task = submit_to(group, "barrier", True, _barrier, (async_op, timeout), (), timeout)
     task.wait(timeout)
     return task
+
+
+def all_reduce_for(name: str, array: Array, op: str, group: GroupLike) -> None:
+    """Do an all_reduce that is part of another call, and matches only that call on other ranks."""
+    submit_to(group, name, False, _all_reduce, (array, op, name), (array,), op)
 
 
 def _barrier(members: Members, async_op: bool, timeout: Any) -> Operation:
@@ -136,15 +226,15 @@ def _barrier(members: Members, async_op: bool, timeout: Any) -> Operation:
     return Operation(_barrier_call(members))
 
 
-def _all_reduce(members: Members, array: Any, op: Any) -> Operation:
+def _all_reduce(members: Members, array: Any, op: Any, name: str = "all_reduce") -> Operation:
     array, dtype = operand(array, "array", writable=True)
-    call = _all_reduce_call(members, array.shape, dtype, op if type(op) is str else as_op(op))
+    call = _all_reduce_call(name, members, array.shape, dtype, op if type(op) is str else as_op(op))
     return Operation(call, [array], None, [0])
 
 
 @cached
-def _all_reduce_call(members: Members, shape: Shape, dtype: DType, op: str) -> Request:
-    return _call("all_reduce", members, shape, dtype, Partial(op), Replicate(), (0, 0))
+def _all_reduce_call(name: str, members: Members, shape: Shape, dtype: DType, op: str) -> Request:
+    return _call(name, members, shape, dtype, Partial(op), Replicate(), (0, 0))
 
 
 def _reduce(members: Members, array: Any, dst: Any, place: Any, op: Any) -> Operation:
@@ -163,7 +253,7 @@ def _broadcast(members: Members, array: Any, src: Any, place: Any) -> Operation:
 
 def _reduce_scatter(members: Members, output: Any, input: Any, op: Any) -> Operation:
     part, whole, dtype = _part_and_whole(members, output, input, "output", "input")
-    call = _call("reduce_scatter_tensor", members, whole.shape, dtype, Partial(op), Shard(0))
+    call = _call("reduce_scatter_single", members, whole.shape, dtype, Partial(op), Shard(0))
     return Operation(
         call, [whole, part], None, [1], functools.partial(_keep_apart, members, dtype, 1)
     )
@@ -171,7 +261,7 @@ def _reduce_scatter(members: Members, output: Any, input: Any, op: Any) -> Opera
 
 def _all_gather(members: Members, output: Any, input: Any) -> Operation:
     part, whole, dtype = _part_and_whole(members, input, output, "input", "output")
-    call = _call("all_gather_into_tensor", members, whole.shape, dtype, Shard(0), Replicate())
+    call = _call("all_gather_single", members, whole.shape, dtype, Shard(0), Replicate())
     return Operation(
         call, [part, whole], None, [1], functools.partial(_keep_apart, members, dtype, 0)
     )

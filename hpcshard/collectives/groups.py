@@ -14,6 +14,7 @@ from ..layout import pytorch
 from ..layout.mesh import ProcessMesh, as_mesh, label_ids
 from ..layout.values import as_int
 from ..runtime.cache import CACHE, cached
+from ..runtime.call_names import users_name
 from ..runtime.group import Group, group_among, group_like
 from ..runtime.job import Job, current_job
 from ..runtime.process.children import Parent, parent
@@ -119,21 +120,39 @@ def submit_to(
     members = members or _everyone()
     if members.position < 0:
         return _DONE
+    name = users_name(name)
     return submit(name, members, async_op, build, members, *args, key=key, given=arrays) or _DONE
 
 
 def get_rank(group: GroupLike = None) -> int:
-    """Return this process's rank in the job, or its place in a group (-1 outside it)."""
+    """Return this process's rank in the job, or its place in a group (-1 outside it).
+
+    Not collective.
+
+    >>> backwards = hs.ProcessMesh(range(hs.get_world_size())[::-1])
+    >>> assert hs.get_rank(backwards) == hs.get_world_size() - 1 - hs.get_rank()
+    """
     return _position_and_size(group)[0]
 
 
 def get_world_size(group: GroupLike = None) -> int:
-    """Return the number of ranks in the job, or in a group."""
+    """Return the number of ranks in the job, or in a group.
+
+    Not collective.
+
+    >>> hs.get_world_size(hs.ProcessMesh([0]))
+    1
+    """
     return _position_and_size(group)[1]
 
 
 def get_local_rank() -> int:
-    """Return this process's place among the job's ranks on its node."""
+    """Return this process's place among the job's ranks on its node.
+
+    Not collective.
+
+    >>> assert 0 <= hs.get_local_rank() <= hs.get_rank()
+    """
     return _job_or_parent().local_rank
 
 

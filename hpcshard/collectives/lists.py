@@ -38,7 +38,15 @@ def reduce_scatter(
     *,
     async_op: bool = False,
 ) -> Task[None]:
-    """Give the i-th rank of the group the reduction of all ranks' ``input_list[i]``."""
+    """Give the i-th rank of the group the reduction of all ranks' ``input_list[i]``.
+
+    Collective over ``group``.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> total = np.empty(1, int)
+    >>> _ = hs.reduce_scatter(total, [np.array([10 * k]) for k in range(size)])
+    >>> assert total == size * 10 * rank
+    """
     args, arrays = (output, input_list, op), (*_items(input_list), output)
     return submit_to(group, "reduce_scatter", async_op, _reduce_scatter, args, arrays, op)
 
@@ -52,7 +60,15 @@ def all_gather(
     tensor_list: Sequence[Array] | None = None,
     tensor: Array = None,
 ) -> Task[None]:
-    """Put the input of the i-th rank of the group into every rank's ``output_list[i]``."""
+    """Put the input of the i-th rank of the group into every rank's ``output_list[i]``.
+
+    Collective over ``group``.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> pieces = [np.empty(k + 1, int) for k in range(size)]
+    >>> _ = hs.all_gather(pieces, np.full(rank + 1, rank))
+    >>> assert [piece.tolist() for piece in pieces] == [[k] * (k + 1) for k in range(size)]
+    """
     output_list = either(output_list, tensor_list, "output_list and tensor_list")
     input = either(input, tensor, "input and tensor")
     args, arrays = (output_list, input), (input, *_items(output_list))
@@ -68,7 +84,15 @@ def all_to_all(
     output_tensor_list: Sequence[Array] | None = None,
     input_tensor_list: Sequence[Array] | None = None,
 ) -> Task[None]:
-    """Put the i-th rank's ``input_list[j]`` into the j-th rank's ``output_list[i]``."""
+    """Put the i-th rank's ``input_list[j]`` into the j-th rank's ``output_list[i]``.
+
+    Collective over ``group``.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> arrived = [np.empty(2, int) for _ in range(size)]
+    >>> _ = hs.all_to_all(arrived, [np.array([rank, k]) for k in range(size)])
+    >>> assert [pair.tolist() for pair in arrived] == [[k, rank] for k in range(size)]
+    """
     output_list = either(output_list, output_tensor_list, "output_list and output_tensor_list")
     input_list = either(input_list, input_tensor_list, "input_list and input_tensor_list")
     args, inputs = (output_list, input_list), _items(input_list)
@@ -86,7 +110,15 @@ def gather(
     tensor: Array = None,
     group_dst: int | None = None,
 ) -> Task[None]:
-    """Put the array of the i-th rank of the group into ``gather_list[i]``, which ``dst`` gives."""
+    """Put the array of the i-th rank of the group into ``gather_list[i]``, which ``dst`` gives.
+
+    Collective over ``group``.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> pieces = [np.empty(1, int) for _ in range(size)] if rank == 0 else None
+    >>> _ = hs.gather(np.array([rank]), pieces, dst=0)
+    >>> assert rank > 0 or pieces == list(range(size))
+    """
     array = either(array, tensor, "array and tensor")
     args, arrays = (array, gather_list, dst, group_dst), (array, *_items(gather_list))
     return submit_to(group, "gather", async_op, _gather, args, arrays, (dst, group_dst))
@@ -102,7 +134,16 @@ def scatter(
     tensor: Array = None,
     group_src: int | None = None,
 ) -> Task[None]:
-    """Fill the array of the i-th rank of the group with ``scatter_list[i]`` of rank ``src``."""
+    """Fill the array of the i-th rank of the group with ``scatter_list[i]`` of rank ``src``.
+
+    Collective over ``group``.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> pieces = [np.array([10 * k]) for k in range(size)] if rank == 0 else None
+    >>> mine = np.empty(1, int)
+    >>> _ = hs.scatter(mine, pieces, src=0)
+    >>> assert mine == 10 * rank
+    """
     array = either(array, tensor, "array and tensor")
     args, arrays = (array, scatter_list, src, group_src), (*_items(scatter_list), array)
     return submit_to(group, "scatter", async_op, _scatter, args, arrays, (src, group_src))

@@ -60,6 +60,11 @@ def migrate(
     Returns:
         A new array, or a dict of them, with the rows that this rank was sent: ordered by the rank
         that they came from, and then as they were there. With ``async_op``, a `Task` that gives it.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> ids = 12 * rank + np.arange(12)
+    >>> arrived = hs.migrate({"id": ids, "x": ids / 2}, dest=ids % size)
+    >>> assert arrived["id"].tolist() == list(range(rank, 12 * size, size))
     """
     members = as_members(group)
     if members.position < 0:

@@ -20,6 +20,7 @@ from ..plan.stages import TensorRoute
 from ..plan.whole_arrays import WholeArrays
 from ..runtime.agreement import RankError
 from ..runtime.cache import cached
+from ..runtime.call_names import users_name
 from ..runtime.group import group_with
 from ..runtime.job import current_job
 from ..runtime.tasks import Steps, Task
@@ -45,15 +46,21 @@ def send(
 ) -> Task[None]:
     """Send an array to rank ``dst``, which calls `recv` with the same ``tag`` and ``group``.
 
-    A blocking send may wait for its receive. Messages with one tag arrive in order, whatever
-    their groups.
+    Not collective: only the two ranks take part. A blocking send may wait for its receive. Messages
+    with one tag arrive in order, whatever their groups.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> sending = hs.send(np.array([rank]), dst=(rank + 1) % size, async_op=True)
+    >>> _ = hs.recv(left := np.empty(1, int), src=(rank - 1) % size)
+    >>> sending.wait()
+    >>> assert left == (rank - 1) % size
     """
     array = either(array, tensor, "array and tensor")
     if (end := _end_in(group, dst, group_dst, tag, True)) is None:
         return Task()
     if end.peer == end.group.rank and not async_op and type(array) is not Symbol:
         raise ValueError("a blocking send to this same rank would never end; use async_op=True")
-    return submit("send", end, async_op, end.operation, array) or Task()
+    return submit(users_name("send"), end, async_op, end.operation, array) or Task()
 
 
 def recv(
@@ -68,14 +75,21 @@ def recv(
 ) -> Task[None]:
     """Fill ``array`` with what rank ``src`` sends.
 
-    If their shapes, dtypes or groups differ it raises `RankError`; the message is then dropped.
+    Not collective: only the two ranks take part. If their shapes, dtypes or groups differ it raises
+    `RankError`; the message is then dropped.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> receiving = hs.recv(right := np.empty(1, int), src=(rank + 1) % size, async_op=True)
+    >>> hs.send(np.array([rank]), dst=(rank - 1) % size, async_op=True).wait()
+    >>> receiving.wait()
+    >>> assert right == (rank + 1) % size
     """
     array = either(array, tensor, "array and tensor")
     if src is None and group_src is None:
-        raise TypeError("recv needs src or group_src; it does not receive from just any rank")
+        raise TypeError(f"{users_name('recv')} needs src; it does not receive from just any rank")
     if (end := _end_in(group, src, group_src, tag, False)) is None:
         return Task()
-    return submit("recv", end, async_op, end.operation, array) or Task()
+    return submit(users_name("recv"), end, async_op, end.operation, array) or Task()
 
 
 class _End(Callers):
@@ -107,14 +121,14 @@ class _End(Callers):
         sent, asks, group = yield from self._announced()
         if group != self._label:
             yield from self._discard(sent, asks)
-            raise RankError(
-                f"recv: the next message from rank {self.peer} is on the group of {group}, but "
+            raise _refusal(
+                f"the next message from rank {self.peer} is on the group of {group}, but "
                 f"rank {self.group.rank} receives on {self._label}; give each group its own tag"
             )
         if sent != expected:
             yield from self._discard(sent, asks)
-            raise RankError(
-                f"recv: rank {self.peer} sent {sent}, but rank {self.group.rank} expects {expected}"
+            raise _refusal(
+                f"rank {self.peer} sent {sent}, but rank {self.group.rank} expects {expected}"
             )
         return asks
 
@@ -136,7 +150,7 @@ class _End(Callers):
         yield from self.group.wait(([self.group.receive(buffer, self.peer)], [self.peer]))
         header = json.loads(buffer[: buffer.find(0)])
         if "error" in header:
-            raise RankError(f"recv: the send on rank {self.peer} failed with {header['error']}")
+            raise _refusal(f"the send on rank {self.peer} failed with {header['error']}")
         return header["array"], header["asks"], header["group"]
 
     def _discard(self, sent: str, asks: bool) -> Steps[None]:
@@ -178,6 +192,10 @@ def _call(end: _End, shape: Shape, dtype: DType, asks: bool) -> Request:
     request = Request(signature, group, routes, checked=False, unasked=not asks)
     request.name = end.signature["operation"]
     return request
+
+
+def _refusal(reason: str) -> RankError:
+    return RankError(f"{users_name('recv')}: {reason}")
 
 
 def _end_in(group: GroupLike, rank: Any, place: Any, tag: Any, sending: bool) -> _End | None:

@@ -31,7 +31,13 @@ def all_to_all_single(
 ) -> Task[None]:
     """Put split j of the i-th rank's ``input`` into split i of the j-th rank's ``output``.
 
-    Both are split along their first axis: into the given numbers of rows, or else equally.
+    Collective over ``group``. Both are split along their first axis: into the given numbers of
+    rows, or else equally.
+
+    >>> rank, size = hs.get_rank(), hs.get_world_size()
+    >>> arrived = np.empty(size, int)
+    >>> _ = hs.all_to_all_single(arrived, 10 * rank + np.arange(size))
+    >>> assert arrived.tolist() == [10 * k + rank for k in range(size)]
     """
     sizes = _frozen(output_split_sizes), _frozen(input_split_sizes)
     args = output, input, *sizes

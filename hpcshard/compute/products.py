@@ -31,6 +31,12 @@ def matmul(a: DistTensor, b: DistTensor, *, placements: Placements | None = None
     result `Partial`. Where the two layouts conflict, the smaller operand is resharded first.
     A plain array counts as replicated.
     With ``placements``, the result is resharded to them.
+
+    >>> mesh = hs.create_mesh({"x": -1})
+    >>> a = hs.shard_tensor(np.ones((2, 4)), mesh, [hs.Shard(1)])
+    >>> b = hs.shard_tensor(np.arange(4.0), mesh, [hs.Shard(0)])
+    >>> hs.matmul(a, b, placements=[hs.Replicate()]).local
+    array([6., 6.])
     """
     try:
         a, b = adopted(a), adopted(b)

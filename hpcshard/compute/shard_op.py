@@ -11,6 +11,7 @@ from ..layout.dist_attr import DistAttr
 from ..layout.layout import as_target, layout_of
 from ..layout.mesh import ProcessMesh, as_mesh
 from ..layout.placements import Partial, Placement, Shard
+from ..runtime.call_names import in_place_of
 from ..runtime.job import current_job
 from ..tensor.creation import dtensor_from_local, shard_tensor
 from ..tensor.dist_tensor import DistTensor, adopted, home_of, is_known
@@ -18,6 +19,8 @@ from ..tensor.reshard import move
 from .local_work import checked
 
 Spec = Sequence[Placement] | None
+
+_from_pieces = in_place_of("dtensor_from_local", name="shard_op")(dtensor_from_local)
 
 
 def shard_op(
@@ -43,6 +46,12 @@ def shard_op(
         out_shapes: The global shape of each result. Without it the ranks exchange their shapes.
 
     Where there is one argument or one result, the outer list may be left out.
+
+    >>> mesh = hs.create_mesh({"x": -1})
+    >>> sort_rows = hs.shard_op(np.sort, mesh, [hs.Shard(0)], [hs.Shard(0)])
+    >>> x = hs.shard_tensor([[3, 1, 2], [9, 8, 7]], mesh, [hs.Shard(1)])
+    >>> sort_rows(x).numpy().tolist()
+    [[1, 2, 3], [7, 8, 9]]
     """
     mesh = as_mesh(mesh)
     ins, outs = _specs(in_placements, mesh), _specs(out_placements, mesh)
@@ -85,7 +94,7 @@ def shard_op(
                 else:
                     results[k] = dtensor_from_local(results[k], mesh, spec, shape=out_shapes[k])
         for k, spec in unshaped.items():  # the exchange of shapes begins with a check
-            results[k] = dtensor_from_local(results[k], mesh, spec)
+            results[k] = _from_pieces(results[k], mesh, spec)
         if not unshaped:
             checked("shard_op", ranks, lambda: None)
         return tuple(results) if isinstance(returned, tuple | list) else results[0]

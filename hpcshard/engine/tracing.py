@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ..plan.description import format_bytes, format_table
 from ..plan.rounds import COLLECTIVES, MESSAGES, NO_TRANSPORT, SHARED
+from ..runtime.call_names import users_name
 from ..runtime.group import Group
 
 open_traces: list[Trace] = []
@@ -53,9 +54,14 @@ class Trace(list[TracedCall]):
 def trace() -> Iterator[Trace]:
     """List the calls that finish on this rank, in any thread, within a ``with`` block.
 
-    No communication, so any ranks may trace. Each entry has ``name``, ``transport``,
+    Not collective, so any ranks may trace. Each entry has ``name``, ``transport``,
     ``bytes_sent``, ``bytes_received`` and ``seconds``, and ``print`` shows the list as a table.
     A task is listed if it both starts and finishes while a trace is open.
+
+    >>> with hs.trace() as calls:
+    ...     _ = hs.all_reduce(np.ones(8))
+    >>> [call.name for call in calls]
+    ['all_reduce']
     """
     calls = Trace()
     open_traces.append(calls)
@@ -69,7 +75,7 @@ class Tally:
     """The account of a call that is under way."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._started = name, time.perf_counter()
+        self._name, self._started = users_name(name), time.perf_counter()
         self._sent = self._received = 0
         self._carried: Counter[str] = Counter()
 

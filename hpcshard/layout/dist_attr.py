@@ -12,9 +12,9 @@ Spec = str | Sequence[str] | None
 class DistAttr:
     """A mesh and, for each tensor axis, the mesh dimensions that split it, outermost first.
 
-    It can stand wherever a mesh and placements are taken.
+    It can stand wherever a mesh and placements are taken. Making one is not collective.
 
-    >>> DistAttr(ProcessMesh([[0, 1], [2, 3]], ["x", "y"]), [None, "x"]).placements
+    >>> hs.DistAttr(hs.ProcessMesh([[0, 1], [2, 3]], ["x", "y"]), [None, "x"]).placements
     [Shard(1), Replicate()]
     """
 

@@ -29,7 +29,14 @@ class ReshardPlan:
     """How to move tensors of one dtype from layout ``src`` to layout ``dst``.
 
     Make one with `plan_reshard`, run it with `reshard`, and print it to see who sends what. It is
-    an immutable value that needs no MPI, and can be saved in a checkpoint.
+    an immutable value that can be saved in a checkpoint. Its methods are not collective, and need
+    no MPI.
+
+    >>> mesh = hs.ProcessMesh([0, 1])
+    >>> rows, columns = (hs.Layout((4, 4), mesh, [hs.Shard(axis)]) for axis in (0, 1))
+    >>> plan = hs.plan_reshard(rows, columns, "float32")
+    >>> plan.dst == columns, plan.bytes_sent(0)
+    (True, 16)
     """
 
     def __init__(
@@ -92,7 +99,15 @@ class ReshardPlan:
         return self._ranks_per_node
 
     def bytes_received(self, rank: int) -> int:
-        """Count the bytes that a rank gets from other ranks."""
+        """Count the bytes that a rank gets from other ranks.
+
+        Not collective.
+
+        >>> first, second = (hs.Layout((4,), hs.ProcessMesh([rank]), []) for rank in (0, 1))
+        >>> plan = hs.plan_reshard(first, second, "float32")
+        >>> plan.bytes_received(0), plan.bytes_received(1)
+        (0, 16)
+        """
         return sum(
             math.prod(box.target.shape) * stage.dtype.itemsize
             for stage in self._route.stages
@@ -102,11 +117,27 @@ class ReshardPlan:
         )
 
     def bytes_sent(self, rank: int) -> int:
-        """Count the bytes that a rank gives to other ranks."""
+        """Count the bytes that a rank gives to other ranks.
+
+        Not collective.
+
+        >>> first, second = (hs.Layout((4,), hs.ProcessMesh([rank]), []) for rank in (0, 1))
+        >>> plan = hs.plan_reshard(first, second, "float32")
+        >>> plan.bytes_sent(0), plan.bytes_sent(1)
+        (16, 0)
+        """
         return bytes_by_receiver(self, as_int(rank, "rank", least=0)).total()
 
     def reverse(self) -> ReshardPlan:
-        """Return the plan that leads back."""
+        """Return the plan that leads back.
+
+        Not collective.
+
+        >>> first, second = (hs.Layout((4,), hs.ProcessMesh([rank]), []) for rank in (0, 1))
+        >>> plan = hs.plan_reshard(first, second, "float32")
+        >>> plan.reverse().dst == first
+        True
+        """
         return self._between(self._dst, self._src)
 
     def __eq__(self, other: object) -> bool:
@@ -146,7 +177,7 @@ def plan_reshard(
     max_buffer_bytes: int | None = None,
     ranks_per_node: int | None = None,
 ) -> ReshardPlan:
-    """Plan a reshard, to run many times, to save, or to look at. It needs no MPI.
+    """Plan a reshard, to run many times, to save, or to look at. Not collective; it needs no MPI.
 
     Args:
         max_buffer_bytes: The most memory a rank may use beyond input and output. By default 64 MiB,
@@ -154,11 +185,11 @@ def plan_reshard(
         ranks_per_node: Plan as if so many consecutive ranks shared a node. By default a plan runs
             with the nodes that the job really has, and reports costs as for one node.
 
-    >>> from hpcshard import ProcessMesh, Replicate, Shard
-    >>> mesh = ProcessMesh([0, 1])
-    >>> rows, whole = Layout((4, 4), mesh, [Shard(0)]), Layout((4, 4), mesh, [Replicate()])
-    >>> plan_reshard(rows, whole, "float32").bytes_received(0)
-    32
+    >>> mesh = hs.create_mesh({"x": -1})
+    >>> x = hs.shard_tensor(np.arange(4), mesh, [hs.Shard(0)])
+    >>> plan = hs.plan_reshard(x.layout, hs.Layout(x.shape, mesh, [hs.Replicate()]), x.dtype)
+    >>> hs.reshard(x, plan).local
+    array([0, 1, 2, 3])
     """
     return ReshardPlan(
         src_layout,

@@ -28,9 +28,18 @@ _NAME, _FIRST_RUN = "Program.run", "the first run of a Program"
 class Program:
     """A list of collectives, reshards and halos.
 
-    Give its values to `all_reduce`, `reshard` and the others, and they record instead of running.
-    `run` then has the effect of the plain calls, in order, but adjacent independent calls on the
-    same ranks share one check and their messages. Print it to see the list.
+    Recording is not collective, and `run` is. Give its values to `all_reduce`, `reshard` and the
+    others, and they record instead of running. `run` then has the effect of the plain calls, in
+    order, but adjacent independent calls on the same ranks share one check and their messages.
+    Print it to see the list.
+
+    >>> program = hs.Program()
+    >>> _ = hs.all_reduce(program.input("g", 2, "int64"), "min")
+    >>> _ = hs.broadcast(program.input("seed", 1, "int64"), src=0)
+    >>> g, seed = np.array([1, 2]) + hs.get_rank(), np.array([42 + hs.get_rank()])
+    >>> _ = program.run({"g": g, "seed": seed})
+    >>> g, seed
+    (array([1, 2]), array([42]))
     """
 
     def __init__(self) -> None:
@@ -43,7 +52,10 @@ class Program:
     def input(self, name: str, shape: ShapeLike | Layout, dtype: DTypeLike) -> Symbol:
         """Declare a local array of a shape, or a distributed tensor of a `Layout`.
 
-        A length of -1 in a shape is left open: each run may give another.
+        Not collective. A length of -1 in a shape is left open: each run may give another.
+
+        >>> hs.Program().input("g", (4, 8), "float32").shape
+        (4, 8)
         """
         if not isinstance(name, str) or name in self._inputs:
             raise ValueError(f"each input needs a name of its own, not {name!r}")
@@ -59,7 +71,14 @@ class Program:
     def output(self, name: str, value: Symbol | None) -> None:
         """Have `run` return a value, as it is at the end, under a name.
 
-        None, which is the halo of a rank outside the mesh, is returned as it is.
+        Not collective. None, which is the halo of a rank outside the mesh, is returned as it is.
+
+        >>> mesh, program = hs.create_mesh({"x": -1}), hs.Program()
+        >>> x = hs.shard_tensor(np.arange(4), mesh, [hs.Shard(0)])
+        >>> source = program.input("x", x.layout, x.dtype)
+        >>> program.output("whole", hs.reshard(source, mesh, [hs.Replicate()]))
+        >>> program.run({"x": x})["whole"].local
+        array([0, 1, 2, 3])
         """
         if value is not None and not (type(value) is Symbol and value.recording is self._recording):
             raise TypeError(f"an output is an input or a result of this Program, not {value!r}")
@@ -72,6 +91,13 @@ class Program:
 
         Collective over the ranks of the recorded calls. Inputs change as the plain calls would
         change them. A send or recv is waited for when its array is next used, or at the end.
+
+        >>> program = hs.Program()
+        >>> _ = hs.all_reduce(program.input("g", -1, "float64"), "avg")
+        >>> for length in (2, 3):
+        ...     _ = program.run({"g": (g := np.ones(length))})
+        >>> g
+        array([1., 1., 1.])
         """
         if self._size != (len(self._inputs), len(self._recording.operations)):
             self._prepare()

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from .answers import Answers, allgather_answers
+from .call_names import users_name
 from .clock import running_time
 from .eager import MOST_EAGER_RANKS, eager_buffers_of
 from .group import Group
@@ -25,7 +26,7 @@ from .ranks import Runs, from_runs, name_ranks
 from .tasks import NOTHING, Steps, begun
 
 _ERROR, _KIND, _ASKS, _OFFER = "(error)", "(kind of error)", "(asks)", "(offer)"
-_WITHDRAWN, _AFTER_INTERRUPT = "(withdrawn)", "(after an interrupt)"
+_WITHDRAWN, _AFTER_INTERRUPT, _CALLED = "(withdrawn)", "(after an interrupt)", "(called)"
 _HAS_WITHDRAWN, _IS_AFTER, _IS_BEFORE = 2, 4, 8  # flags
 _TIME_FOR_A_SIGNAL = 1.0  # seconds by which Ctrl-C may reach one rank later than another
 _MOST_SHOWN = 4
@@ -34,7 +35,12 @@ _MOST_SHOWN = 4
 class RankError(RuntimeError):
     """Ranks disagree about a call, or some found their own arguments bad.
 
-    All ranks of the call raise it. The call has changed nothing, and the job can go on.
+    All ranks of a collective call raise it. The call has changed nothing, and the job can go on.
+
+    >>> try:
+    ...     _ = hs.all_reduce(np.ones(1 + hs.get_rank()))
+    ... except hs.RankError as error:
+    ...     assert "all_reduce: ranks disagree on shape: (1,) on rank 0, (2,) on" in str(error)
     """
 
     __module__ = "hpcshard"
@@ -91,7 +97,7 @@ def agree_to_begin(group: Group, signature: Signature) -> Steps[None]:
             mine = _HAS_WITHDRAWN if scheduler.is_withdrawn(queue) else standing
             flags = yield from begun(allreduce_flags(group, mine))
         if mine == _HAS_WITHDRAWN:
-            raise RankError(f"{signature['operation']} was interrupted")
+            raise RankError(f"{users_name(signature['operation'])} was interrupted")
         if not flags & _HAS_WITHDRAWN:
             return
 
@@ -123,7 +129,7 @@ def raise_on_all_ranks(group: Group, operation: str, error: Exception) -> Steps[
     answers = yield from _show_mismatch(group, mine)
     if len(from_runs(answers[_KIND][kind])) == group.size:
         raise error
-    raise RankError(f"{operation}: {list_errors(answers[_ERROR])}") from error
+    raise RankError(f"{users_name(operation)}: {list_errors(answers[_ERROR])}") from error
 
 
 def list_errors(errors: Mapping[str, Runs]) -> str:
@@ -149,16 +155,19 @@ def _allgather_unless_withdrawn(group: Group, mine: Signature) -> Steps[Answers 
     A call ends here if its rank has been interrupted. So does one that meets the call which
     another rank makes after its interrupt, as that rank has skipped this one.
     """
-    scheduler, queue, name = group.scheduler, group.queue_name, mine["operation"]
+    scheduler, queue, name = group.scheduler, group.queue_name, users_name(mine["operation"])
     if scheduler.is_withdrawn(queue):
         scheduler.withdraw_first(queue)
         yield from begun(allgather_answers(group, {_WITHDRAWN: ""}))
         raise RankError(f"{name} was interrupted, and the other ranks never made it")
     is_after = scheduler.is_after_interrupt(queue)
-    answers = yield from begun(allgather_answers(group, {**mine, _AFTER_INTERRUPT: str(is_after)}))
+    told = {**mine, _AFTER_INTERRUPT: str(is_after), _CALLED: name}
+    answers = yield from begun(allgather_answers(group, told))
     if _WITHDRAWN in answers:
         return None
-    after = answers.pop(_AFTER_INTERRUPT)
+    after, called = answers.pop(_AFTER_INTERRUPT), answers.pop(_CALLED)
+    if len(answers["operation"]) > 1:
+        answers["operation"] = called
     if len(after) == 1 or _ASKS in answers or _ERROR in answers:
         return answers
     if is_after:
@@ -175,6 +184,7 @@ def _time_for_a_signal(group: Group) -> Steps[None]:
 
 
 def _raise_any_fault(operation: str, answers: Answers) -> None:
+    operation = users_name(operation)
     if _ERROR in answers:
         raise RankError(f"{operation}: {list_errors(answers[_ERROR])}")
     for name, values in answers.items():

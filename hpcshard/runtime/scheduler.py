@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
+from .call_names import USERS_NAMES, users_name
 from .caller import users_line
 from .clock import running_time
 from .deadlocks import State
@@ -263,7 +264,8 @@ class Scheduler:
 
     def _appended(self, name: str, queue_name: QueueName, steps: Steps[T]) -> Task[T]:
         task: Task[T] = Task()
-        task._scheduler, task._name, task._queue_name, task._steps = self, name, queue_name, steps
+        task._scheduler, task._queue_name, task._steps = self, queue_name, steps
+        task._name, task._users_names = users_name(name), USERS_NAMES.get()
         task._waiting, task._since, task._late = NOTHING, None, ()
         task._after_interrupt, task._may_be_skipped = handles_interrupt(), False
         self.queues.setdefault(queue_name, _Queue()).append(task)

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from datetime import timedelta
 from itertools import compress
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
+from .call_names import USERS_NAMES
 from .clock import running_time
 
 if TYPE_CHECKING:
@@ -55,8 +56,15 @@ def begun(steps: Steps[T]) -> Steps[T]:
 class Task(Generic[T]):
     """A call that may still be under way. Until it is done, leave its arrays alone.
 
-    If it fails, `wait` and `is_completed` raise its error. An error that neither has raised is
-    printed at exit, and fails the job.
+    Its methods are not collective: each rank asks when it likes. If it fails, `wait` and
+    `is_completed` raise its error. An error that neither has raised is printed at exit, and fails
+    the job.
+
+    >>> lowest = np.array([5 + hs.get_rank()])
+    >>> task = hs.all_reduce(lowest, "min", async_op=True)
+    >>> task.wait()
+    >>> lowest
+    array([5])
     """
 
     __slots__ = (
@@ -70,6 +78,7 @@ class Task(Generic[T]):
         "_scheduler",
         "_since",
         "_steps",
+        "_users_names",
         "_waiting",
         "_withdrawn",
     )
@@ -80,6 +89,7 @@ class Task(Generic[T]):
         self._error: Exception | None = None
         self._scheduler: Scheduler
         self._name: str
+        self._users_names: Mapping[str, str]
         self._queue_name: QueueName
         self._waiting: Waiting
         self._since: float | None
@@ -94,9 +104,16 @@ class Task(Generic[T]):
     def wait(self, timeout: float | timedelta | None = None) -> T:
         """Advance all tasks until this one is done; return its result, or raise its error.
 
+        Not collective, but the other ranks have to start the call.
+
         Args:
             timeout: Seconds, or a timedelta, after which it raises TimeoutError. The task then
                 goes on, and can be waited for again.
+
+        >>> mesh = hs.create_mesh({"x": -1})
+        >>> x = hs.shard_tensor(np.arange(4), mesh, [hs.Shard(0)])
+        >>> hs.reshard(x, mesh, [hs.Replicate()], async_op=True).wait(timeout=60).local
+        array([0, 1, 2, 3])
         """
         deadline = None if timeout is None else running_time() + _seconds(timeout)
         if not self._finish(deadline):
@@ -110,7 +127,11 @@ class Task(Generic[T]):
     def is_completed(self) -> bool:
         """Advance all tasks as far as they go without waiting; tell whether this one is done.
 
-        If it has failed, raise its error.
+        Not collective. If it has failed, raise its error.
+
+        >>> task = hs.barrier(async_op=True)
+        >>> while not task.is_completed():
+        ...     pass  # other work
         """
         is_done = self._test()
         if is_done and self._error is not None:
@@ -155,6 +176,7 @@ class Task(Generic[T]):
                 self._late = peers if len(requests) == 1 else list(compress(peers, pending))
                 return False
             self._late = ()
+        outer = USERS_NAMES.set(self._users_names)
         try:
             waiting = next(self._steps)
         except StopIteration as stop:
@@ -166,6 +188,8 @@ class Task(Generic[T]):
                 self._waiting, self._since = waiting, None
                 self._scheduler._moves += 1
             return False
+        finally:
+            USERS_NAMES.reset(outer)
         self._steps = None
         return True
 

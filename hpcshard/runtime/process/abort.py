@@ -7,6 +7,8 @@ import time
 import traceback
 from typing import Any, NoReturn
 
+from ..call_names import users_name
+
 _TIME_TO_PRINT = 0.3  # launchers drop the output that they have not forwarded when a job aborts
 
 
@@ -40,7 +42,7 @@ class aborting:
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         if error is not None and kind is not GeneratorExit:
-            abort_if_others_wait(f"{self._what} broke off", error)
+            abort_if_others_wait(f"{users_name(self._what)} broke off", error)
 
 
 def tell(message: str) -> None:
