@@ -4,7 +4,8 @@
     mpiexec -n 5 python jobs/train.py out/train --dp 1 --tp 3 --steps 60
 
 The first dp * tp ranks train, and the rest evaluate. Every rank runs the same lines: on tensors of
-the other mesh they do nothing. The job resumes from its directory, on any mesh.
+the other mesh they do nothing. The job resumes from its directory, on any mesh. It saves after each
+evaluation and every half hour, and keeps the newest checkpoints and the one that evaluated best.
 """
 
 import argparse
@@ -92,15 +93,17 @@ def main() -> None:
     }
     state = {"weights": weights, "step": 0}
     state |= {moment: {name: 0 * w for name, w in weights.items()} for moment in ("mean", "square")}
-    manager = hs.CheckpointManager(args.directory)
+    manager = hs.CheckpointManager(args.directory, interval=1800, keep_best=1)
     manager.restore(into=state)
 
-    while state["step"] < args.steps and not manager.should_stop():
-        loss = train_step(state, trainers)
+    while state["step"] < args.steps and not manager.stop_reason:
+        loss, metric = train_step(state, trainers), None
         if state["step"] % 10 == 0:
+            metric = evaluate(state["weights"], evaluators)
             report(state["step"], "training", loss)
-            report(state["step"], "evaluation", evaluate(state["weights"], evaluators))
-    manager.save(state["step"], state)
+            report(state["step"], "evaluation", metric)
+        if manager.should_save() or metric is not None or state["step"] == args.steps:
+            manager.save(state["step"], state, metric=metric)
 
 
 def report(step: int, kind: str, loss: hs.DistTensor) -> None:

@@ -1,4 +1,4 @@
-"""Knowing when a job's time is nearly up. Time in which the job is suspended does not count."""
+"""Knowing when it is time to save or to stop. Time in which the job is suspended does not count."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
+from numbers import Real
+from typing import Any
 
 from ..runtime.process.environment import slurm_job
 
@@ -24,15 +27,17 @@ class Deadline:
 
     Args:
         seconds: The time that is left, or None for SLURM's limit.
+        keeps_time: Whether `now` is needed even without a limit. Its clock takes a thread.
     """
 
-    def __init__(self, seconds: float | None) -> None:
-        self._asks_slurm = seconds is None
+    def __init__(self, seconds: float | None, *, keeps_time: bool) -> None:
+        is_slurms = seconds is None
         seconds = slurm_seconds_left() if seconds is None else seconds
-        self._clock = _clock() if seconds < math.inf else None
+        self._asks_slurm = is_slurms and seconds < math.inf
+        self._clock = _clock() if keeps_time or seconds < math.inf else None
         self._end = self.now() + seconds
         self._slack = min(_SLACK, max(seconds, 0) / 20)
-        self._asked: float | None = None
+        self._asked: dict[str, float] = {}
         self._stopped = self._clock.stopped if self._clock else 0.0
         self._longest_step = 0.0
         self._longest_save = 0.0
@@ -45,13 +50,13 @@ class Deadline:
         """Allow for a save that took so long."""
         self._longest_save = max(self._longest_save, seconds)
 
-    def is_near(self) -> bool:
-        """Call this once in each step."""
+    def is_near(self, caller: str) -> bool:
+        """Tell whether to stop. A step is the time between two questions of the same caller."""
         if self._clock is None:
             return False
         now = self.now()
-        self._longest_step = max(self._longest_step, now - (self._asked or now))
-        self._asked = now
+        self._longest_step = max(self._longest_step, now - self._asked.get(caller, now))
+        self._asked[caller] = now
         needed = 2 * (self._longest_step + self._longest_save) + self._slack
         # SLURM moves the end when it suspends a job, but not after a plain SIGSTOP, and never
         # in SLURM_JOB_END_TIME.
@@ -91,6 +96,14 @@ class _Clock:
 
 
 _clock = functools.cache(_Clock)
+
+
+def as_seconds(value: Any, what: str) -> float:
+    """Accept a length of time."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not float(seconds) >= 0:
+        raise ValueError(f"{what} is a number of seconds or a timedelta, but it is {value!r}")
+    return float(seconds)
 
 
 def slurm_seconds_left() -> float:

@@ -5,53 +5,68 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+import math
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from ..collectives.arrays import all_reduce
-from ..collectives.groups import GroupLike, as_members
+from ..collectives.arrays import all_reduce_for
+from ..collectives.groups import GroupLike, Members, as_members
 from ..engine.operation import Callers, prepare_on_all_ranks
 from ..layout.values import as_int
+from ..runtime.agreement import RankError
+from ..runtime.call_names import in_place_of
 from ..runtime.caller import warn
 from ..runtime.process.interrupts import INTERRUPTS
 from ..runtime.process.workers import STOP_SIGNALS
 from ..runtime.tasks import Task
 from ..storage.contents import Contents
-from ..storage.extras import Extras
 from ..storage.files import CheckpointError, as_path
 from ..storage.hdf5.native import NativeSink
 from ..storage.sink import Sink
-from .background import BackgroundTask, finish_saves
-from .deadline import Deadline
+from .background import BackgroundTask, finish_saves, saves_under_way
+from .deadline import Deadline, as_seconds
 from .loading.load import load
 from .loading.load_into import load_into
+from .metrics import as_metric, pool_metric
 from .moving.block_moves import Part
 from .moving.ranks import FileRanks
 from .moving.transfer import WriteOptions
 from .save import save, save_order
 from .signals import Listener, signal_name
-from .steps import StepFiles
+from .step_attrs import StepAttrs
+from .steps import Policy, StepFiles
 from .writing import SaveRequest, submit_save
 
-_TIME, _SIGNAL = 1, 2  # reasons to stop; a signal adds its number, and the highest reason counts
+# Reasons to save, of which the highest counts. From _TIME on, they are reasons to stop as well.
+_INTERVAL, _TIME, _SIGNAL = 1, 2, 3  # a signal adds its number
 
 
 class CheckpointManager:
-    """Keeps the latest checkpoints of a job, restores the best one, and says when to stop.
+    """Keeps a job's checkpoints in a directory, restores one, and says when to save and to stop.
 
-    Make it on all ranks of ``group``, in the main thread; that needs no communication. A directory
+    Make it on all ranks of ``group``, in the main thread; that is not collective. A directory
     serves one job at a time. As a context manager, it calls `close` at the end.
 
     Args:
         directory: Where the files go; it is created when needed.
-        keep: How many checkpoints to keep, or None for all.
+        keep: How many of the newest checkpoints to keep, or None for all.
+        interval: Seconds, or a timedelta, after which `should_save` asks for the next save.
+        keep_every: Also keep the steps that are multiples of this.
+        keep_best: Also keep so many steps with the lowest ``metric``; see `save`.
         signals: The signals that `should_stop` reports. Until `close`, they end neither the process
             nor its multiprocessing workers.
         time_limit: Seconds from now at which the job must have ended; by default SLURM's limit.
-            Time in which the job is suspended does not count.
+            Time in which the job is suspended counts neither here nor in ``interval``.
+
+    >>> with hs.CheckpointManager("run", keep=1, keep_best=1) as manager:
+    ...     for step, loss in enumerate([0.9, 0.2, 0.5, 0.4]):
+    ...         _ = manager.save(step, {"step": step}, metric=loss)
+    ...     manager.restore(), manager.restore(step="best")
+    ({'step': 3}, {'step': 1})
     """
 
     def __init__(
@@ -59,17 +74,26 @@ class CheckpointManager:
         directory: Any,
         keep: int | None = 3,
         *,
+        interval: float | timedelta | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
         group: GroupLike = None,
         signals: Iterable[int] = STOP_SIGNALS,
-        time_limit: float | None = None,
+        time_limit: float | timedelta | None = None,
     ) -> None:
         self._group, self._members = group, as_members(group)
         self._ranks = Callers(self._members.group, always_checked=True)
         self._stop_reason: str | None = None
         self._pending: BackgroundTask | None = None
-        keep = None if keep is None else as_int(keep, "keep", least=1)
-        self._files = StepFiles(Path(as_path(directory)), keep)
-        self._deadline = self._deadline_of(time_limit)
+        policy = Policy(
+            None if keep is None else as_int(keep, "keep", least=1),
+            None if keep_every is None else as_int(keep_every, "keep_every", least=1),
+            None if keep_best is None else as_int(keep_best, "keep_best", least=0),
+        )
+        self._files = StepFiles(Path(as_path(directory)), policy)
+        self._interval = math.inf if interval is None else as_seconds(interval, "interval")
+        self._deadline = Deadline(self._seconds_left(time_limit), keeps_time=interval is not None)
+        self._saved_at = self._pending_since = self._deadline.now()
         self._listener = Listener(signals)
 
     def __enter__(self) -> CheckpointManager:
@@ -80,27 +104,38 @@ class CheckpointManager:
 
     @property
     def stop_reason(self) -> str | None:
-        """Why `should_stop` first returned True: "time", or a signal's name such as "SIGTERM".
+        """Why the job is to stop: "time", or a signal's name such as "SIGTERM".
 
-        It is None until then, and the same on all ranks.
+        It is None until `should_stop` or `should_save` finds that, and the same on all ranks.
         """
         return self._stop_reason
 
     def path(self, step: int) -> Path:
-        """Return the file of a step."""
+        """Return the file of a step.
+
+        Not collective.
+
+        >>> hs.CheckpointManager("run", signals=()).path(20).name
+        'step-000000020.h5'
+        """
         return self._files.path(as_int(step, "step", least=0))
 
     def latest_step(self) -> int | None:
-        """Return the newest step that `restore` has not found damaged. No communication.
+        """Return the newest step that `restore` has not found damaged. Not collective.
 
         It first waits for asynchronous saves of steps.
+
+        >>> manager = hs.CheckpointManager("run", signals=())
+        >>> _ = manager.save(20, {"w": np.ones(3)})
+        >>> manager.latest_step()
+        20
         """
         finish_saves(self._files.all)
         return max(set(self._files.steps()) - self._files.damaged, default=None)
 
     @INTERRUPTS
-    def save(self, step: int, state: Any, **options: Any) -> Task[None]:
-        """Save a step, then remove the oldest ones. Collective; it takes the options of `save`.
+    def save(self, step: int, state: Any, *, metric: Any = None, **options: Any) -> Task[None]:
+        """Save a step, then remove those that are not kept. Collective; it takes `save`'s options.
 
         It first waits for the save before it. If that has failed unnoticed, this one is written,
         and then raises that error. Once `should_stop` has been true, replicas that differ do not
@@ -110,43 +145,50 @@ class CheckpointManager:
         The steps of an abandoned run get the suffix ``.superseded``, and are never removed: those
         that `restore` passed over, and those above this one. If a manager that has neither
         restored nor saved finds this step or a later one, that goes for all steps in the directory.
+
+        Args:
+            metric: A number by which ``keep_best`` and ``restore(step="best")`` judge the step; the
+                lowest is the best, and NaN the worst. An array or a tensor of one element will do.
+                Some ranks may give None, and the others must agree, as replicas must. A step that
+                is saved again without a metric keeps the one that it had.
+
+        >>> manager = hs.CheckpointManager("run", keep=1, keep_every=20, signals=())
+        >>> for step in (10, 20, 30, 35):
+        ...     _ = manager.save(step, {"w": np.full(3, step)})
+        >>> [step for step in range(40) if manager.path(step).exists()]
+        [20, 35]
         """
         if self._pending is not None:
             self._pending.join()
         async_op, started = options.get("async_op", False), self._deadline.now()
 
         def request() -> SaveRequest:
-            number, files = as_int(step, "step", least=0), self._files
+            value = as_metric(metric)  # before the checks that may fail, since it may be collective
+            number, is_last = as_int(step, "step", least=0), self._stop_reason is not None
             _check_options("save", options, save)
+            saving = _StepSave(self._files, self._members, number, value, is_last=is_last)
 
             def on_success() -> None:
-                files.note_saved(number)
-                self._deadline.note_save(self._deadline.now() - started)
+                now = self._deadline.now()
+                self._deadline.note_save(now - started)
+                self._saved_at = started if async_op else now
+                saving.finish()
 
-            how = WriteOptions(
-                options.get("driver", "auto"),
-                options.get("progress"),
-                files.prepare,
-                functools.partial(files.before_commit, number),
-                functools.partial(files.after_commit, number),
-            )
-            given = save_order(files.path(number), state, how, async_op, options.get("first"))
-            if self._stop_reason is not None:  # a file that lacks values displaces no whole one
-                keeping_all = functools.partial(files.set_others_aside, number)
-                given = given._replace(last_resort=given.options._replace(after_commit=keeping_all))
-            return given._replace(arrange=_arrange, on_success=on_success, files=files.all)
+            return saving.request(state, options)._replace(on_success=on_success)
 
         task = submit_save("save", self._members, async_op, request)
         self._pending = task if isinstance(task, BackgroundTask) else None
+        self._pending_since = started
         return task
 
     @INTERRUPTS
+    @in_place_of("load", "load_into")
     def restore(
         self,
         mesh: Any = None,
         placements: Any = None,
         *,
-        step: int | None = None,
+        step: int | Literal["best"] | None = None,
         into: Any = None,
         **options: Any,
     ) -> Any:
@@ -155,80 +197,204 @@ class CheckpointManager:
         Collective. It warns of each damaged one that it passes over, and raises if all are damaged.
 
         Args:
-            step: Load this step and no other. If the job goes on to save, the later steps get the
-                suffix ``.superseded``.
+            step: Load this step and no other; or with "best", the whole one with the lowest metric.
+                If the job goes on to save, the later steps get the suffix ``.superseded``.
             into: A state to fill, as by `load_into`. The other arguments are those of `load`.
+
+        >>> manager = hs.CheckpointManager("run", signals=())
+        >>> state = {"w": np.zeros(2), "step": 0}
+        >>> manager.restore(into=state) is None
+        True
+        >>> _ = manager.save(5, {"w": np.ones(2), "step": 5})
+        >>> manager.restore(into=state)
+        {'w': array([1., 1.]), 'step': 5}
         """
         finish_saves(self._files.all, self._members.group)
 
-        def check() -> tuple[None, dict[str, str]]:
+        def check() -> tuple[int | str | None, dict[str, str]]:
             if into is not None and (mesh is not None or placements is not None):
                 raise TypeError("into has its own layouts; give it, or a mesh and placements")
             _check_options("restore", options, load if into is None else load_into)
-            number = None if step is None else as_int(step, "step", least=0)
-            return None, {"directory": str(self._files.directory), "step": str(number)}
+            if isinstance(step, str) and step != "best":
+                raise ValueError(f"step must be an integer or 'best', not {step!r}")
+            wanted = step if isinstance(step, str | None) else as_int(step, "step", least=0)
+            return wanted, {"directory": str(self._files.directory), "step": str(wanted)}
 
-        prepare_on_all_ranks("restore", self._ranks, check)
-        stored = self._agreed_steps()
-        steps = stored.copy() if step is None else [step]
+        wanted = prepare_on_all_ranks("restore", self._ranks, check)
+        stored, steps = self._candidates(wanted)
         while steps:
-            path = self.path(candidate := steps.pop())
+            path = self.path(candidate := steps.pop(0))
             try:
                 if into is None:
                     state = load(path, mesh, placements, group=self._group, **options)
                 else:
                     state = load_into(path, into, group=self._group, **options)
-                self._files.note_restored(int(candidate), stored)
+                self._files.note_restored(candidate, stored)
+                self._saved_at = self._deadline.now()
                 return state
             except CheckpointError as error:
                 if not steps:
                     raise
                 self._files.damaged.add(candidate)
-                warn(f"{error}; falling back to step {steps[-1]}")
+                warn(f"{error}; falling back to step {steps[0]}")
         return None
 
+    def should_save(self) -> bool:
+        """Tell whether ``interval`` has passed since the last save, or `should_stop` is true.
+
+        Collective, with one answer on all ranks. Before the first save, the time counts from
+        `restore`, or else from the making of the manager. A save that has failed does not count.
+
+        >>> with hs.CheckpointManager("run", interval=1800) as manager:
+        ...     manager.should_save()
+        False
+        """
+        is_saving = self._pending in saves_under_way(self._members.group)
+        since = self._pending_since if is_saving else self._saved_at
+        is_due = self._deadline.now() - since >= self._interval
+        return self._ask_all_ranks("should_save", is_due=is_due)
+
     def should_stop(self) -> bool:
-        """Tell whether any rank got a signal, or time is nearly up. Collective."""
-        reasons = [_SIGNAL + number for number in self._listener.heard.copy()]
-        reason = np.array(max(reasons, default=_TIME if self._deadline.is_near() else 0))
-        all_reduce(reason, "max", self._group)
-        if reason and self._stop_reason is None:
-            self._stop_reason = "time" if reason == _TIME else signal_name(int(reason) - _SIGNAL)
-        return self._stop_reason is not None
+        """Tell whether any rank got a signal, or time is nearly up. Collective.
+
+        >>> import signal
+        >>> with hs.CheckpointManager("run") as manager:
+        ...     if hs.get_rank() == 0:
+        ...         signal.raise_signal(signal.SIGUSR1)
+        ...     manager.should_stop(), manager.stop_reason
+        (True, 'SIGUSR1')
+        """
+        return self._ask_all_ranks("should_stop", is_due=False)
 
     def wait(self) -> None:
-        """Wait until an asynchronous save has ended, and raise its error if nothing else has."""
+        """Wait until an asynchronous save has ended, and raise its error if nothing else has.
+
+        Not collective.
+
+        >>> manager = hs.CheckpointManager("run", signals=())
+        >>> _ = manager.save(5, {"w": np.ones(2)}, async_op=True)
+        >>> manager.wait()
+        >>> manager.path(5).exists()
+        True
+        """
         if self._pending is not None:
             self._pending.report()
 
     def close(self) -> None:
-        """Do `wait`, then give the signals back to their earlier handlers. It may be repeated."""
+        """Do `wait`, then give the signals back to their earlier handlers. It may be repeated.
+
+        Not collective.
+
+        >>> manager = hs.CheckpointManager("run")
+        >>> _ = manager.save(5, {"w": np.ones(2)}, async_op=True)
+        >>> manager.close()
+        """
         try:
             self.wait()
         finally:
             self._listener.close()
 
-    def _deadline_of(self, time_limit: Any) -> Deadline:
-        if time_limit is None:
-            return Deadline(None if self._members.position == 0 else float("inf"))
-        if isinstance(time_limit, str | bytes) or not time_limit >= 0:
-            raise ValueError(f"time_limit is a number of seconds, but it is {time_limit!r}")
-        return Deadline(float(time_limit))
+    def _ask_all_ranks(self, name: str, *, is_due: bool) -> bool:
+        """Tell whether the job is to stop, or any rank finds that a save is due."""
+        reasons = [_SIGNAL + number for number in self._listener.heard.copy()]
+        mine = max(reasons, default=_TIME if self._deadline.is_near(name) else int(is_due))
+        all_reduce_for(name, found := np.array(mine), "max", self._group)
+        if (reason := int(found)) >= _TIME and self._stop_reason is None:
+            self._stop_reason = "time" if reason == _TIME else signal_name(reason - _SIGNAL)
+        return reason == _INTERVAL or self._stop_reason is not None
 
-    def _agreed_steps(self) -> list[int]:
-        """List the directory on one rank for all, as nodes may see a change at different times."""
+    def _seconds_left(self, time_limit: Any) -> float | None:
+        if time_limit is None:  # one rank asks SLURM
+            return None if self._members.position == 0 else math.inf
+        return as_seconds(time_limit, "time_limit")
+
+    def _candidates(self, wanted: int | str | None) -> tuple[list[int], list[int]]:
+        """Return the stored steps, and those that `restore` is to try, in order.
+
+        One rank looks for all, as nodes may see a change at different times.
+        """
+        files = self._files
         if self._members.position < 0:
-            return []
-        ranks = FileRanks(self._members.group, "restore from", str(self._files.directory))
-        listed: list[int] = json.loads(ranks.from_leader(lambda: json.dumps(self._files.steps())))
-        return listed
+            return [], []
+
+        def look() -> str:
+            stored = files.steps()
+            own = sorted(set(stored) - files.superseded_among(stored))
+            return json.dumps([own, stored, *files.ranking(own if wanted == "best" else [])])
+
+        ranks = FileRanks(self._members.group, "restore", str(files.directory))
+        own, stored, ranked, unreadable = json.loads(ranks.from_leader(look))
+        if wanted != "best":
+            return stored, own[::-1] if wanted is None else [int(wanted)]
+        if stored and not ranked:
+            why = next(iter(unreadable.values()), "none has a metric; give save a metric=")
+            raise CheckpointError(f"cannot restore the best step of {ranks.path!r}: {why}")
+        for why in unreadable.values():
+            warn(f"{why}; choosing the best of the other steps")
+        return stored, ranked
 
 
-def _arrange(ranks: FileRanks, contents: Contents, parts: list[Part]) -> tuple[Sink, list[Part]]:
-    sink = NativeSink(ranks.path, contents, Extras())
-    sink.follows_link = False  # a step that is a link to another run's file must not replace that
-    sink.removes_leftovers = False  # StepFiles.prepare does
-    return sink, parts
+class _StepSave:
+    """What the save of a step does beyond a plain `save`.
+
+    Args:
+        is_last: Whether the job is stopping. Values that differ between the ranks are then refused
+            only after the file is written, and that displaces no whole one.
+    """
+
+    def __init__(
+        self, files: StepFiles, members: Members, step: int, metric: float | None, *, is_last: bool
+    ) -> None:
+        self._files, self._members, self._step = files, members, step
+        self._metric, self._is_last = metric, is_last
+        self._deferred: RankError | None = None
+
+    def request(self, state: Any, options: dict[str, Any]) -> SaveRequest:
+        """Check this rank's arguments."""
+        files, step = self._files, self._step
+        how = WriteOptions(
+            options.get("driver", "auto"),
+            options.get("progress"),
+            files.prepare,
+            functools.partial(files.before_commit, step),
+            self._after_commit,
+        )
+        async_op, first = options.get("async_op", False), options.get("first")
+        given = save_order(files.path(step), state, how, async_op, first)
+        if self._is_last:
+            keeping_all = functools.partial(files.set_others_aside, step)
+            given = given._replace(last_resort=given.options._replace(after_commit=keeping_all))
+        return given._replace(arrange=self._arrange, files=files.all)
+
+    def finish(self) -> None:
+        """Follow up the commit, on all ranks."""
+        self._files.note_saved(self._step)
+        if self._deferred:
+            raise RankError(
+                f"{self._deferred}. As the job is stopping, step {self._step} has been written all "
+                "the same, with the first rank's values"
+            )
+
+    def _arrange(
+        self, ranks: FileRanks, contents: Contents, parts: list[Part]
+    ) -> tuple[Sink, list[Part]]:
+        metric, self._deferred = pool_metric(ranks, self._members, self._metric)
+        if self._deferred and not self._is_last:
+            raise self._deferred
+        attrs = StepAttrs()
+        if ranks.leads:  # that rank alone changes the directory, and writes the attributes
+            with ranks.collective_errors():
+                attrs = self._files.attrs_for(self._step, metric)
+        sink = NativeSink(ranks.path, contents, attrs.as_extras())
+        sink.follows_link = False  # a step that links to another run's file must not replace that
+        sink.removes_leftovers = False  # StepFiles.prepare does
+        return sink, parts
+
+    def _after_commit(self) -> None:
+        if self._deferred:
+            self._files.set_others_aside(self._step)
+        else:
+            self._files.after_commit(self._step)
 
 
 def _check_options(method: str, options: dict[str, Any], function: Callable[..., Any]) -> None:

@@ -19,21 +19,29 @@ class Model:
     """What a directory holds, as the manual describes it. Each file is a number, its version."""
 
     def __init__(self):
-        self.files, self.superseded = {}, collections.defaultdict(list)
+        self.files, self.metrics, self.superseded = {}, {}, collections.defaultdict(list)
 
-    def new_manager(self, keep):
-        self.keep, self.failed = keep, False
+    def new_manager(self, keep, every, best):
+        self.keep, self.every, self.best, self.failed = keep, every, best, False
         self.passed_over, self.current = set(), None
 
-    def save(self, step, version):
+    def save(self, step, version, metric):
+        inherits = metric is None and step == self.current
+        self.metrics[version] = self.metrics[self.files[step]] if inherits else metric
         is_new_run = self.current is None and max(self.files, default=-1) >= step
         for old in list(self.files):
             if is_new_run or old in self.passed_over or old > step or old == step != self.current:
                 self.superseded[old].append(self.files.pop(old))
         self.files[step], self.passed_over, self.current = version, set(), step
         if self.keep:
+            best = self.ranking()[: self.best or 0]
             for old in sorted(self.files)[: -self.keep]:
-                del self.files[old]
+                if old not in best and not (self.every and old % self.every == 0):
+                    del self.files[old]
+
+    def ranking(self):
+        metrics = {step: self.metrics[version] for step, version in self.files.items()}
+        return sorted((step for step in metrics if metrics[step] is not None), key=metrics.get)
 
     def restore(self, step):
         self.passed_over, self.current = {later for later in self.files if later > step}, step
@@ -57,8 +65,10 @@ class Run:
 
     def start(self):
         keep = self.rng.choice([None, 1, 2, 3, 5])
-        self.manager = hs.CheckpointManager(self.folder, keep, signals=())
-        self.model.new_manager(keep)
+        every, best = self.rng.choice([None, 4]), self.rng.choice([None, 1, 2])
+        policy = {"keep_every": every, "keep_best": best}
+        self.manager = hs.CheckpointManager(self.folder, keep, signals=(), **policy)
+        self.model.new_manager(keep, every, best)
 
     def new_manager(self):
         self.settle(self.manager.close)
@@ -75,10 +85,13 @@ class Run:
         if is_bad and RANK == LAST:
             state["bad"] = object()
         raises = self.model.failed or (is_bad and not async_op)
-        expect(raises, lambda: self.manager.save(self.step, state, async_op=async_op))
+        metric = self.rng.choice([None, self.rng.random(), self.rng.random()])
+        expect(
+            raises, lambda: self.manager.save(self.step, state, metric=metric, async_op=async_op)
+        )
         self.model.failed = is_bad and not raises
         if not is_bad:
-            self.model.save(self.step, self.version)
+            self.model.save(self.step, self.version, metric)
 
     def restore(self):
         state = self.manager.restore()
@@ -95,6 +108,10 @@ class Run:
         else:
             with pytest.raises(hs.CheckpointError, match="no such file"):
                 self.manager.restore(step=step, into=target)
+
+    def restore_best(self):
+        for best in self.model.ranking()[:1]:
+            self.resume(best, self.manager.restore(step="best"))
 
     def resume(self, step, state):
         check_tensor(state["x"], np.arange(5) + self.model.restore(step))
@@ -122,8 +139,8 @@ def expect(raises, call):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_manager_follows_the_model(shared, seed):
     run = Run(shared, seed)
-    actions = [run.save, run.rewind, run.restore, run.wait, run.new_manager]
-    for action in run.rng.choices(actions, weights=[8, 2, 1, 1, 1], k=60):
+    actions = [run.save, run.rewind, run.restore, run.restore_best, run.wait, run.new_manager]
+    for action in run.rng.choices(actions, weights=[10, 2, 1, 1, 1, 1], k=60):
         action()
     run.restore()
     run.wait()
