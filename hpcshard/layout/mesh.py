@@ -31,12 +31,12 @@ _of_torch: weakref.WeakKeyDictionary[Any, ProcessMesh] = weakref.WeakKeyDictiona
 
 
 class ProcessMesh:
-    """An immutable grid of ranks. Building and slicing one needs no MPI.
+    """An immutable grid of ranks. Building and slicing one is not collective, and needs no MPI.
 
     Two meshes are equal if their shapes and ranks are; names do not count. Paddle's keyword
     for ``ids`` is ``mesh``.
 
-    >>> mesh = ProcessMesh([[2, 4, 5], [0, 1, 3]], ["x", "y"])
+    >>> mesh = hs.ProcessMesh([[2, 4, 5], [0, 1, 3]], ["x", "y"])
     >>> mesh.shape, mesh[1].process_ids, mesh[:, 0].dim_names
     ([2, 3], [0, 1, 3], ['x'])
     """
@@ -60,7 +60,11 @@ class ProcessMesh:
     def from_comm(cls, comm: Intracomm, dim_names: Sequence[str] | None = None) -> ProcessMesh:
         """Return a cartesian communicator's grid as a mesh, or any other's ranks as a line.
 
-        No communication. The mesh has the job's rank numbers, in the communicator's order.
+        Not collective. The mesh has the job's rank numbers, in the communicator's order.
+
+        >>> from mpi4py import MPI
+        >>> mesh = hs.ProcessMesh.from_comm(MPI.COMM_WORLD, ["x"])
+        >>> assert mesh.process_ids == list(range(hs.get_world_size()))
         """
         if not is_communicator(comm):
             raise TypeError(
@@ -107,21 +111,45 @@ class ProcessMesh:
         """A cartesian communicator with the ranks in mesh order; None outside the mesh.
 
         Its first use is collective over the mesh's ranks. Equal meshes share one communicator.
+
+        >>> hs.create_mesh({"x": -1}).comm.bcast(f"from rank {hs.get_rank()}")
+        'from rank 0'
         """
         return cartesian_comm(self.shape, self.process_ids, label_ids(self))
 
     def get_dim_size(self, dim: str | int | None) -> int:
-        """Return the size of a dimension, given by name or position; 1 for None."""
+        """Return the size of a dimension, given by name or position; 1 for None.
+
+        Not collective.
+
+        >>> mesh = hs.ProcessMesh([[0, 1, 2], [3, 4, 5]], ["x", "y"])
+        >>> mesh.get_dim_size("y"), mesh.get_dim_size(0)
+        (3, 2)
+        """
         return 1 if dim is None else int(self._ids.shape[self._position(dim)])
 
     def coordinate(self, rank: int | None = None) -> tuple[int, ...] | None:
-        """Return where a rank (by default this one) is on the mesh, or None if it is not."""
+        """Return where a rank (by default this one) is on the mesh, or None if it is not.
+
+        Not collective.
+
+        >>> mesh = hs.ProcessMesh([[0, 1, 2], [3, 4, 5]], ["x", "y"])
+        >>> mesh.coordinate(5), mesh.coordinate(6)
+        ((1, 2), None)
+        """
         rank = current_job().rank if rank is None else as_int(rank, "rank")
         found = np.argwhere(self._ids == rank)
         return tuple(found[0].tolist()) if len(found) else None
 
     def get_rank_by_dim_and_process_id(self, dim: str | int | None, rank: int) -> int:
-        """Return a rank's coordinate along a dimension: 0 for None, -1 outside the mesh."""
+        """Return a rank's coordinate along a dimension: 0 for None, -1 outside the mesh.
+
+        Not collective.
+
+        >>> mesh = hs.ProcessMesh([[0, 1, 2], [3, 4, 5]], ["x", "y"])
+        >>> mesh.get_rank_by_dim_and_process_id("y", 4)
+        1
+        """
         position = None if dim is None else self._position(dim)
         coordinate = self.coordinate(rank)
         if coordinate is None:
@@ -129,7 +157,14 @@ class ProcessMesh:
         return 0 if position is None else coordinate[position]
 
     def get_mesh_with_dim(self, dim: str | int, index: int | None = None) -> ProcessMesh:
-        """Move a dimension to the front; with ``index``, take that slice of it."""
+        """Move a dimension to the front; with ``index``, take that slice of it.
+
+        Not collective.
+
+        >>> mesh = hs.ProcessMesh([[0, 1, 2], [3, 4, 5]], ["x", "y"])
+        >>> mesh.get_mesh_with_dim("y").shape, mesh.get_mesh_with_dim("y", 2).process_ids
+        ([3, 2], [2, 5])
+        """
         first = self._position(dim)
         order = [first, *(k for k in range(self.ndim) if k != first)]
         moved = ProcessMesh(self._ids.transpose(order), [self._names[k] for k in order])
@@ -138,8 +173,29 @@ class ProcessMesh:
         return moved[index] if self.ndim > 1 else ProcessMesh(moved[index].mesh, self._names)
 
     def get_submesh_with_dim(self, dim: str) -> ProcessMesh:
-        """Return the line along a dimension that passes through this rank, as ``mesh[dim]``."""
+        """Return the line along a dimension that passes through this rank, as ``mesh[dim]``.
+
+        Not collective.
+
+        >>> line = hs.create_mesh({"dp": -1, "mp": 1}).get_submesh_with_dim("mp")
+        >>> assert line.process_ids == [hs.get_rank()]
+        """
         return self[self._names[self._position(dim)]]
+
+    def get_group(self, dim_name: str | int | None = None) -> RankGroup:
+        """Return this rank's group along a dimension, as Paddle does. Not collective.
+
+        Unlike ``mesh[dim_name]``, it has its ranks in ascending order. A mesh of one dimension
+        needs no ``dim_name``.
+
+        >>> group = hs.create_mesh({"dp": -1, "mp": 1}).get_group("mp")
+        >>> group.ranks == [hs.get_rank()], group.nranks, group.rank
+        (True, 1, 0)
+        """
+        if dim_name is None and self.ndim > 1:
+            raise ValueError(f"get_group needs one of the dimensions {self.dim_names}")
+        name = self._names[self._position(0 if dim_name is None else dim_name)]
+        return RankGroup(np.sort((self if self.ndim == 1 else self[name]).mesh), [name])
 
     def __getitem__(self, key: Any) -> ProcessMesh:
         """Slice by position, or take the named dimensions through this rank."""
@@ -209,6 +265,27 @@ class ProcessMesh:
         return ProcessMesh(ids, names)
 
 
+class RankGroup(ProcessMesh):
+    """A line of ranks, with the attributes of Paddle's groups. None of them is collective."""
+
+    ranks = ProcessMesh.process_ids
+    nranks = ProcessMesh.size
+
+    @property
+    def rank(self) -> int:
+        """This rank's place in the group, or -1."""
+        return self.get_rank_by_dim_and_process_id(0, current_job().rank)
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks, or -1 outside the group."""
+        return self.size if self.is_member() else -1
+
+    def is_member(self) -> bool:
+        """Tell whether this rank is in the group."""
+        return self.rank >= 0
+
+
 def label_ids(mesh: ProcessMesh) -> str:
     """Describe exactly what ``==`` compares."""
     return f"{mesh.shape} of {mesh._listing}"
@@ -219,6 +296,9 @@ def create_mesh(dims: Mapping[str, int] | Iterable[tuple[str, int]]) -> ProcessM
 
     Collective over all ranks. Sizes of -1 take the ranks that the others leave; several are made
     as equal as can be, the largest first.
+
+    >>> mesh = hs.create_mesh({"dp": -1, "mp": 1})
+    >>> assert mesh.shape == [hs.get_world_size(), 1] and hs.get_mesh() is mesh
     """
     job = current_job()
     everyone = group_among(np.arange(job.size))
@@ -254,12 +334,26 @@ def row_major_mesh(dims: Mapping[str, int] | Iterable[tuple[str, int]], ranks: i
 
 
 def get_mesh() -> ProcessMesh | None:
-    """Return the mesh last given to `create_mesh` or `set_mesh`, or None."""
+    """Return the mesh last given to `create_mesh` or `set_mesh`, or None.
+
+    Not collective.
+
+    >>> _ = hs.create_mesh({"x": -1})
+    >>> hs.get_mesh().dim_names
+    ['x']
+    """
     return _current
 
 
 def set_mesh(mesh: ProcessMesh | None) -> None:
-    """Make ``mesh`` the one that `get_mesh` returns on this rank."""
+    """Make ``mesh`` the one that `get_mesh` returns on this rank.
+
+    Not collective.
+
+    >>> hs.set_mesh(hs.ProcessMesh([0, 1], ["x"]))
+    >>> hs.get_mesh()
+    ProcessMesh([0, 1], ['x'])
+    """
     global _current
     _current = None if mesh is None else as_mesh(mesh)
 

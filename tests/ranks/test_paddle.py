@@ -168,3 +168,98 @@ def test_a_refused_call_leaves_its_list_empty_on_all_ranks():
 def test_mistakes(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_dtensor_from_local_shares_memory_and_takes_uneven_pieces():
+    mesh = dist.ProcessMesh(range(SIZE), ["x"])
+    x = dist.dtensor_from_local(local := put([RANK] * (RANK + 1)), mesh, [dist.Shard(0)])
+    local += 1
+    check(x.numpy(), np.repeat(range(1, SIZE + 1), range(1, SIZE + 1)))
+    terms = dist.dtensor_from_local(local_tensor=put([2]), mesh=mesh, placements=[dist.Partial()])
+    check(terms.numpy(), [2 * SIZE])
+    with pytest.raises(TypeError, match="DistTensor"):
+        dist.dtensor_from_local(x, mesh, [dist.Shard(0)])
+
+
+def test_get_group_gives_paddles_group_in_ascending_order():
+    ids = grid().mesh[:, ::-1]
+    mesh, row = dist.ProcessMesh(ids, ["x", "y"]), sorted(ids[RANK // ids.shape[1]].tolist())
+    for group in (mesh.get_group("y"), mesh.get_group(dim_name=1), mesh["y"].get_group()):
+        assert (group.ranks, group.nranks, group.rank) == (row, len(row), row.index(RANK))
+    dist.all_gather(gathered := [], put([RANK]), group)
+    assert [int(entry[0]) for entry in gathered] == row
+    first = dist.ProcessMesh([0]).get_group()
+    assert (first.is_member(), first.world_size) == ((False, -1) if RANK else (True, 1))
+    for name in (None, "z"):
+        with pytest.raises(ValueError, match=r"\['x', 'y'\]"):
+            mesh.get_group(name)
+
+
+@pytest.mark.parametrize("options", [{}, {"async_save": True}, {"safetensors": True}], ids=str)
+def test_a_state_dict_loads_in_place_into_another_layout(shared, options):
+    whole, path = np.arange(32).reshape(4, 8), shared / "new" / "checkpoint"
+    w = dist.shard_tensor(whole, grid(), [dist.Shard(0), dist.Shard(1)])
+    assert dist.save_state_dict({"model": {"w": w}, "opt.m": put([1, 2])}, path, **options) is None
+    w, m = dist.shard_tensor(0 * whole, grid(), [dist.Replicate(), dist.Shard(0)]), put([0, 0])
+    state = {"model.w": w, "opt": {"m": m}}
+    assert dist.load_state_dict(state, path, safetensors="safetensors" in options) is None
+    check(w.numpy(), whole)
+    check(m, [1, 2])
+    assert state["opt"]["m"] is m
+
+
+@pytest.mark.once
+def test_versions_of_a_state_dict(shared):
+    def loaded(**options):
+        dist.load_state_dict(state := {"run": {"step": None}}, shared, **options)
+        return state["run"]["step"]
+
+    for step, unique_id in enumerate([None, None, 10, None, 9]):
+        dist.save_state_dict({"run.step": step}, shared, unique_id=unique_id, async_save=True)
+    assert [loaded(unique_id=k) for k in (None, 0, 9, 10)] == [3, 1, 4, 3]
+    with pytest.raises(hs.CheckpointError, match=r"no unique_id 5, only \[0, 9, 10\]"):
+        loaded(unique_id=5)
+
+
+@pytest.mark.once
+def test_a_state_dict_may_take_a_part_of_the_file_but_not_more(shared):
+    dist.save_state_dict({f"stage{RANK}": np.full(2, RANK), "other": np.ones(1)}, shared)
+    dist.load_state_dict({f"stage{LAST - RANK}": (found := np.zeros(2, int))}, shared)
+    check(found, [LAST - RANK] * 2)
+    with pytest.raises(ValueError, match="'absent'"):
+        dist.load_state_dict({"other": np.ones(1), "absent": np.ones(1)}, shared)
+
+
+@ranks(2)
+@pytest.mark.once
+def test_the_coordinators_plain_arrays_are_stored(shared):
+    group, state = dist.new_group(range(1, SIZE)), {"mean": np.array([RANK])}
+    for options, expected in [
+        ({}, 0),
+        ({"coordinator_rank": LAST}, LAST),
+        ({"process_group": group}, 1),
+    ]:
+        dist.save_state_dict(state, shared, **options)
+        dist.load_state_dict({"mean": (found := np.array([-1]))}, shared)
+        check(found, [expected])
+    with pytest.raises(hs.RankError, match="'mean'"):
+        dist.save_state_dict(state, shared, save_replicas=True)
+
+
+@pytest.mark.once
+def test_mistakes_with_state_dicts(shared):
+    state = {"w": np.ones(1)}
+    with pytest.raises(hs.CheckpointError, match="no such file"):
+        dist.load_state_dict(state, shared / "nothing")
+    for name in ("0.metadata", "0_0.distcp"):
+        (shared / name).touch()
+    with pytest.raises(hs.CheckpointError, match="Paddle itself wrote it"):
+        dist.load_state_dict(state, shared)
+    with pytest.raises(hs.CheckpointError, match="File exists"):
+        dist.save_state_dict(state, shared / "0.metadata")
+    with pytest.raises(ValueError, match="aoa_config is not supported"):
+        dist.load_state_dict(state, shared, aoa_config={"aoa_statements": []})
+    with pytest.raises(ValueError, match=r"two items are 'a\.w'"):
+        dist.save_state_dict({"a": state, "a.w": np.ones(1)}, shared)
+    with pytest.raises(TypeError, match="state_dict must be a dict, not str"):
+        dist.save_state_dict("path", state)
