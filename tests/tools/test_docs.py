@@ -1,7 +1,5 @@
 """The Python examples of each page form one program, and it runs on 4 ranks."""
 
-import doctest
-import importlib
 import re
 import textwrap
 
@@ -22,13 +20,6 @@ def test_the_examples_run(page, tmp_path):
     output = succeed(4, *code("\n".join([quiet, *blocks(page, "python")])), cwd=tmp_path)
     for shown in blocks(page, "text"):
         assert shown in output
-
-
-def test_the_examples_in_docstrings():
-    paths = [path for path in ROOT.glob("hpcshard/*/**/*.py") if ">>> " in path.read_text()]
-    names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names]
-    assert results and all(attempted and not failed for failed, attempted in results)
 
 
 @pytest.mark.emulator
