@@ -113,7 +113,7 @@ def submit_to(
         first = arrays[0] if arrays else _NO_ARRAY
         key: Any = name, members, first.shape, first.dtype, options
         again = _recent(key)
-    except (AttributeError, TypeError):
+    except Exception:  # an argument that the checks below will name
         key = again = None
     if again is not None and not (async_op or tensors_by_owner) and again(arrays):
         return _DONE

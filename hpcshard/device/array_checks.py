@@ -68,7 +68,7 @@ def check_data(thing: Any, what: str, depth: int = 0) -> None:
         check_numpy(thing, what)
     elif pytorch.is_tensor(thing):
         check_torch(thing, what)
-    elif type(thing) not in _NUMBERS and type(thing).__module__ != "numpy":
+    elif type(thing) not in _NUMBERS and type(thing).__module__ not in ("numpy", "ml_dtypes"):
         _check_unit(thing, what)
         if depth < _DEEPEST and hasattr(thing, "__array__") and hasattr(type(thing), "data"):
             check_data(thing.data, f"the data of {what}", _DEEPEST)  # as xarray holds a quantity

@@ -56,7 +56,7 @@ class Worker(Protocol):
     def view(self, buffer: Array, region: Region) -> Array:
         """See part of a buffer as an array."""
 
-    def exposed(self, array: Array) -> Array | None:
+    def exposed(self, array: Array, mpi_sees_gpu: bool) -> Array | None:
         """Return an array in a form that MPI can use as it is, or None if it has to be packed."""
 
     def do(self, ops: BoxOps, buffers: Sequence[Array]) -> None:

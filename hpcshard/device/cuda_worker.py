@@ -91,8 +91,8 @@ class CudaWorker:
     def view(self, buffer: Array, region: Region) -> Array:
         return view_of(buffer, region, np if on_host(buffer) else cupy)
 
-    def exposed(self, array: Array) -> Array | None:
-        return as_integers(array) if self._mpi_sees_gpu and array.flags.c_contiguous else None
+    def exposed(self, array: Array, mpi_sees_gpu: bool) -> Array | None:
+        return as_integers(array) if mpi_sees_gpu and array.flags.c_contiguous else None
 
     def do(self, ops: BoxOps, buffers: Sequence[Array]) -> None:
         if not ops:

@@ -68,7 +68,7 @@ class Host:
     def view(self, buffer: Array, region: Region) -> Array:
         return view_of(buffer, region)
 
-    def exposed(self, array: Array) -> Array | None:
+    def exposed(self, array: Array, mpi_sees_gpu: bool) -> Array | None:
         return array if array.flags.c_contiguous and array.dtype.isnative else None
 
     def do(self, ops: BoxOps, buffers: Sequence[Array]) -> None:

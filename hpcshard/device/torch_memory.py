@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..layout import pytorch
+from ..runtime.call_names import users_name
 from .base import Array
 
 tensors_by_owner: dict[int, dict[int, Any]] = {}
@@ -35,7 +36,7 @@ def mark_written(arrays: Iterable[Array | None], call: str) -> None:
     for array in arrays if tensors_by_owner else ():
         if array is not None and (tensors := tensors_by_owner.get(id(_owner(array)))):
             for tensor in list(tensors.values()):
-                pytorch.mark_written(tensor, call)
+                pytorch.mark_written(tensor, users_name(call))
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ class Workspace:
     ) -> None:
         self.schedule, self.worker, self.buffers = schedule, worker, arrays
         """``buffers`` has the call's arrays, and then the scratch arrays."""
-        self._borrowed = None
+        self.mpi_sees_gpu, self._borrowed = mpi_sees_gpu, None
         self.halves: Sequence[Array] = (None, None)
         """The bytes that MPI sees. Rounds use them in turn."""
         if schedule.round_bytes or schedule.scratch:
@@ -127,7 +127,8 @@ class Transport:
 
     def bytes_of_array(self, number: int, start: int, stop: int) -> Array | None:
         """Return some bytes of one of the call's arrays, if MPI can use that as it is."""
-        whole = self.workspace.worker.exposed(self.workspace.buffers[number])
+        workspace = self.workspace
+        whole = workspace.worker.exposed(workspace.buffers[number], workspace.mpi_sees_gpu)
         return None if whole is None else whole.reshape(-1).view(np.uint8)[start:stop]
 
     def _complete(self, exchange: Exchange) -> Steps[None]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..device.arrays import is_read_only, on_host
 from ..device.base import Array
+from ..runtime.call_names import in_place_of
 
 if TYPE_CHECKING:
     from .dist_tensor import DistTensor
@@ -35,6 +36,7 @@ class ArrayMethods(np.lib.mixins.NDArrayOperatorsMixin):
 
     __slots__ = ()
 
+    @in_place_of("unshard_dtensor")
     def numpy(self: Any) -> Array | None:
         """Gather the whole array on the host; None outside the mesh. Collective over the mesh."""
         from .reshard import unshard_dtensor
