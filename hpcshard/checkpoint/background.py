@@ -122,6 +122,7 @@ class BackgroundTask(Task[None]):
                         self._earlier.pop()._thread.join()
             work(group, self._writing)
         except Exception as error:
+            self._withdrawn = opening._withdrawn  # the others have skipped it after Ctrl-C
             self._fail(error)
         finally:
             del self._job.saves[self]

@@ -102,3 +102,17 @@ def test_an_interrupted_call_that_nobody_matches_does_not_fail_the_job():
                 print("interrupted")
     """
     assert succeed(3, *code(text)) == "interrupted\n"
+
+
+def test_a_background_save_that_the_others_skipped_does_not_fail_the_job(tmp_path):
+    text = """
+        hs.save("first.h5", [0], async_op=True).wait()
+        try:
+            if hs.get_rank() == 0:
+                hs.save("never.h5", [1], async_op=True)
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            hs.save("emergency.h5", [2])
+    """
+    succeed(2, *code(text), cwd=tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["emergency.h5", "first.h5"]
