@@ -129,6 +129,7 @@ test-conda: export MPIR_CVAR_ENABLE_HEAVY_YIELD = 1
 test-conda: .venv-conda/.created ## The main job, the quick tests and the tests of exits, on conda-forge's Python, MPICH and parallel h5py
 	$(MAKE) --assume-old=parallel-h5py VENV=.venv-conda MPI=auto SERIAL=tests/launched/test_endings.py \
 		run test-quick test-serial test-mpio
+	PATH="$(abspath .venv-conda)/bin:$$PATH" python -m pytest -q -m mpi4py_fft tests/launched/test_solvers.py
 
 test-lowest: .venv-lowest/.created ## The main job, and the calls to CuPy, with the lowest versions that setup.cfg allows
 	$(MAKE) VENV=.venv-lowest MPI=wheel CUDA= run
@@ -178,7 +179,7 @@ $(VENV)/.parallel-h5py: $(VENV)/.base
 # The newest Python for which conda-forge has a parallel h5py.
 .venv-conda/.created:
 	version=$$($(MICROMAMBA) search --json $(CONDA_FORGE) $(PARALLEL_H5PY) | $(VERSIONS) newest-python) && \
-		$(CREATE) python=$$version pip mpich mpi4py $(PARALLEL_H5PY)
+		$(CREATE) python=$$version pip mpich mpi4py mpi4py-fft $(PARALLEL_H5PY)
 	@touch "$@"
 
 # The lowest mpi4py has no wheel. It is built against the MPICH wheel, and builds faster unoptimised.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..device.base import Array
+from ..device.host import HOST
 from ..engine.operation import Callers, collective_errors
 from ..layout.dtypes import DTYPES, DType, accumulator, as_dtype, check_op
 from ..layout.layout import same_split
@@ -87,8 +88,10 @@ def vdot(a: Any, b: Any) -> DistTensor:
         b = reducing.moved(b, a.placements)
 
     def product(local: Array) -> Array:
-        factors = local.astype(wide, copy=False), device.cast(b.local, b.dtype, wide)
-        return device.xp.asarray(device.xp.vdot(*factors)).reshape((1,) * local.ndim)
+        one, other = local.astype(wide, copy=False), device.cast(b.local, b.dtype, wide)
+        if device is not HOST:
+            return one.conj() * other
+        return np.reshape(np.vdot(one, other), (1,) * local.ndim)  # which needs no temporary
 
     return reducing.narrowed(reducing.total("sum", wide, a, product), dtype)
 

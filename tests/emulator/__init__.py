@@ -85,7 +85,7 @@ cupy.cuda.compiler._preprocess = lambda *_: ""  # it only names NVRTC's version,
 cupy.cuda.set_allocator(_allocate)
 cupy.ndarray.__dlpack__ = _export
 cupy.matmul = cupy.ndarray.__matmul__ = _by_numpy(_matmul)
-for _name in "fft", "ifft", "fftn", "ifftn", "rfftn", "irfftn":
+for _name in "fft", "ifft", "rfft", "irfft", "fftn", "ifftn", "rfftn", "irfftn":
     setattr(cupy.fft, _name, _by_numpy(getattr(np.fft, _name)))
 
 

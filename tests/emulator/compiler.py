@@ -64,7 +64,8 @@ def _precompiled(headers, folders):
 
 def _entries(source):
     """Describe each kernel to the runtime."""
-    loops = "CUPY_FOR" in source
+    # One thread can do all turns of a loop, unless it returns from within, as searchsorted does.
+    loops = "CUPY_FOR" in source and "searchsorted" not in source
     threads = "INTERLEAVED" if "__syncthreads" in source else "ONLY_ONE" if loops else "IN_TURN"
     return "".join(
         f'\nextern "C" const Kernel kernel_{name} = Entry<{name}>::kernel({threads});'

@@ -151,5 +151,9 @@ def test_ffts_do_without_scipy():
         y = plan.forward(x)
         for found, expected in (y, transform(whole, norm="ortho")), (plan.backward(y), whole):
             np.testing.assert_allclose(hs.unshard_dtensor(found), expected, 0, 1e-5, strict=True)
+    try:
+        hs.plan_fft(x.layout, x.dtype, kinds="dct2").forward(x)
+    except ImportError as error:
+        print(error)
     """
-    succeed(2, *code(text))
+    assert "a dct2 needs SciPy" in succeed(2, *code(text))

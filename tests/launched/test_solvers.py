@@ -100,3 +100,25 @@ def test_the_plasma(tmp_path):
     potentials, counts = zip(*serial_plasma(particles, 11, 7, 9), strict=True)
     assert counts[-1] < counts[2] < 500 and f"with {counts[2]} particles" in output
     np.testing.assert_allclose(series.potential, potentials[2::3], rtol=0, atol=1e-13)
+
+
+@pytest.mark.mpi4py_fft
+def test_transforms_on_uneven_pencils_are_those_of_mpi4py_fft():
+    """It splits a Nyquist mode where we drop it, so the lengths are odd, and 9 // 2 + 1 too."""
+    text = """
+        from mpi4py import MPI
+        from mpi4py_fft import PFFT, fftw, newDistArray
+        mesh, shape = hs.create_mesh({"x": 2, "y": 2}), (11, 7, 9)
+        S0, S1, S2 = map(hs.Shard, range(3))
+        for their_options, options in (
+            ({"padding": [1.5] * 3}, {"modes": shape}),
+            ({"transforms": {(2,): (fftw.dctn, fftw.idctn)}}, {"kinds": ("fft", "fft", "dct2")}),
+        ):
+            theirs = PFFT(MPI.COMM_WORLD, shape, dtype=float, **their_options)
+            x = hs.random(theirs.global_shape(False), mesh, [S0, S1], seed=0, dtype=float)
+            ours = hs.plan_fft(x.layout, float, norm="forward", spectrum=[S1, S2], **options)
+            y = np.asarray(theirs.forward(x.local, newDistArray(theirs, True)))
+            np.testing.assert_allclose(ours.forward(x.local), y, 0, 1e-14)
+            np.testing.assert_allclose(ours.backward(y), theirs.backward(y), 0, 1e-13)
+    """
+    succeed(4, *code(text))

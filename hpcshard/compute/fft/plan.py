@@ -29,7 +29,7 @@ from ...tensor.dist_tensor import DistTensor, adopted, home_of, lies_as
 from ...tensor.reshard import reshard
 from ..local_work import checked
 from .axes import HALVED, Axis, axes_of
-from .local import Pass, check_available, passes
+from .local import Pass, passes
 from .pencils import pencils, resized
 
 _COMPLEX = {"float32": "complex64", "float64": "complex128"}
@@ -94,6 +94,9 @@ class FFTPlan:
     ) -> None:
         self._layout, self._dtype, self._axes, self._norm = layout, dtype, axes, norm
         self._pencils = pencils(layout, axes, spectrum)
+        is_halved = any(axis.kind == HALVED for axis in axes)
+        coefficients = DTYPES[_COMPLEX[NAMES[dtype]]] if is_halved else dtype
+        self._ends = (layout, dtype), (self.spectrum, coefficients)
         self._ranks = Callers(layout.mesh.mesh)
         self._signature = {
             "dtype": NAMES[dtype],
@@ -157,17 +160,13 @@ class FFTPlan:
     @INTERRUPTS
     def _run(self, name: str, x: Any, what: str, out: Any, *, inverse: bool) -> Any:
         is_local = not isinstance(x, DistTensor) and not pytorch.is_dtensor(x)
+        source, target = self._ends[::-1] if inverse else self._ends
         if current_job().rank not in self._layout.mesh:
-            nothing = DistTensor(
-                None, *self._steps_on(HOST, inverse)[-1].target, device_named(None)
-            )
-            return out if isinstance(out, DistTensor) else None if is_local else nothing
+            nothing = None if is_local else DistTensor(None, *target, device_named(None))
+            return out if isinstance(out, DistTensor) else nothing
 
         def prepare() -> tuple[tuple[list[_Step], list[DistTensor]], Signature]:
-            given = (
-                _part(x, what, *self._steps_on(HOST, inverse)[0].source) if is_local else adopted(x)
-            )
-            check_available(self._axes, home_of(given))
+            given = _part(x, what, *source) if is_local else adopted(x)
             steps = self._steps_on(home_of(given), inverse)
             return (steps, self._tensors(steps, given, what, adopted(out))), self._signature
 
@@ -197,15 +196,11 @@ class FFTPlan:
                 layout = pencil.before
                 groups = passes(pencil.axes, _local_shape(layout), device) if pencil.axes else []
                 for axes in groups:
-                    source, lengths = (
-                        (layout, dtype),
-                        {a.number: a.coefficients(a.modes) for a in axes},
-                    )
+                    source, local = (layout, dtype), Pass(axes, self._norm, device)
+                    lengths = {axis.number: axis.coefficients(axis.modes) for axis in axes}
                     layout = pencil.after if axes is groups[-1] else resized(layout, lengths)
-                    dtype = DTYPES[_COMPLEX[NAMES[dtype]]] if axes[0].kind == HALVED else dtype
-                    steps.append(
-                        _Transform(source, (layout, dtype), Pass(axes, self._norm, device))
-                    )
+                    dtype = self._ends[1][1] if axes[0].kind == HALVED else dtype
+                    steps.append(_Transform(source, (layout, dtype), local))
             self._steps[device, False] = steps
             self._steps[device, True] = [step.reverse() for step in reversed(steps)]
         return self._steps[device, inverse]
