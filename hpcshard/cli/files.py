@@ -18,7 +18,9 @@ from .output import counted, say, say_json, say_table
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of both commands."""
     parser.add_argument(
-        "file", metavar="FILE", help="a checkpoint, or an HDF5, netCDF-4, safetensors or .npy file"
+        "file",
+        metavar="FILE",
+        help="a checkpoint; an HDF5, netCDF, safetensors or .npy file; or a Zarr store",
     )
 
 
@@ -29,11 +31,12 @@ def inspect(args: argparse.Namespace) -> int:
     items = [entry for entry in contents.entries if not isinstance(entry, ContainerEntry)]
     skipped = [f"{path!r} ({why})" for path, why in contents.unread.items()]
     if args.json:
-        records = [_record(entry) for entry in items]
+        records = [_record(entry) | _dims(contents, entry) for entry in items]
         say_json({"format": contents.format, "items": records, "skipped": skipped})
         return 0
     say(f"{args.file}: {contents.format}, {_amount(contents)}", "")
-    say_table([["path", "dtype", "shape", "size", "layout or value"], *map(_row, items)])
+    rows = [_row(entry, contents.dims.get(entry.path, ())) for entry in items]
+    say_table([["path", "dtype", "shape", "size", "layout or value"], *rows])
     say(*(f"skipped {text}" for text in skipped))
     return 0
 
@@ -62,13 +65,21 @@ def _amount(contents: Contents) -> str:
     return f"{counted(len(arrays), 'array')}, {format_bytes(sum(e.nbytes for e in arrays))}"
 
 
-def _row(entry: ArrayEntry | ValueEntry) -> list[str]:
+def _dims(contents: Contents, entry: ArrayEntry | ValueEntry) -> dict[str, Any]:
+    return {"dims": contents.dims[entry.path]} if entry.path in contents.dims else {}
+
+
+def _row(entry: ArrayEntry | ValueEntry, dims: tuple[str, ...]) -> list[str]:
     if isinstance(entry, ArrayEntry):
         if entry.kind in STRINGS:
             return [entry.path, entry.kind, "", format_bytes(entry.nbytes), f"a long {entry.kind}"]
         layout = entry.layout
         place = f"{format_placements(layout.placements)} on {layout.mesh}" if layout else ""
-        return [entry.path, str(entry.dtype), str(entry.shape), format_bytes(entry.nbytes), place]
+        axes = (
+            f"{name}: {n}" if name else str(n) for name, n in zip(dims, entry.shape, strict=False)
+        )
+        shape = f"({', '.join(axes)})" if dims else str(entry.shape)
+        return [entry.path, str(entry.dtype), shape, format_bytes(entry.nbytes), place]
     if entry.kind != "plan":
         return [entry.path, entry.kind, "", "", value_summary(entry)]
     plan = value_of(entry)

@@ -1,6 +1,7 @@
 """Blocks, in which arrays are read and written, and where their bytes lie."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,10 +11,12 @@ from numpy.typing import NDArray
 
 from ..layout.dtypes import DType, as_bits
 from ..layout.values import Shape
-from ..plan.boxes import Point, blocks
-from .contents import ArrayEntry
+from ..plan.boxes import Point, block_shape, blocks
+from .contents import BLOCK_BYTES, ArrayEntry
 
 Bytes = NDArray[np.uint8]
+
+_WORTH_A_READ = 1 << 16  # bytes
 
 
 class Block(NamedTuple):
@@ -37,6 +40,21 @@ def blocks_of(shape: Shape, block: Shape, corner: Point | None = None) -> Iterat
     """Yield the blocks of an array, or of a box at ``corner``, in C order and one by one."""
     for start, extents in blocks(shape, block):
         yield Block(tuple(map(operator.add, corner, start)) if corner else start, extents)
+
+
+def in_chunks(entry: ArrayEntry, chunks: Shape | None) -> ArrayEntry:
+    """Make blocks of whole chunks, so that each is decompressed once."""
+    if not chunks:
+        return entry
+    most = BLOCK_BYTES // (math.prod(chunks) * entry.dtype.itemsize)
+    counts = block_shape(entry._replace(block=chunks).grid, most)
+    axes = zip(counts, chunks, entry.shape, strict=True)
+    return entry._replace(block=tuple(max(min(n * c, e), 1) for n, c, e in axes))
+
+
+def pages_of(entry: ArrayEntry) -> Shape:
+    """Return what stands for the chunks of a contiguous array: the least that is worth a read."""
+    return block_shape(entry.shape, _WORTH_A_READ // entry.dtype.itemsize)
 
 
 class Location(NamedTuple):
@@ -63,10 +81,16 @@ class Location(NamedTuple):
     """The bytes of each value beyond the extent, in hexadecimal."""
     virtual: bool = False
     """Whether HDF5 puts them together from other datasets."""
+    chunks: Sequence[int] | None = None
+    """The shape of the boxes that are read as one, if `Reader.read_part` can read the array."""
+    block_offsets: Sequence[int] = ()
+    """Where each block starts, if they do not follow one another."""
 
     def offset_of(self, entry: ArrayEntry, block: Block) -> int:
         """Return where a block starts in its file."""
         assert self.offset is not None
+        if self.block_offsets:
+            return self.block_offsets[block.number_in(entry)]
         if self.strides:
             return self.offset + int(sum(map(operator.mul, block.start, self.strides)))
         return self.offset + _flat_index(block.start, entry.shape) * entry.dtype.itemsize

@@ -71,6 +71,8 @@ class Extras:
     max_file_bytes: int | None = None
     encoders: dict[str, Encoder] = field(default_factory=dict)
     """By the path of each array whose values are not stored as they are. All exports take them."""
+    unlimited: str | None = None
+    """The name of netCDF's record dimension."""
 
     def encoded(self, entry: ArrayEntry) -> ArrayEntry:
         """Give an array the dtype that its encoder makes."""

@@ -1,9 +1,11 @@
 """Paths and descriptors, and the error that says why a file could not be used."""
 
+import contextlib
 import errno
 import os
 import re
 import stat
+from collections.abc import Iterator
 from typing import Any
 
 # A Path keeps only one of a URL's two slashes, so in that form just the usual schemes count.
@@ -30,6 +32,17 @@ def reason(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror + (f": {error.filename!r}" if error.filename else "")
     return f"{type(error).__name__}: {error}"
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str, kind: str) -> Iterator[None]:
+    """Around the import of the library for some kind of file: say how to install it."""
+    try:
+        yield
+    except ImportError as error:
+        raise CheckpointError(
+            f"it is {kind}, which needs pip install 'hpcshard[{extra}]' ({error})"
+        ) from error
 
 
 def as_path(path: Any) -> str:

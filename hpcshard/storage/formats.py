@@ -6,6 +6,7 @@ import os
 from typing import BinaryIO
 
 from .blocks import Location
+from .classic import CLASSIC, ClassicReader
 from .contents import Contents
 from .extras import Extras
 from .files import CheckpointError, check_regular, reason
@@ -21,10 +22,13 @@ from .weights.folders import file_in
 from .weights.index import IndexSink, SingleFileSink
 from .weights.model_files import INDEX_SUFFIX
 from .weights.safetensors import IndexReader, SafetensorsReader
+from .zarr.reader import METADATA, ZARR, ZarrReader, metadata_in
 
 READERS: dict[str, type[Reader]] = {
     "hpcshard": NativeReader,
     "hdf5": Hdf5Reader,
+    CLASSIC: ClassicReader,
+    ZARR: ZarrReader,
     "npy": NpyReader,
     "safetensors": SafetensorsReader,
     "safetensors index": IndexReader,
@@ -39,7 +43,6 @@ EXPORTS: dict[str, type[Sink]] = {
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _OTHERS = {
-    b"CDF": "it is classic netCDF; convert it with 'nccopy -k netCDF-4'",
     b"PK\x03\x04": "it is a zip archive, as .npz and PyTorch files are; unpack or convert it",
     b"\x1f\x8b": "it is compressed with gzip; unpack it",
     b"version https://git-lfs": "it is a Git LFS pointer; fetch the data with 'git lfs pull'",
@@ -66,7 +69,7 @@ def exporting_sink(path: str, contents: Contents, extras: Extras) -> Sink:
 def open_reader(path: str, *, thorough: bool = False) -> Reader:
     """Open a file and scan it. Any fault is a CheckpointError with only the reason."""
     try:
-        check_regular(path := file_in(path))
+        check_regular(path := metadata_in(path) or file_in(path))
         with contextlib.ExitStack() as on_failure:
             file = on_failure.enter_context(open(path, "rb"))
             reader = on_failure.enter_context(READERS[_recognise(file, path)](path))
@@ -108,6 +111,10 @@ def reader_from_text(path: str, text: str) -> Reader:
 
 def _recognise(file: BinaryIO, path: str) -> str:
     head = file.read(64)
+    if os.path.basename(path) in METADATA:
+        return ZARR
+    if head.startswith((b"CDF\x01", b"CDF\x02", b"CDF\x05")):
+        return CLASSIC
     if head.startswith(b"\x93NUMPY"):
         return "npy"
     if head[8:9] == b"{" and head[4:8] == bytes(4):
@@ -120,7 +127,7 @@ def _recognise(file: BinaryIO, path: str) -> str:
     if head[8:9] == b"{" and b"\0" in head[:8]:  # a damaged length; text has no NUL
         return "safetensors"
     known = (text for magic, text in _OTHERS.items() if head.startswith(magic))
-    unknown = "it is not HDF5, netCDF-4, safetensors or .npy, or its first bytes are damaged"
+    unknown = "it is not HDF5, netCDF, safetensors or .npy, or its first bytes are damaged"
     raise CheckpointError(next(known, unknown) if head else "it is empty")
 
 

@@ -4,25 +4,31 @@ import abc
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..plan.description import format_boxes
 from ..plan.regions import slices
 from .blocks import Block, Bytes, Location, blocks_of
-from .contents import ArrayEntry, Contents
+from .contents import BLOCK_BYTES, ArrayEntry, Contents
+from .extras import Attributes
 from .files import CheckpointError, open_shared, read_all
 from .progress import progress_bar
 
 CHANGED = "it changed while it was being read; try again"
 
 _MOST_OPEN = 32  # an index may name thousands of files
+_FAILURES = KeyError, OSError, RuntimeError, ValueError
 
 
 class Reader(contextlib.ExitStack):
     """A file that is open for reading. It keeps to that file, even if another takes its name."""
+
+    best_part_bytes = BLOCK_BYTES
+    """How much `read_part` is best asked for at a time, where that takes no buffer."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
@@ -64,12 +70,24 @@ class Reader(contextlib.ExitStack):
         try:
             self._fill(entry, block, data)
             sound = not verify or self._is_sound(entry, block, data)
-        except (KeyError, OSError, RuntimeError, ValueError) as error:
-            self.check_unchanged()
-            raise CheckpointError(f"reading {_named(entry, block)} failed: {error}") from error
+        except _FAILURES as error:
+            raise self._failure(entry, block, error) from error
         if not sound:
             self.check_unchanged()
             raise CheckpointError(f"{_named(entry, block)} is damaged: its checksum is wrong")
+
+    def read_part(self, entry: ArrayEntry, ranges: Sequence[range], out: NDArray[Any]) -> None:
+        """Fill ``out`` from rising indices on each axis of an array whose location has chunks."""
+        self.check_readable(entry)
+        try:
+            self._fill_part(entry.path, ranges, out)
+        except _FAILURES as error:
+            box = Block(tuple(r[0] for r in ranges), tuple(r[-1] + 1 - r[0] for r in ranges))
+            raise self._failure(entry, box, error) from error
+
+    def takes_step(self, step: int, chunk: int) -> bool:
+        """Tell whether `read_part` does better to skip indices than to read all in between."""
+        return False
 
     def fingerprint(self, entry: ArrayEntry) -> object | None:
         """Return what is equal for arrays that are stored alike, if the format keeps checksums."""
@@ -108,11 +126,31 @@ class Reader(contextlib.ExitStack):
         file = self.hold(location.file or self.path)
         read_all(file.fileno(), data, location.offset_of(entry, block))
 
+    def _fill_part(self, path: str, ranges: Sequence[range], out: NDArray[Any]) -> None:
+        raise NotImplementedError("this format gives no chunks, and is read in whole blocks")
+
+    def _failure(self, entry: ArrayEntry, block: Block, error: Exception) -> CheckpointError:
+        self.check_unchanged()
+        return CheckpointError(f"reading {_named(entry, block)} failed: {error}")
+
     def _stored_blocks(self, entry: ArrayEntry) -> Iterable[Block]:
         return blocks_of(entry.shape, entry.block)
 
     def _is_sound(self, entry: ArrayEntry, block: Block, data: Bytes) -> bool:
         return True
+
+
+class LibraryReader(Reader):
+    """Reads a format through its own library, which gives any part of an array."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.attributes: dict[str, Attributes] = {}
+        """By the path of each array and group. Only the process that has scanned knows them."""
+
+    def _fill(self, entry: ArrayEntry, block: Block, data: Bytes) -> None:
+        ranges = [range(at, at + n) for at, n in zip(*block, strict=True)]
+        self._fill_part(entry.path, ranges, self.locations[entry.path].values(entry, block, data))
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:

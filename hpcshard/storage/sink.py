@@ -18,6 +18,8 @@ from .disk.lustre import STRIPE, default_striping
 from .extras import Attribute, Extras
 
 Blocks = list[tuple[ArrayEntry, Block, Bytes]]
+Offset = int | list[int] | None
+"""Where an array starts, or each of its blocks; None if that is not known yet."""
 
 
 class Sink(contextlib.ExitStack):
@@ -65,7 +67,9 @@ class Sink(contextlib.ExitStack):
         """Open the file that some process has created."""
         temporary, offsets, self._on_lustre = json.loads(created)
         for entry, offset in zip(self.contents.arrays, offsets, strict=True):
-            self.locations[entry.path] = Location(offset)
+            in_pieces = isinstance(offset, list)
+            location = Location(offset[0], block_offsets=offset) if in_pieces else Location(offset)
+            self.locations[entry.path] = location
         self._open_file(temporary)
 
     def stored(self, entry: ArrayEntry) -> ArrayEntry:
@@ -122,7 +126,7 @@ class Sink(contextlib.ExitStack):
             self._file.close()
 
     @abc.abstractmethod
-    def _lay_out(self, alignment: int) -> tuple[int, Pieces, Sequence[int | None]]:
+    def _lay_out(self, alignment: int) -> tuple[int, Pieces, Sequence[Offset]]:
         """Return the file's size, the metadata that are known by now, and each array's offset.
 
         Large arrays are best begun at multiples of ``alignment``.

@@ -1,10 +1,15 @@
 """Series: one netCDF-4 file for each time, and runs that start again."""
 
+import datetime
+import shutil
+import warnings
+
 import netCDF4
 import numpy as np
 import oracle
 import pytest
-from job import LAST, RANK, S1, WORLD, line, put, ranks
+from job import LAST, RANK, S1, SIZE, WORLD, check_tensor, line, put, ranks
+from launching import DATA
 
 import hpcshard as hs
 
@@ -52,6 +57,7 @@ def test_each_time_is_a_file(shared, compression):
             "energy": "time",
         }
         assert (file["time"].units, file["rarely"].units) == ("days since 2000-01-01", "K")
+        assert [name for name, d in file.dimensions.items() if d.isunlimited()] == ["time"]
         assert file["u"].filters()["zlib"] == bool(compression)
 
 
@@ -158,7 +164,8 @@ def test_the_first_ranks_values(shared):
         (np.nan, {}, "finite number"),
         ("0", {}, "finite number"),
         (np.complex64(1j), {}, "finite number"),
-        (np.datetime64(0, "ns"), {}, "seconds since"),
+        (np.datetime64(0, "ns"), {}, "is no date.*has none"),
+        (np.datetime64("NaT", "s"), {}, "not NaT"),
         (2**53 + 1, {}, "float64 holds"),
         (np.array(2**53 + 1), {}, "float64 holds"),
         (np.array(1, "m8[ns]"), {}, "seconds since"),
@@ -208,3 +215,153 @@ def test_a_damaged_file_is_named(shared):
     for call in (lambda: series.times, lambda: series.append(1, field(1))):
         with pytest.raises(hs.CheckpointError, match=r"time-000000000\.nc.*move that file away"):
             call()
+
+
+def joined(folder, **options):
+    """Open a series as the manual does."""
+    import xarray
+
+    options = {"data_vars": "minimal", "coords": "minimal", "compat": "override"} | options
+    paths = sorted(folder.glob("*.nc"))
+    with xarray.open_mfdataset(paths, combine="nested", concat_dim="time", **options) as found:
+        return found.load()
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_records_of_several_blocks_and_of_none(shared, compression):
+    whole = oracle.numbered((1001, 1100), "float32")
+    arrays = {"u": hs.shard_tensor(put(whole), line(), [S1]), "none": np.ones((0, 2)), "step": 3}
+    arrays["half"] = (whole[:7] % 64).astype("float16")
+    hs.Series(shared, compression=compression).append(0, arrays)
+    path = shared / "time-000000000.nc"
+    if RANK == 0:
+        with netCDF4.Dataset(path, "a") as file:  # as tools that join records do
+            file["step"][1] = 4
+            file["u"][1] = -whole
+            oracle.assert_same(file["u"][...].data, np.stack([whole, -whole]))
+            oracle.assert_same(file["half"][0].data, whole[:7] % 64)
+            assert file["step"][...].tolist() == [3, 4] and file["none"].shape == (2, 0, 2)
+    WORLD.Barrier()
+    state = {"u": hs.zeros(whole.shape, line(), [S1])}
+    hs.load_into(path, state, keys="u", select={"time": 0})
+    check_tensor(state["u"], whole)
+
+
+def test_static_arrays_have_no_time(shared):
+    static = {"depth": field(9)["u"], "g": 9.81, "ice": {"mask": FIELD > 3}}
+    series = hs.Series(shared, dims=("y", "x"), attrs={"depth": {"units": "m"}}, static=static)
+    for step in range(2):
+        series.append(step, field(step) | {"ice": {"age": FIELD}}, async_op=bool(step))
+    with pytest.raises(ValueError, match="'ice/mask' is both static and appended"):
+        series.append(5, {"ice": {"mask": FIELD}})
+    assert series.times == [0, 1]
+    infos = hs.read_metadata(shared / "time-000000001.nc")
+    assert (infos["ice/mask"].dims, infos["ice/age"].dims) == (("y", "x"), ("time", "y", "x"))
+    if RANK == 0:
+        found = joined(shared)
+        assert (found.depth.dims, found.depth.units, found.g.item()) == (("y", "x"), "m", 9.81)
+        oracle.assert_same(found.depth.values, FIELD + 9)
+        oracle.assert_same(found.u.values, np.stack([FIELD, FIELD + 1]))
+    for bad, message in (
+        ([FIELD], "must be a dict"),
+        ({"time": 0}, "coordinate"),
+        ({"a": ""}, "a"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            hs.Series(shared, static=bad)
+
+
+@once
+@pytest.mark.parametrize(
+    ("units", "step"),
+    [
+        (None, np.timedelta64(6, "h")),
+        (None, np.timedelta64(500, "ms")),
+        (None, np.timedelta64(1, "ns")),
+        ("days since 1850-1-1", np.timedelta64(10, "m")),
+        ("minutes since 2030-01-01 01:30:00 +01:00", np.timedelta64(-45, "s")),
+    ],
+)
+def test_dates(shared, units, step):
+    dates = list(np.datetime64("2030-01-01") + np.arange(4) * step)
+    options = {"attrs": {"time": {"units": units}} if units else None}
+    options["descending"] = step < np.timedelta64(0, "s")
+    series = hs.Series(shared, **options)
+    for date in dates:
+        series.append(date, {})
+    assert series.times == hs.Series(shared).times == dates
+    with pytest.raises(ValueError, match="follows 20(29|30)-.*call rewind"):
+        series.append(dates[-1], {})
+    if RANK == 0:
+        errors = joined(shared).time.values - np.array(dates)
+        assert abs(errors).max() <= np.timedelta64(2000 if units else 0, "ns")
+    hs.Series(shared, **options).append(dates[2], {})
+    assert series.times == dates[:3]
+    series.rewind(dates[0].astype("M8[ns]"))
+    assert series.times == dates[:1]
+    with pytest.raises(ValueError, match="are dates, such as 2030-01-01T00:00:00"):
+        hs.Series(shared).append(0, {})
+    series.rewind(np.inf if options["descending"] else -np.inf)
+    assert series.times == []
+
+
+@once
+def test_dates_of_other_types_and_calendars(shared):
+    import pandas
+
+    east = datetime.timezone(datetime.timedelta(hours=2))
+    dates = {
+        "0800-03-01": np.datetime64("0800-03"),
+        "2030-01-01": datetime.date(2030, 1, 1),
+        "2030-01-01T01": datetime.datetime(2030, 1, 1, 3, tzinfo=east),
+        "2030-01-01T02:00:00.000000001": pandas.Timestamp("2030-01-01 02:00:00.000000001"),
+        "3000-01-01": np.array("3000-01-01", "M8[D]"),
+    }
+    series = hs.Series(shared)
+    for date in dates.values():
+        series.append(date, {})
+    assert list(map(str, series.times)) == [
+        str(np.datetime64(t) + np.timedelta64(0, "s")) for t in dates
+    ]
+    for attrs, message in (
+        ({"units": "months since 2000-01-01"}, "dates need units such as"),
+        ({"units": "days since 2000-01-01", "calendar": "noleap"}, "give the times as numbers"),
+        ({"units": "days since 1-1-1", "calendar": "standard"}, "after 1582"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            hs.Series(shared, attrs={"time": attrs}).append(np.datetime64("2030"), {})
+    if SIZE > 1:
+        with pytest.raises(hs.RankError, match="disagree on time: 4000-01-01T"):
+            series.append(np.datetime64("4000") + (RANK == LAST), {})
+    assert len(series.times) == len(dates)
+
+
+@once
+@pytest.mark.parametrize("as_dates", [False, True])
+def test_a_series_of_the_release_goes_on(shared, as_dates):
+    if RANK == 0:
+        shutil.copytree(DATA / "series-85ebb8f", shared, dirs_exist_ok=True)
+    WORLD.Barrier()
+    hours = np.array([0, 1.5, 3, 4.5], "f4")
+    dates = np.datetime64("2000-01-01T00:00") + (60 * hours).astype(int)
+    options = {"dims": ("y", "x"), "coords": {"x": np.arange(7.0)}}
+    if not as_dates:
+        options["attrs"] = {"time": {"units": "hours since 2000-01-01"}}
+    times = list(dates if as_dates else hours)
+    assert hs.Series(shared, **options).times == [0, 1.5]
+    hs.Series(shared, **options).append(times[2], field(3))
+    if RANK == 0:
+        import xarray
+
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of its defaults
+            with xarray.open_mfdataset(f"{shared}/*.nc") as found:
+                oracle.assert_same(found.u.values, FIELD + hours[:3, None, None])
+    series = hs.Series(shared, static={"depth": FIELD}, **options)
+    series.append(times[3], field(4.5))
+    assert series.times == times
+    if RANK == 0:
+        found = joined(shared)
+        assert np.array_equal(found.time, dates) and found.depth.dims == ("y", "x")
+        oracle.assert_same(found.u.values, FIELD + hours[:, None, None])
+    series.rewind(times[0])
+    assert series.times == [0]

@@ -42,9 +42,9 @@ ABSURD = {
     "the limit is 10000": b"\x93NUMPY\x02\x00\xff\xff\xff\xff{",
     "not one that tensors can have": npy(np.array([None])),
     "no weight_map": b'{"model_type": "gpt2"}',
-    "classic netCDF": b"CDF\x01" + bytes(40),
+    "header goes on after its 16 bytes": b"CDF\x01" + bytes(8) + b"\x7f\xff\xff\xff",
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
-    "not HDF5, netCDF-4, safetensors or .npy": b"a,b\n1,2\n",
+    "not HDF5, netCDF, safetensors or .npy": b"a,b\n1,2\n",
     "it is not HDF5": b'```json\n{"weight_map": {}}',
 }
 

@@ -40,7 +40,7 @@ class Request(NamedTuple):
         attrs = {text: dict(sorted(found.items())) for text, found in self.attrs.items()}
         texts = self._asdict() | {"coords": sorted(self.coords), "attrs": attrs}
         texts["encoding"] = {text: repr(tuple(found)) for text, found in self.encoding.items()}
-        return {name: _brief(json.dumps(value)) for name, value in texts.items()}
+        return {name: brief(json.dumps(value)) for name, value in texts.items()}
 
     def check_suits(self, path: str) -> None:
         """Refuse a name that gives no format, and what its format has no room for."""
@@ -192,7 +192,7 @@ def _attribute(value: Any, what: str) -> Attribute:
     if attribute is None or np.ndim(attribute.value) > 1:
         raise TypeError(
             f"{what} must be a string, a real number, or a flat list of either, but it is "
-            f"{_brief(repr(value))}; write anything else as text"
+            f"{brief(repr(value))}; write anything else as text"
         )
     if attribute.dtype == TEXT:
         if "\0" in "".join(attribute.value):
@@ -248,7 +248,8 @@ def _factor(key: str, value: Any, what: str) -> Any:
     return numbers[0] if is_typed else float(numbers[0])
 
 
-def _brief(text: str) -> str:
+def brief(text: str) -> str:
+    """Shorten a text, so that different ones stay different."""
     if len(text) <= _LONGEST_FACT:
         return text
     return f"{text[:_LONGEST_FACT]}... (hash {xxhash.xxh3_64_hexdigest(ascii(text).encode())})"

@@ -8,7 +8,7 @@ from ...storage.contents import ArrayEntry, Contents, Entry
 from ...storage.extras import Attribute, Attributes, Extras
 from ...storage.hdf5.described import read_extras
 from ...storage.hdf5.foreign import Hdf5Reader
-from ...storage.reader import Reader
+from ...storage.reader import LibraryReader, Reader
 from ...storage.sink import Sink
 from ..loading.decoding import PACKING
 from ..moving.ranks import FileRanks
@@ -18,13 +18,16 @@ _NO_NAME = re.compile(r"|(phony_)?dim_\d+(_\d+)?")  # as netCDF files call an ax
 
 def extras_in(ranks: FileRanks, reader: Reader, entries: list[Entry]) -> tuple[Extras, list[str]]:
     """Have the leader read some entries' extras for all ranks; also list what it could not read."""
-    if not isinstance(reader, Hdf5Reader):
+    if not isinstance(reader, Hdf5Reader | LibraryReader):
         found = {name: Attribute.of(value) for name, value in reader.contents.attrs.items()}
         others = [name for name, value in found.items() if not value]
         extras = Extras(attrs={"": {name: value for name, value in found.items() if value}})
         return extras, [f"the attributes {others} of '/'"] if others else []
 
     def read() -> str:
+        if isinstance(reader, LibraryReader):
+            attrs = {entry.path: reader.attributes.get(entry.path, {}) for entry in entries}
+            return json.dumps([Extras(reader.contents.dims, attrs).to_text(), []])
         extras, lost = read_extras(reader, entries)
         return json.dumps([extras.to_text(), lost])
 

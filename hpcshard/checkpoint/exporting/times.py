@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...device.arrays import as_data, is_array
+from .dates import Date, as_date
 
 _MOST_TYPED_DIGITS = 11
 _LARGEST_COUNT = 2**53  # all larger floats are whole numbers, rounded or not
@@ -29,19 +30,21 @@ _DISTINCT_STEPS = 0.01  # times that are so many steps apart always differ
 
 
 def as_time(time: Any, *, infinite: bool = False) -> float:
-    """Accept a number that float64 holds. -0.0 becomes 0.0."""
+    """Accept a number that float64 holds, or a date, which becomes a `Date`. -0.0 becomes 0.0."""
+    if (date := as_date(time)) is not None:
+        return date
     moment, number = math.nan, time
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if is_array(time):
             as_data(time, "a time")  # refuses a unit or a mask
-        if not isinstance(time, str | bytes | np.datetime64 | np.timedelta64):
+        if not isinstance(time, str | bytes | np.timedelta64):
             number = time.item() if hasattr(time, "item") else time
             moment = float(number) + 0.0
     is_rounded = isinstance(number, int) and moment != number
     if math.isnan(moment) or (math.isinf(moment) and not infinite) or is_rounded:
         raise ValueError(
-            f"a time is a plain finite number that float64 holds, not {time!r}; for dates, count "
-            "from one, as with attrs={'time': {'units': 'seconds since 2000-01-01'}}"
+            f"a time is a plain finite number that float64 holds, or a datetime64, not {time!r}; "
+            "give a number's units as with attrs={'time': {'units': 'seconds since 2000-01-01'}}"
         )
     return moment
 
@@ -54,6 +57,8 @@ def is_same_time(time: float, stored: float, neighbours: Iterable[float] = ()) -
     >>> is_same_time(1.7e9 + 0.001, 1.7e9)
     False
     """
+    if isinstance(time, Date) or isinstance(stored, Date):
+        return time == stored
     size = max(abs(time), abs(stored))
     are_counts = size <= _LARGEST_COUNT and time.is_integer() and stored.is_integer()
     if math.isinf(size) or are_counts:

@@ -55,6 +55,7 @@ class ConvertingReader(Reader):
     ) -> ArrayEntry:
         """Have a part of an array decoded and cast; return the entry by which to read it."""
         if packing is None and dtype == entry.dtype:
+            self.locations[entry.path] = self._source.locations[entry.path]
             return entry
         wanted = [s if isinstance(s, range) else range(s, s + 1) for s in selection]
         self._conversions[entry.path] = _Conversion(entry, packing, wanted)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...collectives.groups import GroupLike
@@ -34,6 +34,8 @@ def load(
     *,
     keys: Iterable[str] | None = None,
     index: Mapping[str, Any] | None = None,
+    select: Mapping[str, Any] | None = None,
+    split: Mapping[str, str | Sequence[str]] | None = None,
     device: str | None = None,
     group: GroupLike = None,
     verify: bool = True,
@@ -42,12 +44,18 @@ def load(
     decode: bool = True,
     like: str | None = None,
 ) -> Any:
-    """Read a checkpoint; an HDF5, netCDF-4, safetensors or .npy file; or a model's folder.
+    """Read a checkpoint; an HDF5, netCDF, safetensors or .npy file; a Zarr store; or a model.
 
     Collective over ``group``.
 
     Without a mesh, tensors get their saved layouts. With one, placements carry over to it by
     dimension name. What other programs wrote is replicated unless a rule says otherwise.
+
+    >>> _ = hs.export("sea.nc", {"t": np.arange(24.0).reshape(4, 6)}, dims=("time", "lon"))
+    >>> mesh = hs.create_mesh({"x": -1})
+    >>> t = hs.load("sea.nc", mesh, select={"time": -1}, split={"lon": "x"})["t"]
+    >>> t.shape, t.placements == [hs.Shard(0)], t.sum().item()
+    ((6,), True, 123.0)
 
     Args:
         placements: Rules: a dict from glob patterns, of which the first match wins, or a function
@@ -55,6 +63,10 @@ def load(
             None for the default. One rule alone applies to every tensor.
         keys: Glob patterns of what to load; ``*`` crosses ``/``.
         index: A dict from glob patterns to the slices to load.
+        select: As xarray's ``isel``: a dict from dimension names to an integer, a slice, or a list
+            of integers or bools, for each array that has that dimension. It applies first.
+        split: In place of ``placements``: a dict from the file's dimensions to the mesh's, such as
+            ``{"lat": "y", "lon": "x"}``. Tensors are replicated along the rest of the mesh.
         verify: Whether to check each block's checksum.
         driver: "direct", "mpio", or "auto" for parallel HDF5 where h5py has it.
         progress: Whether to show a bar; by default, for long work on a terminal.
@@ -64,7 +76,7 @@ def load(
         like: With "torch", plain arrays and tensors that have neither a saved layout nor a rule
             come whole, as torch tensors. Tensors that go on a DeviceMesh come as DTensors.
     """
-    loading, skipped = Loading("load", group, decode=decode), list[str]()
+    loading, skipped = Loading("load", group, decode=decode, select=select), list[str]()
 
     def prepare() -> list[Entry]:
         if like not in (None, "torch"):
@@ -72,15 +84,15 @@ def load(
         patterns, why = as_patterns(keys), loading.contents.skipped
         entries, _ = loading.choose(patterns)
         skipped.extend(f"{name!r} ({why[name]})" for name in asked_paths(patterns, why))
-        select, target = Selector(loading.contents, index), device_named(device)
-        placer = Placer(loading.contents, loading.members.mesh, mesh, placements)
+        part_of, target = Selector(loading.contents, index), device_named(device)
+        placer = Placer(loading.contents, loading.members.mesh, mesh, placements, split)
         for entry in map(loading.decoded, entries):
             if like and isinstance(entry, ArrayEntry) and entry.kind == "array":
-                loading.new_torch_tensor(entry, select(entry), HOST)
+                loading.new_torch_tensor(entry, part_of(entry), HOST)
             elif isinstance(entry, ArrayEntry) and entry.kind == "tensor":
-                new_tensor(entry, select(entry), placer, target)
+                new_tensor(entry, part_of(entry), placer, target)
             else:
-                loading.new_plain(entry, select, placer.mesh)
+                loading.new_plain(entry, part_of, placer.mesh)
         return entries
 
     def new_tensor(entry: ArrayEntry, part: Selection, placer: Placer, target: Device) -> None:
@@ -107,10 +119,16 @@ def load(
 
 
 def read_metadata(path: Any) -> dict[str, Info]:
-    """Describe the tensors and arrays of any file that `load` reads, by path. It needs no MPI.
+    """Describe the tensors and arrays of any file that `load` reads, by path.
 
+    It is not collective, and needs no MPI.
     Each description has the ``shape`` and ``dtype`` that `load` gives, the saved ``layout``, and
     ``dims``, ``attrs`` and ``encoding`` as xarray has them and as `export` takes them.
+
+    >>> _ = hs.export("air.nc", {"t": np.zeros((4, 6))}, dims=("lat", "lon"))
+    >>> info = hs.read_metadata("air.nc")["t"]
+    >>> info.shape, info.dims
+    ((4, 6), ('lat', 'lon'))
     """
     finish_saves(files_read(path := as_path(path)))
     with reading(path) as reader:

@@ -39,7 +39,9 @@ from ..state import assemble, value_of
 from .choosing import Selector, chosen, shape_of, unreadable
 from .converting import ConvertingReader
 from .decoding import Packing, packing_of
+from .narrowing import NarrowingReader
 from .rules import Place, naming, replanned
+from .selecting import Select
 from .ties import read_tied
 
 
@@ -68,6 +70,7 @@ class Loading(contextlib.ExitStack):
 
         def prepare() -> None:
             check_driver(driver)
+            self._select = Select(self.select)
             self.ranks = FileRanks(self.members.group, "load", as_path(path))
             finish_saves(files_read(self.ranks.path), self.members.group)
 
@@ -76,7 +79,10 @@ class Loading(contextlib.ExitStack):
             text = reader_to_text(self.reader) if ranks.group.size > 1 else ""
             return f"{self.reader.path}\0{text}"  # of a folder, it has chosen a file
 
-        self.prepare_on_all_ranks(prepare, lambda: {"path": self.ranks.path, "driver": driver})
+        self.prepare_on_all_ranks(
+            prepare,
+            lambda: {"path": self.ranks.path, "driver": driver, "select": str(self._select)},
+        )
         ranks, self._driver = self.ranks, driver
         self.enter_context(as_one_call(self.operation, ranks.group))
         file, _, text = ranks.from_leader(scan).partition("\0")
@@ -89,8 +95,8 @@ class Loading(contextlib.ExitStack):
             ranks.collective_errors()
         ):  # now that all hold a file, it is the same one if this passes
             self.reader.check_not_replaced()
-        self.contents = self.reader.contents
-        self._stored = {entry.path: entry for entry in self.contents.arrays}
+        self.contents = self._select.applied(self.reader.contents)
+        self._stored = {entry.path: entry for entry in self.reader.contents.arrays}
         if driver == "mpio" and not self.reader.suits_mpio:
             raise ValueError(
                 "driver 'mpio' reads only HDF5 files that refer to no others, with short names "
@@ -190,6 +196,7 @@ class Loading(contextlib.ExitStack):
 
         The entry may have other keys and another dtype than the stored one of its path.
         """
+        self._select.check_fits(entry.path)
         keys = self._stored[entry.path].keys
         self._arrays[keys] = array
         wanted = entry._replace(keys=keys, shape=shape_of(part), layout=layout, attrs=None)
@@ -202,8 +209,10 @@ class Loading(contextlib.ExitStack):
 
         If ``in_place``, targets may share memory, and no damaged block reaches one.
         """
-        ranks, reader, source = self.ranks, self.reader, ConvertingReader(self.reader)
-        parts = self._parts(source)
+        ranks, reader = self.ranks, self.reader
+        narrow = NarrowingReader(reader, self.members.group.rank)
+        source = ConvertingReader(narrow)
+        parts = self._parts(narrow, source, in_place)
         with ranks.collective_errors():
             for part in parts:
                 if part.nbytes:
@@ -220,12 +229,16 @@ class Loading(contextlib.ExitStack):
                     reader.check_not_replaced()
 
             def read(some: list[Part]) -> None:
-                selected = some, self._arrays
+                with ranks.collective_errors():
+                    own = [part for part in some if part.entry.path in narrow.own]
+                    narrow.read_own(source, own, self._arrays, advance)
+                selected = [p for p in some if p.entry.path not in narrow.own], self._arrays
                 read_selected(ranks, source, selected, advance, verify=verify, careful=in_place)
 
             def fingerprint(part: Part) -> object | None:
                 entry = self._stored[part.entry.path]
-                return reader.fingerprint(entry) if verify and not self.packing(entry) else None
+                is_as_stored = not self.packing(entry) and not self.select
+                return reader.fingerprint(entry) if verify and is_as_stored else None
 
             self.has_begun = True
             if in_place:
@@ -245,16 +258,22 @@ class Loading(contextlib.ExitStack):
         """Build the first of some entries, from the rest."""
         return assemble(entries, self._leaves, self.members.position, self.members.size)
 
-    def _parts(self, source: ConvertingReader) -> list[Part]:
-        """Merge what all ranks have asked for, and have it converted as they want it."""
+    def _parts(
+        self, narrow: NarrowingReader, source: ConvertingReader, in_place: bool
+    ) -> list[Part]:
+        """Merge what all ranks have asked for, and have it cut out and converted for them."""
         merger, parts, stored = Merger(), [], {e.keys: e for e in self._stored.values()}
         mine = [entry for entry, _ in self._wanted.values()]
         for wanted in joined(self.ranks, mine, self._dtensors):
             merger.add(wanted, self._wanted[wanted.keys][1])
         for keys, part in merger.merge(self.ranks).items():
             assert isinstance(part, Part)
-            entry = stored[keys]
-            entry = source.convert(entry, self.packing(entry), part.entry.dtype, part.selection)
+            entry, dtype = stored[keys], part.entry.dtype
+            packing, picks = self.packing(entry), self._select.picks(entry.path, part.selection)
+            is_new = not in_place and isinstance(self._arrays.get(keys), np.ndarray)
+            direct = is_new and packing is None and dtype == entry.dtype
+            part = narrow.narrow(part._replace(entry=entry), picks, direct=direct)
+            entry = source.convert(part.entry, packing, dtype, part.selection)
             parts.append(part._replace(entry=entry))
         return parts
 

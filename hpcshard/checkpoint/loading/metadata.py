@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from ...layout.layout import Layout
 from ...layout.values import Shape
 from ...storage.contents import ArrayEntry, Contents, dataset_attributes
 from ...storage.extras import TEXT, Attribute
+from .choosing import listed
 from .decoding import PACKING, packing_of
 
 
@@ -56,9 +58,12 @@ class Describer:
             attrs = dict(contents.attrs)
         elif stored.layout is not None:
             attrs["layout"] = dataset_attributes(stored)["layout"]
-        axes = enumerate(zip(self._names(stored), stored.shape, strict=True))
-        dims = tuple(name or self._default_name(axis, length) for axis, (name, length) in axes)
-        return Info(entry.shape, entry.dtype, entry.layout, attrs, encoding, dims)
+        return Info(entry.shape, entry.dtype, entry.layout, attrs, encoding, self.dims(stored))
+
+    def dims(self, entry: ArrayEntry) -> tuple[str, ...]:
+        """Name each axis of an array."""
+        axes = enumerate(zip(self._names(entry), entry.shape, strict=True))
+        return tuple(name or self._default_name(axis, length) for axis, (name, length) in axes)
 
     def _names(self, entry: ArrayEntry) -> tuple[str, ...]:
         return self._contents.dims.get(entry.path) or ("",) * len(entry.shape)
@@ -80,6 +85,17 @@ class Describer:
             ):
                 lengths[name or f"dim_{axis}"].add(length)
         return lengths
+
+
+def check_dimensions(option: str, names: Iterable[Any], dims: Iterable[tuple[str, ...]]) -> None:
+    """Refuse a name that is among the dimensions of no array."""
+    known = dict.fromkeys(name for axes in dims for name in axes)
+    for name in names:
+        if name not in known:
+            raise ValueError(
+                f"{option} has {name!r}, but no array has such a dimension; "
+                f"they have {listed(list(map(repr, known))) or 'none'}"
+            )
 
 
 def _value(attribute: Attribute) -> Any:

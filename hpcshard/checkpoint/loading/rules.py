@@ -19,7 +19,7 @@ from ...tensor.dtensors import cut_by_torch
 from ..copies import COPIES
 from ..moving.block_moves import Selection, everything
 from .choosing import first_matches, shape_of
-from .metadata import Describer
+from .metadata import Describer, check_dimensions
 
 
 class Place(NamedTuple):
@@ -30,11 +30,52 @@ class Place(NamedTuple):
     """The layout's mesh, if the caller gave it as torch's; else None."""
 
 
+class Split:
+    """The rule that ``split`` stands for: the mesh dimensions that split each of the file's."""
+
+    def __init__(self, split: Any, mesh: ProcessMesh) -> None:
+        if not isinstance(split, Mapping):
+            raise TypeError(
+                f"split maps the file's dimensions to the mesh's, as {{'lat': 'y'}}, not {split!r}"
+            )
+        self._mesh = mesh
+        self.dims = {
+            name: list(given) if isinstance(given, list | tuple) else [given]
+            for name, given in split.items()
+            if given is not None
+        }
+        for name, dims in self.dims.items():
+            if not all(dim in mesh.dim_names and dims.count(dim) == 1 for dim in dims):
+                raise ValueError(
+                    f"split needs one of the mesh's dimensions, {mesh.dim_names}, or a tuple of "
+                    f"different ones, but it has {split[name]!r} for {name!r}"
+                )
+
+    def placements(self, axes: list[str]) -> list[Placement]:
+        """Place a tensor whose axes have these names. Of two with one name, the first is split."""
+        shards: dict[str, Shard] = {}
+        for name, dims in self.dims.items():
+            in_order = dims == sorted(dims, key=self._mesh.dim_names.index)
+            for order, dim in enumerate(dims if name in axes else ()):
+                if dim in shards:
+                    raise ValueError(
+                        f"a mesh dimension splits one axis of a tensor, but split gives {dim!r} "
+                        f"to both {axes[shards[dim].dim]!r} and {name!r}; leave out one of them"
+                    )
+                shards[dim] = Shard(axes.index(name), order=None if in_order else order)
+        return [shards.get(dim, Replicate()) for dim in self._mesh.dim_names]
+
+
 class Placer:
-    """Applies ``mesh`` and ``placements``: finds the layout of each loaded tensor."""
+    """Applies ``mesh``, ``placements`` and ``split``: finds the layout of each loaded tensor."""
 
     def __init__(
-        self, contents: Contents, everyone: ProcessMesh, mesh: Any, placements: Any
+        self,
+        contents: Contents,
+        everyone: ProcessMesh,
+        mesh: Any,
+        placements: Any,
+        split: Any = None,
     ) -> None:
         if isinstance(mesh, DistAttr) and placements is None:
             mesh, placements = mesh.mesh, mesh.placements
@@ -46,6 +87,14 @@ class Placer:
         if isinstance(placements, Mapping):
             tensors = [entry for entry in contents.arrays if entry.kind == "tensor"]
             self._patterns = first_matches("placements", placements, tensors)
+        if split is not None:
+            if self.mesh is None or placements is not None:
+                raise TypeError(
+                    "split takes a mesh and no placements, as in load(path, mesh, split=...)"
+                )
+            self._rules = Split(split, self.mesh)
+            dims = map(self._describe.dims, contents.arrays)
+            check_dimensions("split, which applies after select,", self._rules.dims, dims)
 
     def __call__(self, entry: ArrayEntry, selection: Selection) -> Layout:
         return self.place(entry, selection, self.rule(entry)).layout
@@ -64,6 +113,9 @@ class Placer:
         shape, saved = shape_of(selection), entry.layout
         mesh = self._given if self.mesh else saved.mesh if saved else self._everyone
         with naming(entry):
+            if isinstance(rule, Split):
+                axes = zip(self._describe.dims(entry), selection, strict=True)
+                rule = rule.placements([name for name, part in axes if isinstance(part, range)])
             if isinstance(rule, DistAttr):
                 return Place(Layout(shape, rule), None)
             if isinstance(rule, tuple | list) and len(rule) == 2 and _is_mesh(rule[0]):

@@ -4,10 +4,11 @@ import contextlib
 import math
 import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...plan.boxes import block_shape
 from ...plan.regions import slices
@@ -106,20 +107,36 @@ class Hdf5Reader(Reader):
                 padding[...] = np.frombuffer(bytes.fromhex(location.fill), values.dtype)
             if 0 in block.within(location.extent).shape:
                 return
-        advice = provide_filters(location.filters)
         dataset, *spaces = self._opened().select(location.name or entry.path, block)
         if location.extent is None and block.within(dataset.shape) != block:
             raise CheckpointError(f"it has shrunk to {dataset.shape}")
-        try:
+        with _filtered(location.filters):
             if location.virtual:
                 del dataset  # or its sources could not be closed
                 self._opened().read_virtual(location.name or entry.path, block, values)
             else:
                 dataset.read(*spaces, values)
-        except OSError as error:
-            if advice is None:
-                raise
-            raise CheckpointError(advice) from error
+
+    def takes_step(self, step: int, chunk: int) -> bool:
+        return step >= chunk  # within a chunk, HDF5 may make a system call for each element
+
+    def _fill_part(self, path: str, ranges: Sequence[range], out: NDArray[Any]) -> None:
+        location = self.locations[path]
+        dataset = self._opened().dataset(location.name or path)
+        stored, memory = dataset.get_space(), h5py.h5s.ALL
+        if any(r[-1] >= n for r, n in zip(ranges, stored.shape, strict=True)):
+            raise CheckpointError(f"it has shrunk to {stored.shape}")
+        if ranges:
+            starts, steps = zip(*((r.start, r.step) for r in ranges), strict=True)
+            stored.select_hyperslab(starts, out.shape, steps)
+            memory = h5py.h5s.create_simple(out.shape)
+        values = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
+        numbers = values.view(raw_dtype(out.dtype, location.raw))
+        numbers.fill(0)  # with fill off, HDF5 does not touch what was never written
+        with _filtered(location.filters):
+            dataset.read(memory, stored, numbers)
+        if values is not out:
+            out[...] = values
 
     def _stored_blocks(self, entry: ArrayEntry) -> Iterable[Block]:
         """Leave out what a sparse dataset only declares, which may be petabytes."""
@@ -154,6 +171,18 @@ class Hdf5Reader(Reader):
         self.contents, self.locations = found.contents, found.locations
         if found.refers_to_others:  # MPI opens files together, but ranks read apart
             self.suits_mpio = False
+
+
+@contextlib.contextmanager
+def _filtered(filters: Sequence[int]) -> Iterator[None]:
+    """Read through some plugins; if that fails and one is missing, say so."""
+    advice = provide_filters(filters)
+    try:
+        yield
+    except OSError as error:
+        if advice is None:
+            raise
+        raise CheckpointError(advice) from error
 
 
 def _open_file(path: str, mode: str, comm: Any) -> Any:

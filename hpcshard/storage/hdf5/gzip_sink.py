@@ -16,7 +16,7 @@ from ..blocks import Block, Bytes
 from ..contents import ArrayEntry, Contents
 from ..disk.draft import Pieces
 from ..extras import Extras
-from ..sink import Blocks, CompressingSink
+from ..sink import Blocks, CompressingSink, Offset
 from .image import Maker, SparseImage, new_file
 from .library import h5py
 from .netcdf_sink import NetcdfSink
@@ -78,17 +78,20 @@ class GzipSink(NetcdfSink, CompressingSink):
     def seal(self, notes: bytes) -> None:
         self._hdf5.close()
         self._draft.resize(self._image.size)
-        self._draft.write(self._image.around(self._holes(self._offsets) + self._image.skipped))
+        self._draft.write(self._image.around(self._holes(self._offsets, self._image)))
         super().seal(notes)
 
     def _chunk(self, entry: ArrayEntry, block: Block) -> tuple[int, int]:
         return self._numbers[entry.path], block.number_in(entry)
 
-    def _lay_out(self, alignment: int) -> tuple[int, Pieces, list[int | None]]:
+    def _lay_out(self, alignment: int) -> tuple[int, Pieces, list[Offset]]:
         self._image = SparseImage()
         self._hdf5 = self.enter_context(new_file(self._image, 1, track_order=True))
         self._datasets = self._declare(self._hdf5)
-        self._offsets = [dataset.get_offset() for dataset in self._datasets]
+        self._offsets = [
+            None if _is_chunked(variable.entry) else self._place(variable, dataset, self._image)
+            for variable, dataset in zip(self._schema.variables, self._datasets, strict=True)
+        ]
         return 0, [], self._offsets
 
     def _creation(self, maker: Maker, variable: Variable) -> Any:

@@ -1,6 +1,5 @@
 """Finding the numeric datasets of an HDF5 or netCDF-4 file that another program wrote."""
 
-import math
 import os
 from collections import Counter
 from typing import Any
@@ -9,9 +8,8 @@ import numpy as np
 
 from ...layout.dtypes import DTYPES, EXTENDED, as_bits, as_dtype, is_supported
 from ...layout.values import Shape, as_shape
-from ...plan.boxes import block_shape
-from ..blocks import Location
-from ..contents import BLOCK_BYTES, DEEPEST, ArrayEntry, ContainerEntry, Contents, Keys, array_entry
+from ..blocks import Location, in_chunks, pages_of
+from ..contents import DEEPEST, ArrayEntry, ContainerEntry, Contents, Keys, array_entry
 from ..extras import Attributes
 from ..files import CheckpointError
 from .attributes import AxisNames, attributes_of
@@ -109,13 +107,14 @@ class Hierarchy:
             raise CheckpointError(f"the data of {path!r} end after the file does")
         entry = array_entry(keys, path, "tensor", shape, dtype)
         self._attributes[path] = {name: a for name, a in found.items() if name not in BOOKKEEPING}
-        self.contents.entries.append(_in_chunks(entry, dataset.chunks))
+        self.contents.entries.append(in_chunks(entry, dataset.chunks))
         self.locations[path] = Location(
             raw=as_bits(dtype).str,
             problem=problem,
             unwritten=not elsewhere and not size,
             filters=sorted(filters),
             virtual=bool(dataset.is_virtual) and not may_be_longer,
+            chunks=None if elsewhere else dataset.chunks or pages_of(entry),
         )
         if may_be_longer:
             fill = np.array(fill_value(dataset, attrs), as_bits(dtype))
@@ -131,8 +130,8 @@ class Hierarchy:
             attrs, dims = self._attributes[entry.path], self._axis_names.of(entry.path)
             if (shape := shapes.get(entry.path, entry.shape)) != entry.shape:
                 chunks, fill = self._unlimited[entry.path]
-                location = location._replace(extent=entry.shape, fill=fill.hex())
-                entry = _in_chunks(entry._replace(shape=as_shape(shape)), chunks)
+                location = location._replace(extent=entry.shape, fill=fill.hex(), chunks=None)
+                entry = in_chunks(entry._replace(shape=as_shape(shape)), chunks)
             keys = (*entry.keys[:-1], str(entry.keys[-1]).removeprefix(NOT_A_COORDINATE))
             if keys not in taken and keys[-1]:
                 location = location._replace(name=entry.path)
@@ -143,13 +142,3 @@ class Hierarchy:
 
 def _path(keys: Keys) -> str:
     return "/".join(map(str, keys))
-
-
-def _in_chunks(entry: ArrayEntry, chunks: Shape | None) -> ArrayEntry:
-    """Make blocks of whole chunks, so that each is decompressed once."""
-    if not chunks:
-        return entry
-    most = BLOCK_BYTES // (math.prod(chunks) * entry.dtype.itemsize)
-    counts = block_shape(entry._replace(block=chunks).grid, most)
-    axes = zip(counts, chunks, entry.shape, strict=True)
-    return entry._replace(block=tuple(max(min(n * c, e), 1) for n, c, e in axes))

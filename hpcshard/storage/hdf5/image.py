@@ -125,9 +125,13 @@ class Maker:
             lambda shape: h5s.create_simple(shape) if shape else h5s.create(h5s.SCALAR)
         )
 
-    def dataset(self, path: str, shape: Shape, kind: Any, creation: Any = None) -> Any:
-        """Create a dataset of the HDF5 type ``kind``."""
+    def dataset(
+        self, path: str, shape: Shape, kind: Any, creation: Any = None, *, unlimited: bool = False
+    ) -> Any:
+        """Create a dataset of the HDF5 type ``kind``, whose first axis may be unlimited."""
         space, creation = self._space(shape), creation or self.creation
+        if unlimited:
+            space = h5py.h5s.create_simple(shape, (h5py.h5s.UNLIMITED, *shape[1:]))
         return h5py.h5d.create(self.file, path.encode(), kind, space, creation, self.link)
 
     def annotate(self, node: Any, attrs: Mapping[str, Attribute]) -> None:

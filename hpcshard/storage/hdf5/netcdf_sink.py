@@ -1,16 +1,17 @@
 """Writing netCDF-4: an HDF5 file in which every axis of a dataset refers to a dimension scale."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from ...layout.dtypes import DTYPES, EXTENDED
-from ..blocks import raw_dtype
+from ..blocks import blocks_of, raw_dtype
 from ..contents import ArrayEntry, Contents, Entry
 from ..disk.draft import Pieces
 from ..extras import TEXT, Attribute, Extras
-from ..sink import Sink
+from ..sink import Offset, Sink
 from .image import Maker, SparseImage, hdf5_type, new_file
 from .library import h5py
 from .schema import (
@@ -26,7 +27,10 @@ from .schema import (
 
 
 class NetcdfSink(Sink):
-    """Writes contiguous variables, so that all of the file is laid out before the data come."""
+    """Lays out all of the file before the data come.
+
+    Variables are contiguous, except that those with a record dimension have a chunk for each block.
+    """
 
     takes = ("dims", "attrs", "compression")
     widens = EXTENDED | {DTYPES["float16"]}
@@ -44,22 +48,43 @@ class NetcdfSink(Sink):
             return False
         return True
 
-    def _lay_out(self, alignment: int) -> tuple[int, Pieces, list[int | None]]:
+    def _lay_out(self, alignment: int) -> tuple[int, Pieces, list[Offset]]:
         image = SparseImage()
         with new_file(image, alignment, track_order=True) as file:
-            offsets: list[int | None] = [d.get_offset() or 0 for d in self._declare(file)]
-        return image.size, image.around(self._holes(offsets)), offsets
+            pairs = zip(self._schema.variables, self._declare(file), strict=True)
+            offsets = [self._place(variable, dataset, image) for variable, dataset in pairs]
+        return image.size, image.around(self._holes(offsets, image)), offsets
 
-    def _holes(self, offsets: list[int | None]) -> list[tuple[int, int]]:
-        """Return the offset and the length of each contiguous variable."""
+    def _place(self, variable: Variable, dataset: Any, image: SparseImage) -> Offset:
+        """Find room for an uncompressed variable. A last, shorter block starts its chunk."""
+        if not self._has_records(variable):
+            return int(dataset.get_offset() or 0)
+        entry, offsets = self.stored(variable.entry), []
+        for block in blocks_of(entry.shape, entry.block):
+            blank = image.blank(math.prod(entry.block) * entry.dtype.itemsize)
+            dataset.write_direct_chunk(block.start, blank)
+            offsets.append(image.skipped[-1][0])
+        return offsets or 0
+
+    def _has_records(self, variable: Variable) -> bool:
+        return bool(variable.dims) and variable.dims[0][-1] == self.extras.unlimited
+
+    def _holes(self, offsets: list[Offset], image: SparseImage) -> list[tuple[int, int]]:
+        """Return the offset and the length of each contiguous variable, and of each chunk."""
         pairs = zip(offsets, self.contents.arrays, strict=True)
-        return [(offset, self.stored(entry).nbytes) for offset, entry in pairs if offset]
+        whole = [
+            (at, self.stored(entry).nbytes) for at, entry in pairs if at and isinstance(at, int)
+        ]
+        return whole + image.skipped
 
     def _creation(self, maker: Maker, variable: Variable) -> Any:
         """Return the properties with which a variable's dataset is created."""
         creation = maker.creation.copy()
         if fill := variable.attrs.get(FILL):
             creation.set_fill_value(fill.numbers())
+        if self._has_records(variable):
+            creation.set_chunk(variable.entry.block)
+            creation.set_alloc_time(h5py.h5d.ALLOC_TIME_INCR)
         return creation
 
     def _declare(self, file: Any) -> list[Any]:
@@ -77,8 +102,9 @@ class NetcdfSink(Sink):
         datasets, scales = [], {}
         for variable in schema.variables:
             entry, creation = variable.entry, self._creation(maker, variable)
-            path = schema.dataset_path(variable)
-            datasets.append(maker.dataset(path, entry.shape, kinds[entry.dtype], creation))
+            path, kind = schema.dataset_path(variable), kinds[entry.dtype]
+            unlimited = self._has_records(variable)
+            datasets.append(maker.dataset(path, entry.shape, kind, creation, unlimited=unlimited))
             maker.annotate(datasets[-1], variable.attrs)
             if variable.is_coordinate:
                 scales[variable.names] = datasets[-1]

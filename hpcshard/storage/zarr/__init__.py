@@ -1,0 +1,1 @@
+"""Zarr stores of formats 2 and 3, which the zarr package reads."""
