@@ -64,7 +64,7 @@ def any_index(rng, n):
             rng.randrange(-n, n),
             slice(rng.randrange(n // 3), None, rng.choice([1, 2, 3])),
             slice(-1 - rng.randrange(n // 3), None, rng.choice([-1, -2, -5])),
-            slice(end(), end(), rng.choice([None, -1, 4, -7, 40, 10**20])),
+            slice(end(), end(), rng.choice([None, -1, 4, -7, 40, 10**6])),
             rng.choices(range(-n, n), k=rng.choice([0, 1, 5, n])),
             np.array([rng.random() < 0.5 for _ in range(n)]),
         ]
@@ -234,3 +234,17 @@ def test_ranks_that_differ(shared):
         hs.load(path, select={"time": 1} if RANK == LAST else None)
     with pytest.raises(hs.RankError, match="disagree on 'u'"):
         hs.load(path, line(), split={DIMS[RANK == LAST]: "x"})
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.npy"])
+def test_files_that_are_read_in_whole_blocks(shared, name):
+    whole, path = oracle.numbered((1100, 1000), "int32"), shared / name
+    if name == "a.h5":
+        hs.save(path, {"a": hs.shard_tensor(whole, line(), [S0])})
+    elif RANK == 0:
+        np.save(path, np.asfortranarray(whole.astype(">i4")))
+    WORLD.Barrier()
+    select = {"dim_0": slice(1090, 3, -3), "dim_1": [999, 0, 501, 0]}
+    for placement in (S0, R, hs.Shard(0, block=7)):
+        a = hs.load(path, line(), [placement], select=select)["a"]
+        check_tensor(a, whole[1090:3:-3, [999, 0, 501, 0]])

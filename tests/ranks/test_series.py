@@ -262,6 +262,9 @@ def test_static_arrays_have_no_time(shared):
         assert (found.depth.dims, found.depth.units, found.g.item()) == (("y", "x"), "m", 9.81)
         oracle.assert_same(found.depth.values, FIELD + 9)
         oracle.assert_same(found.u.values, np.stack([FIELD, FIELD + 1]))
+    hs.Series(shared / "unnamed", static={"depth": FIELD}).append(0, field(0))
+    infos = hs.read_metadata(shared / "unnamed" / "time-000000000.nc")
+    assert infos["u"].dims == ("time", *infos["depth"].dims)
     for bad, message in (
         ([FIELD], "must be a dict"),
         ({"time": 0}, "coordinate"),

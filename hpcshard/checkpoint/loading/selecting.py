@@ -52,8 +52,8 @@ class Select:
             dims[entry.path] = tuple(n for n in names if not isinstance(self._indexers.get(n), int))
             like = tuple(map(_like, self._picks(entry.path), entry.shape))
             layout = entry.layout and carried_over(entry.layout, entry.layout.mesh, like)
-            new = array_entry(*entry[:3], shape_of(like), entry.dtype, layout)
-            return new._replace(attrs=entry.attrs)
+            block = array_entry(*entry[:3], shape_of(like), entry.dtype).block
+            return entry._replace(shape=shape_of(like), block=block, layout=layout)
 
         return dataclasses.replace(contents, entries=[*map(selected, contents.entries)], dims=dims)
 

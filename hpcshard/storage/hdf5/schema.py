@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -169,8 +170,14 @@ def _axis_names(arrays: dict[Names, ArrayEntry], extras: Extras) -> dict[Names, 
         labels = extras.dims.get(entry.path, ("",) * len(entry.shape))
         given[names] = tuple(text and _checked(text, f"the dimension {text!r}") for text in labels)
     lengths = defaultdict(set)
-    for names, labels in given.items():
-        for axis, (name, length) in enumerate(zip(labels, arrays[names].shape, strict=True)):
+
+    def numbered(names: Names) -> Iterator[tuple[int, tuple[str, int]]]:
+        """Count axes as if all arrays had the record dimension, so that static ones share names."""
+        lacks_it = extras.unlimited is not None and given[names][:1] != (extras.unlimited,)
+        return enumerate(zip(given[names], arrays[names].shape, strict=True), int(lacks_it))
+
+    for names in given:
+        for axis, (name, length) in numbered(names):
             lengths[name or axis].add(length)
 
     def default(axis: int, length: int) -> str:
@@ -178,8 +185,8 @@ def _axis_names(arrays: dict[Names, ArrayEntry], extras: Extras) -> dict[Names, 
         return name if lengths[axis] | lengths[name] == {length} else f"{name}_{length}"
 
     return {
-        names: tuple(name or default(k, arrays[names].shape[k]) for k, name in enumerate(labels))
-        for names, labels in given.items()
+        names: tuple(name or default(axis, length) for axis, (name, length) in numbered(names))
+        for names in given
     }
 
 
