@@ -356,9 +356,9 @@ def test_a_series_of_the_release_goes_on(shared, as_dates):
     if RANK == 0:
         import xarray
 
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of its defaults
-            with xarray.open_mfdataset(f"{shared}/*.nc") as found:
-                oracle.assert_same(found.u.values, FIELD + hours[:3, None, None])
+        changing_defaults = warnings.catch_warnings(action="ignore", category=FutureWarning)
+        with changing_defaults, xarray.open_mfdataset(f"{shared}/*.nc") as found:
+            oracle.assert_same(found.u.values, FIELD + hours[:3, None, None])
     series = hs.Series(shared, static={"depth": FIELD}, **options)
     series.append(times[3], field(4.5))
     assert series.times == times

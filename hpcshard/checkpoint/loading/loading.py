@@ -284,6 +284,7 @@ class Loading(contextlib.ExitStack):
         if self._room < 0:  # the pages are only promised; the kernel would kill us for using them
             raise MemoryError(
                 f"with {format_bytes(array.nbytes)} of {entry.path!r}, this rank's share exceeds "
-                "the node's memory; shard it with placements, or narrow it with keys or index"
+                "the node's memory; shard it with placements, or narrow it with keys, select "
+                "or index"
             )
         return array

@@ -163,7 +163,7 @@ class NarrowingReader(Reader):
 def _end_of(values: NDArray[Any], shape: Shape) -> NDArray[Any]:
     """Leave out the padding of a block."""
     ends = [slice(n - m, n) for n, m in zip(values.shape, shape, strict=True)]
-    return values[_outer(ends, values.shape)]
+    return np.asarray(values[_outer(ends, values.shape)])
 
 
 def _pieces(
