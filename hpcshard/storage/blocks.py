@@ -52,6 +52,12 @@ def in_chunks(entry: ArrayEntry, chunks: Shape | None) -> ArrayEntry:
     return entry._replace(block=tuple(max(min(n * c, e), 1) for n, c, e in axes))
 
 
+def strides_of(entry: ArrayEntry) -> list[int]:
+    """Return the strides of an array in C order, in bytes."""
+    shape = entry.shape
+    return [math.prod(shape[axis + 1 :]) * entry.dtype.itemsize for axis in range(len(shape))]
+
+
 def pages_of(entry: ArrayEntry) -> Shape:
     """Return what stands for the chunks of a contiguous array: the least that is worth a read."""
     return block_shape(entry.shape, _WORTH_A_READ // entry.dtype.itemsize)
@@ -83,6 +89,8 @@ class Location(NamedTuple):
     """Whether HDF5 puts them together from other datasets."""
     chunks: Sequence[int] | None = None
     """The shape of the boxes that are read as one, if `Reader.read_part` can read the array."""
+    file_strides: Sequence[int] | None = None
+    """In bytes, if any part can be read from the offset without the format's library."""
     block_offsets: Sequence[int] = ()
     """Where each block starts, if they do not follow one another."""
 

@@ -1,15 +1,15 @@
-"""Classic netCDF: CDF-1, CDF-2 and CDF-5, which the netCDF4 package reads."""
+"""Classic netCDF: CDF-1, CDF-2 and CDF-5.
 
-import functools
+netCDF4 describes the variables, but their values are read at their offsets. The library would give
+zeros past the end of a truncated file, and could not read into a shard.
+"""
+
 import math
 import os
-from collections.abc import Sequence
 from typing import Any, BinaryIO
 
-from numpy.typing import NDArray
-
 from ..layout.dtypes import as_dtype
-from .blocks import Location, pages_of
+from .blocks import Location, pages_of, strides_of
 from .contents import ContainerEntry, Contents, array_entry
 from .extras import Attribute, Attributes
 from .files import CheckpointError, needing_extra
@@ -24,36 +24,31 @@ class ClassicReader(LibraryReader):
     """Reads the numeric variables of a file."""
 
     def scan(self, file: BinaryIO, thorough: bool) -> None:
-        size = self.sizes[self.path]
-        if (end := _Header(file, size).end_of_data()) > size:
-            raise CheckpointError(f"it is truncated: its data end at byte {end} of {size}")
-        self.contents = contents = Contents(CLASSIC, [ContainerEntry((), "")])
-        self.attributes[""] = _attributes(self._dataset)
-        for name, variable in self._dataset.variables.items():
-            if variable.dtype.kind == "S":
-                contents.skipped[name] = "not numeric"
-                continue
-            entry = array_entry((name,), name, "tensor", variable.shape, as_dtype(variable.dtype))
-            attrs = self.attributes[name] = _attributes(variable)
-            contents.entries.append(contents.annotated(entry, attrs, variable.dimensions))
-            self.locations[name] = Location(raw=entry.dtype.str, chunks=pages_of(entry))
-
-    def _fill_part(self, path: str, ranges: Sequence[range], out: NDArray[Any]) -> None:
-        # It takes no steps: with any, the library reads one element at a time.
-        values = self._dataset.variables[path][(*(slice(r.start, r.stop) for r in ranges), ...)]
-        self.check_unchanged()  # if it has been cut short since the scan, these are zeros
-        out[...] = values
-
-    @functools.cached_property
-    def _dataset(self) -> Any:
+        header = _Header(file, size := self.sizes[self.path])
+        if header.end > size:
+            raise CheckpointError(f"it is truncated: its data end at byte {header.end} of {size}")
         with needing_extra("netcdf", CLASSIC):
             import netCDF4
         # Through Latin-1, the bytes of any name reach the library as they are.
-        name = os.fsencode(self.path).decode("latin-1")
-        dataset = self.enter_context(netCDF4.Dataset(name, encoding="latin-1"))
-        self.check_not_replaced()
-        dataset.set_auto_maskandscale(False)
-        return dataset
+        with netCDF4.Dataset(os.fsencode(self.path).decode("latin-1"), encoding="latin-1") as data:
+            self.check_not_replaced()
+            self.contents = Contents(CLASSIC, [ContainerEntry((), "")])
+            self.attributes[""] = _attributes(data)
+            for variable, place in zip(data.variables.values(), header.places, strict=True):
+                self._add(variable, *place)
+
+    def _add(self, variable: Any, offset: int, record_bytes: int) -> None:
+        name = variable.name
+        if variable.dtype.kind == "S":
+            self.contents.skipped[name] = "not numeric"
+            return
+        entry = array_entry((name,), name, "tensor", variable.shape, as_dtype(variable.dtype))
+        attrs = self.attributes[name] = _attributes(variable)
+        self.contents.entries.append(self.contents.annotated(entry, attrs, variable.dimensions))
+        raw, strides = entry.dtype.newbyteorder(">").str, strides_of(entry)
+        if record_bytes:
+            strides[0] = record_bytes
+        self.locations[name] = Location(offset, raw, chunks=pages_of(entry), file_strides=strides)
 
 
 def _attributes(owner: Any) -> Attributes:
@@ -62,35 +57,37 @@ def _attributes(owner: Any) -> Attributes:
 
 
 class _Header:
-    """Finds how long a file must be. The library does not tell, and reads zeros past the end."""
+    """Finds where the data lie, which the library does not tell."""
 
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file, self._size = file, size
         version = file.read(4)[3]
         self._count_bytes, self._offset_bytes = 8 if version == 5 else 4, 4 if version == 1 else 8
-
-    def end_of_data(self) -> int:
-        """Walk the header, and return the offset after the last value that it declares."""
         records, lengths = self._count(), []
         for _ in self._list():
             self._skip(self._count())  # the name
             lengths.append(self._count())
         self._skip_attributes()
-        ends, in_records = [0], []
+        variables = []
         for _ in self._list():
             self._skip(self._count())
             shape = [lengths[self._count()] for _ in range(self._count_of_items())]
             self._skip_attributes()
             nbytes = _ITEMSIZES[self._number(4)] * math.prod(filter(None, shape))
             self._count()  # the size again, which overflows for a large variable
-            end = self._number(self._offset_bytes) + nbytes
-            if shape[:1] == [0]:  # the length that marks the record dimension
-                in_records.append((end, nbytes))
-            else:
-                ends.append(end)
-        padding = 4 if len(in_records) > 1 else 1
-        record_bytes = sum(nbytes + -nbytes % padding for _, nbytes in in_records)
-        return max(ends + [end + (records - 1) * record_bytes for end, _ in in_records if records])
+            has_records = shape[:1] == [0]  # the length that marks the record dimension
+            variables.append((self._number(self._offset_bytes), nbytes, has_records))
+        sizes = [nbytes for _, nbytes, has_records in variables if has_records]
+        record_bytes = sum(n + -n % 4 for n in sizes) if len(sizes) > 1 else sum(sizes)
+        self.places = [(at, record_bytes * has_records) for at, _, has_records in variables]
+        """Each variable's offset, and the bytes from record to record, or 0 if it has none."""
+        ends = (
+            at + nbytes + (records - 1) * record_bytes * has_records
+            for at, nbytes, has_records in variables
+            if records or not has_records
+        )
+        self.end = max(ends, default=0)
+        """The offset after the last value."""
 
     def _skip_attributes(self) -> None:
         for _ in self._list():

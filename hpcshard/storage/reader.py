@@ -10,13 +10,15 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from ..layout.dtypes import as_bits
 from ..plan.description import format_boxes
 from ..plan.regions import slices
-from .blocks import Block, Bytes, Location, blocks_of
+from .blocks import Block, Bytes, Location, blocks_of, raw_dtype
 from .contents import BLOCK_BYTES, ArrayEntry, Contents
 from .extras import Attributes
 from .files import CheckpointError, open_shared, read_all
 from .progress import progress_bar
+from .strided import read_strided
 
 CHANGED = "it changed while it was being read; try again"
 
@@ -26,9 +28,6 @@ _FAILURES = KeyError, OSError, RuntimeError, ValueError
 
 class Reader(contextlib.ExitStack):
     """A file that is open for reading. It keeps to that file, even if another takes its name."""
-
-    best_part_bytes = BLOCK_BYTES
-    """How much `read_part` is best asked for at a time, where that takes no buffer."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
@@ -85,9 +84,13 @@ class Reader(contextlib.ExitStack):
             box = Block(tuple(r[0] for r in ranges), tuple(r[-1] + 1 - r[0] for r in ranges))
             raise self._failure(entry, box, error) from error
 
-    def takes_step(self, step: int, chunk: int) -> bool:
+    def part_bytes(self, path: str) -> int:
+        """Say how much `read_part` is best asked for at a time, if it may write into a shard."""
+        return 16 * BLOCK_BYTES  # zarr's threads, for one, decode a call's chunks side by side
+
+    def takes_step(self, path: str, step: int, chunk: int) -> bool:
         """Tell whether `read_part` does better to skip indices than to read all in between."""
-        return False
+        return True
 
     def fingerprint(self, entry: ArrayEntry) -> object | None:
         """Return what is equal for arrays that are stored alike, if the format keeps checksums."""
@@ -127,7 +130,11 @@ class Reader(contextlib.ExitStack):
         read_all(file.fileno(), data, location.offset_of(entry, block))
 
     def _fill_part(self, path: str, ranges: Sequence[range], out: NDArray[Any]) -> None:
-        raise NotImplementedError("this format gives no chunks, and is read in whole blocks")
+        location = self.locations[path]
+        assert location.offset is not None and location.file_strides is not None
+        descriptor, raw = self.hold(self.path).fileno(), raw_dtype(out.dtype, location.raw)
+        out = out if raw.kind == out.dtype.kind else out.view(as_bits(out.dtype))
+        read_strided(descriptor, location.offset, location.file_strides, raw, ranges, out)
 
     def _failure(self, entry: ArrayEntry, block: Block, error: Exception) -> CheckpointError:
         self.check_unchanged()
@@ -141,7 +148,7 @@ class Reader(contextlib.ExitStack):
 
 
 class LibraryReader(Reader):
-    """Reads a format through its own library, which gives any part of an array."""
+    """Reads a format that its own library describes, and whose blocks are parts like any other."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)

@@ -87,7 +87,7 @@ class NarrowingReader(Reader):
             box = layout.box(self._rank) or (slice(0, 0),) * len(layout.shape)
             picks = part_of(picks, tuple(range(s.start, s.stop) for s in box))
             self.own.add(stored.path)
-            ranks, most = 1, self._source.best_part_bytes if direct else most
+            ranks, most = 1, self._source.part_bytes(stored.path) if direct else most
         else:
             ranks = layout.mesh.size
         indices = [range(p, p + 1) if isinstance(p, int) else p for p in picks]
@@ -143,7 +143,7 @@ class NarrowingReader(Reader):
             axis
             for axis, chunk in zip(wanted, chunks, strict=True)
             if isinstance(axis, range)
-            and (abs(axis.step) == 1 or source.takes_step(abs(axis.step), chunk))
+            and (abs(axis.step) == 1 or source.takes_step(stored.path, abs(axis.step), chunk))
         ]
         if location.chunks is not None and len(ranges) == len(wanted):
             signs = [slice(None, None, 1 if axis.step > 0 else -1) for axis in ranges]
@@ -153,9 +153,12 @@ class NarrowingReader(Reader):
         for pieces in itertools.product(*(_pieces(*a, location.chunks is None) for a in axes)):
             spans = [piece.span for piece in pieces]
             block = Block(tuple(span.start for span in spans), tuple(map(len, spans)))
-            data = np.empty(math.prod(block.shape) * stored.dtype.itemsize, np.uint8)
-            source.read(stored, block, data, verify=verify)
-            values = location.values(stored, block, data)
+            if location.chunks is None:
+                data = np.empty(math.prod(block.shape) * stored.dtype.itemsize, np.uint8)
+                source.read(stored, block, data, verify=verify)
+                values = location.values(stored, block, data)
+            else:
+                source.read_part(stored, spans, values := np.empty(block.shape, stored.dtype))
             taken = _outer([piece.taken for piece in pieces], block.shape)
             out[_outer([piece.places for piece in pieces], out.shape)] = values[taken]
 

@@ -10,10 +10,11 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from ...layout.dtypes import as_bits
 from ...plan.boxes import block_shape
 from ...plan.regions import slices
 from ..blocks import Block, Bytes, blocks_of, raw_dtype
-from ..contents import ArrayEntry
+from ..contents import BLOCK_BYTES, ArrayEntry
 from ..files import CheckpointError
 from ..reader import Reader
 from .external_data import mapped_boxes
@@ -117,10 +118,20 @@ class Hdf5Reader(Reader):
             else:
                 dataset.read(*spaces, values)
 
-    def takes_step(self, step: int, chunk: int) -> bool:
-        return step >= chunk  # within a chunk, HDF5 may make a system call for each element
+    def part_bytes(self, path: str) -> int:
+        # HDF5 itself may need a buffer of that size.
+        return super().part_bytes(path) if self._is_at_offset(path) else BLOCK_BYTES
+
+    def takes_step(self, path: str, step: int, chunk: int) -> bool:
+        # Within a chunk, HDF5 may make a system call for each element.
+        return step >= chunk or self._is_at_offset(path)
+
+    def _is_at_offset(self, path: str) -> bool:
+        return self.locations[path].file_strides is not None and not self._parallel
 
     def _fill_part(self, path: str, ranges: Sequence[range], out: NDArray[Any]) -> None:
+        if self._is_at_offset(path):
+            return super()._fill_part(path, ranges, out)
         location = self.locations[path]
         dataset = self._opened().dataset(location.name or path)
         stored, memory = dataset.get_space(), h5py.h5s.ALL
@@ -131,8 +142,9 @@ class Hdf5Reader(Reader):
             stored.select_hyperslab(starts, out.shape, steps)
             memory = h5py.h5s.create_simple(out.shape)
         values = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
-        numbers = values.view(raw_dtype(out.dtype, location.raw))
-        numbers.fill(0)  # with fill off, HDF5 does not touch what was never written
+        numbers = values.view(as_bits(out.dtype))
+        if _may_leave_gaps(dataset):
+            numbers.fill(0)
         with _filtered(location.filters):
             dataset.read(memory, stored, numbers)
         if values is not out:
@@ -171,6 +183,13 @@ class Hdf5Reader(Reader):
         self.contents, self.locations = found.contents, found.locations
         if found.refers_to_others:  # MPI opens files together, but ranks read apart
             self.suits_mpio = False
+
+
+def _may_leave_gaps(dataset: Any) -> bool:
+    """With fill off, HDF5 does not touch what was never written."""
+    plist, h5d = dataset.get_create_plist(), h5py.h5d
+    is_off = plist.get_fill_time() == h5d.FILL_TIME_NEVER
+    return bool(is_off or plist.fill_value_defined() == h5d.FILL_VALUE_UNDEFINED)
 
 
 @contextlib.contextmanager

@@ -8,12 +8,13 @@ import numpy as np
 
 from ...layout.dtypes import DTYPES, EXTENDED, as_bits, as_dtype, is_supported
 from ...layout.values import Shape, as_shape
-from ..blocks import Location, in_chunks, pages_of
+from ..blocks import Location, in_chunks, pages_of, strides_of
 from ..contents import DEEPEST, ArrayEntry, ContainerEntry, Contents, Keys, array_entry
 from ..extras import Attributes
 from ..files import CheckpointError
 from .attributes import AxisNames, attributes_of
 from .external_data import AbsentError, DeadLinkError, Sources, UnsafeError, follow
+from .image import hdf5_type
 from .library import h5py
 from .netcdf import NOT_A_COORDINATE, Dimensions, fill_value, is_bare_dimension
 from .schema import BOOKKEEPING
@@ -28,6 +29,7 @@ class Hierarchy:
         self.contents = Contents("hdf5")
         self.locations: dict[str, Location] = {}
         self.refers_to_others = False
+        self._fileno = file.id.fileno
         self._seen: Counter[Any] = Counter()
         self._sources, self._dimensions = Sources(), Dimensions()
         self._axis_names = AxisNames()
@@ -116,9 +118,19 @@ class Hierarchy:
             virtual=bool(dataset.is_virtual) and not may_be_longer,
             chunks=None if elsewhere else dataset.chunks or pages_of(entry),
         )
+        if offset is not None and size == entry.nbytes and self._lies_as_in_memory(dataset):
+            self.locations[path] = self.locations[path]._replace(
+                offset=offset, raw=raw.str, file_strides=strides_of(entry)
+            )
         if may_be_longer:
             fill = np.array(fill_value(dataset, attrs), as_bits(dtype))
             self._unlimited[path] = dataset.chunks, fill.tobytes()
+
+    def _lies_as_in_memory(self, dataset: Any) -> bool:
+        """Tell whether a contiguous dataset is in this very file, and needs no conversion."""
+        is_plain = dataset.dtype.kind in "iuf" and not dataset.dtype.metadata
+        is_here = dataset.id.fileno == self._fileno and not dataset.external
+        return bool(is_plain and is_here and dataset.id.get_type() == hdf5_type(dataset.dtype))
 
     def _see_as_netcdf(self) -> None:
         """Give variables the shapes, names, dimensions and attributes that netCDF shows."""

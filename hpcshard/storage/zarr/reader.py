@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ...layout.dtypes import as_dtype, is_supported
 from ...layout.values import as_shape
 from ..blocks import Block, Location, blocks_of, in_chunks
-from ..contents import BLOCK_BYTES, DEEPEST, ArrayEntry, ContainerEntry, Contents, Keys, array_entry
+from ..contents import DEEPEST, ArrayEntry, ContainerEntry, Contents, Keys, array_entry
 from ..extras import TEXT, Attribute, Attributes
 from ..files import CheckpointError, check_regular, needing_extra, reason
 from ..reader import CHANGED, LibraryReader
@@ -35,8 +35,6 @@ def metadata_in(folder: str) -> str | None:
 class ZarrReader(LibraryReader):
     """Reads the numeric arrays of a store, nested as its groups are. Its path is a `METADATA`."""
 
-    best_part_bytes = 16 * BLOCK_BYTES  # zarr's threads decode the chunks of one call side by side
-
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self._arrays: dict[str, Any] = {}
@@ -49,9 +47,6 @@ class ZarrReader(LibraryReader):
         self.contents.entries.append(ContainerEntry((), ""))
         folder = os.path.basename(os.path.abspath(os.path.dirname(self.path)))
         self._add_array(self.path, (folder.removesuffix(".zarr") or folder,))
-
-    def takes_step(self, step: int, chunk: int) -> bool:
-        return True
 
     def _fill_part(self, path: str, ranges: Sequence[range], out: NDArray[Any]) -> None:
         array = self._array(path)
