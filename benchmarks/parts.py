@@ -19,9 +19,10 @@ DIMS, SHAPE, CHUNKS = ("time", "lat", "lon"), (48, 720, 1440), (4, 180, 360)
 PARTS = {
     "by time": ({"time": slice(8, 40)}, "time"),
     "by lat, reversed": ({"time": slice(8, 40), "lat": slice(None, None, -1)}, "lat"),
+    "by lon": ({"time": slice(8, 40)}, "lon"),
     "one time": ({"time": 9}, "lat"),
 }
-"""What is selected and split: 127 MiB twice, and 4 MiB."""
+"""What is selected and split: 127 MiB, or of one time 4 MiB."""
 
 
 def write_netcdf(path: Path, values: np.ndarray, kind: str, **storage: Any) -> None:
@@ -97,5 +98,5 @@ def parts() -> Iterator[Row]:
                 theirs = functools.partial(read, path, index := own_index(select, t.box))
                 verify(OURS, t.local, whole[index])
                 verify(peer, theirs(), whole[index])
-                seconds = race({OURS: ours, peer: theirs}, 5 if t.ndim == 3 else 15)
+                seconds = race({OURS: ours, peer: theirs}, 7 if t.ndim == 3 else 21)
                 yield from rows(f"load {name}, {case}", seconds)

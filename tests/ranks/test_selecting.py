@@ -248,3 +248,47 @@ def test_files_that_are_read_in_whole_blocks(shared, name):
     for placement in (S0, R, hs.Shard(0, block=7)):
         a = hs.load(path, line(), [placement], select=select)["a"]
         check_tensor(a, whole[1090:3:-3, [999, 0, 501, 0]])
+
+
+def test_a_long_axis_that_is_not_split(shared):
+    """Its slabs share a plan; the first and the last are shorter."""
+    import h5py
+
+    if SIZE > 3:
+        pytest.skip("the file would grow with the ranks")
+    whole = np.arange((8 * SIZE + 3) * 500_000, dtype="int32").reshape(1, -1, 500, 1000)
+    if RANK == 0:
+        with h5py.File(shared / "a.h5", "w") as file:
+            file.create_dataset("a", data=whole, chunks=(1, 2, 500, 1000))
+    WORLD.Barrier()
+    for placement in (S1, R, hs.Partial()):
+        a = hs.load(shared / "a.h5", line(), [placement], index={"a": np.s_[0, 1:]})["a"]
+        check_tensor(hs.reshard(a, line(), [S1]), whole[0, 1:])
+
+
+@once
+def test_datasets_that_are_stored_in_unusual_ways(shared):
+    import h5py
+
+    whole, path = oracle.numbered((6, 5), "int32"), shared / "a.h5"
+    if RANK == 0:
+        with h5py.File(shared / "b.h5", "w") as other:
+            other["u"] = whole
+        with h5py.File(path, "w", userblock_size=512) as file:
+            file["big-endian"], file["linked"] = whole.astype(">i4"), h5py.ExternalLink("b.h5", "u")
+            kind = h5py.h5t.STD_I32LE.copy()
+            kind.set_precision(12)
+            kind.set_offset(4)
+            h5py.h5d.create(file.id, b"shifted", kind, h5py.h5s.create_simple(whole.shape))
+            file["shifted"][...] = whole
+            for time in ("never", "ifset"):
+                options = {"shape": whole.shape, "dtype": "i4", "fill_time": time}
+                file.create_dataset(f"unwritten/{time}", **options)
+                file.create_dataset(f"sparse/{time}", chunks=(3, 5), **options)[:3] = whole[:3]
+    WORLD.Barrier()
+    state = hs.load(path, line(), select={"dim_0": slice(None, None, -1)}, split={"dim_0": "x"})
+    for name in ("big-endian", "linked", "shifted"):
+        check_tensor(state[name], whole[::-1])
+    for time in ("never", "ifset"):
+        check_tensor(state["unwritten"][time], 0 * whole)
+        check_tensor(state["sparse"][time], np.where(whole < 15, whole, 0)[::-1])

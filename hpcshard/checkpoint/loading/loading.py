@@ -270,8 +270,10 @@ class Loading(contextlib.ExitStack):
             assert isinstance(part, Part)
             entry, dtype = stored[keys], part.entry.dtype
             packing, picks = self.packing(entry), self._select.picks(entry.path, part.selection)
-            is_new = not in_place and isinstance(self._arrays.get(keys), np.ndarray)
-            direct = is_new and packing is None and dtype == entry.dtype
+            # A library that fails may leave anything behind, and a read at an offset does not.
+            is_safe = not in_place or self.reader.locations[entry.path].file_strides is not None
+            on_host = isinstance(self._arrays.get(keys), np.ndarray)
+            direct = is_safe and on_host and packing is None and dtype == entry.dtype
             part = narrow.narrow(part._replace(entry=entry), picks, direct=direct)
             entry = source.convert(part.entry, packing, dtype, part.selection)
             parts.append(part._replace(entry=entry))

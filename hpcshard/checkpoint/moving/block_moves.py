@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...layout.dtypes import DType
-from ...layout.layout import Ints, Layout
+from ...layout.layout import Ints, Layout, grid_of, layout_of
 from ...layout.values import Shape
 from ...plan.moves import Move
 from ...plan.routes import Spread, destination, reduction_of
@@ -24,6 +24,7 @@ from ...storage.blocks import Block
 from ...storage.contents import BLOCK_BYTES, ArrayEntry
 
 _REMEMBERED = 64 * BLOCK_BYTES
+_FEWEST_SLABS = 4
 
 Selection = tuple[range | int, ...]
 """What is wanted of each axis of a stored array."""
@@ -53,6 +54,8 @@ class BlockMove(NamedTuple):
     mine: Block | None
     selected: tuple[Any, ...]
     """The index of the selected part of this rank's block."""
+    slab: slice | None = None
+    """The part of the array's first axis that the route knows of, unless that is all."""
 
 
 BlockMoves = list[tuple[ArrayEntry, BlockMove]]
@@ -70,7 +73,7 @@ def joined_moves(parts: Iterable[Part], *, outward: bool) -> Iterator[BlockMoves
     A move that keeps all ranks of its mesh busy goes alone. The others, which are an array's last,
     join while no rank has a block's worth.
     """
-    plan, joined = _moves_out if outward else _moves_in, BlockMoves()
+    plan, joined = _moves_out if outward else _moves_in_slabs, BlockMoves()
     load: Counter[int] = Counter()
     turns: Counter[bool] = Counter()  # spread odd blocks over the ranks, the large ones apart
     for entry, selection, layout in parts:
@@ -164,6 +167,35 @@ def _moves_out(layout: Layout, dtype: DType, grid: _Grid, turn: int) -> Iterator
         reduction, nodes = reduction_of(layout, held, dtype), current_job().nodes
         for table, move in _deal(grid, OUTPUT, held, dtype, turn):
             yield move._replace(route=Route([Move(held, table, dtype, reduction, 1, nodes)]))
+
+
+def _moves_in_slabs(layout: Layout, dtype: DType, grid: _Grid, turn: int) -> Iterator[BlockMove]:
+    """Cut a first axis that is not split, such as time, into slabs that can share one plan.
+
+    Planning a move costs nearly as much as making it. Each slab has a block for every rank.
+    """
+    if not (axes := grid.axes()) or grid_of(layout)[0][0] or grid.ranges()[axes[0]].step != 1:
+        return (yield from _moves_in(layout, dtype, grid, turn))
+    axis, ranks, counts = axes[0], layout.mesh.size, list(map(len, grid.touched()))
+    rows, wanted = ranks // math.gcd(ranks, math.prod(counts[axis + 1 :])), grid.ranges()[axis]
+    if counts[axis] < _FEWEST_SLABS * rows:
+        return (yield from _moves_in(layout, dtype, grid, turn))
+    height, plans = rows * grid.block[axis], dict[_Grid, list[BlockMove]]()
+    for at in range(grid.touched()[axis].start * grid.block[axis], wanted.stop, height):
+        inside = range(max(wanted.start - at, 0), min(wanted.stop - at, height))
+        shape = _with(grid.shape, axis, min(height, grid.shape[axis] - at))
+        if (slab := _Grid(shape, grid.block, _with(grid.selection, axis, inside))) not in plans:
+            part = layout_of((len(inside), *layout.shape[1:]), layout.mesh, layout.placements)
+            plans[slab] = list(_moves_in(part, dtype, slab, turn))
+        first = at + inside.start - wanted.start
+        for move in plans[slab]:
+            if mine := move.mine:
+                mine = mine._replace(start=_with(mine.start, axis, mine.start[axis] + at))
+            yield move._replace(mine=mine, slab=slice(first, first + len(inside)))
+
+
+def _with(items: tuple[Any, ...], place: int, item: Any) -> tuple[Any, ...]:
+    return *items[:place], item, *items[place + 1 :]
 
 
 def _moves_in(layout: Layout, dtype: DType, grid: _Grid, turn: int) -> Iterator[BlockMove]:

@@ -62,9 +62,8 @@ def read_selected(
     careful: bool = False,
 ) -> None:
     """Fill this rank's arrays. If ``careful``, no damaged block ever reaches them."""
-    for number, (exchange, blocks) in enumerate(
-        _batches(ranks, reader, selected, advance), start=1
-    ):
+    batches = _batches(ranks, reader, selected, advance) if selected[0] else ()
+    for number, (exchange, blocks) in enumerate(batches, start=1):
         with ranks.collective_errors():
             for entry, block, data in () if ranks.failure else blocks:
                 reader.read(entry, block, data, verify=verify)
@@ -186,6 +185,8 @@ def _batches(
                 blocks.append((entry, block, data))
                 values = location.values(entry, block, data)[move.selected]
             local = arrays.get(entry.keys)
+            if move.slab and local is not None:
+                local = local[move.slab]
             operands += [local, values] if outward else [values, local]
         yield functools.partial(call.run, operands, None), blocks
         operands.clear()  # the next arrays may need their memory

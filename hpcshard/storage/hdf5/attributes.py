@@ -17,12 +17,12 @@ _REFERENCES = "DIMENSION_LIST", "REFERENCE_LIST"
 def attributes_of(node: Any) -> tuple[Attributes, list[str]]:
     """Return those that are text or real numbers, and the names of the others."""
     found, others = {}, []
-    for name in node.attrs:
+    for name in (attrs := node.attrs):
         if name in _REFERENCES:
             continue
         attribute = None
         with contextlib.suppress(*_UNREADABLE):
-            value = node.attrs[name]
+            value = attrs[name]
             if isinstance(value, h5py.Empty):  # as netCDF stores "" and []
                 value = "" if value.dtype.kind == "S" else np.empty(0, value.dtype)
             elif np.shape(value) == (1,) and value.dtype == object:  # and text beyond ASCII
@@ -39,7 +39,7 @@ def labels_of(dataset: Any) -> tuple[str, ...]:
     """Return the label of each axis, which is empty if it has none."""
     names = [""] * dataset.ndim
     with contextlib.suppress(*_UNREADABLE):
-        for axis, label in enumerate(dataset.attrs.get("DIMENSION_LABELS", ())):
+        for axis, label in enumerate(_list_in(dataset, "DIMENSION_LABELS")):
             names[axis] = os.fsdecode(label)
     return tuple(names)
 
@@ -60,7 +60,7 @@ class AxisNames:
         """Note any dataset, numeric or not."""
         scales, file = dict[int, Any](), dataset.id.fileno
         with contextlib.suppress(*_UNREADABLE):  # a copied dataset's references lead nowhere
-            for axis, references in enumerate(dataset.attrs.get("DIMENSION_LIST", ())):
+            for axis, references in enumerate(_list_in(dataset, "DIMENSION_LIST")):
                 if len(references):
                     scales[axis] = h5py.h5r.dereference(references[0], dataset.id)
         if attrs.get("CLASS") == "DIMENSION_SCALE":
@@ -77,6 +77,11 @@ class AxisNames:
             if isinstance(scale, h5py.h5d.DatasetID) and scale not in self._scales:
                 self._scales[scale] = _name(scale)
         return tuple(self._scales.get(scales.get(k), label) for k, label in enumerate(labels))
+
+
+def _list_in(dataset: Any, name: str) -> Any:
+    """Read an attribute, if it is there. Failing to open it would take longer than asking."""
+    return dataset.attrs[name] if h5py.h5a.exists(dataset.id, name.encode()) else ()
 
 
 def _name(dataset: Any) -> str:

@@ -131,6 +131,7 @@ class Hdf5Reader(Reader):
 
     def _fill_part(self, path: str, ranges: Sequence[range], out: NDArray[Any]) -> None:
         if self._is_at_offset(path):
+            self.check_not_replaced()  # as for the datasets that HDF5 reads
             return super()._fill_part(path, ranges, out)
         location = self.locations[path]
         dataset = self._opened().dataset(location.name or path)
@@ -143,7 +144,7 @@ class Hdf5Reader(Reader):
             memory = h5py.h5s.create_simple(out.shape)
         values = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
         numbers = values.view(as_bits(out.dtype))
-        if _may_leave_gaps(dataset):
+        if location.offset is None and _may_leave_gaps(dataset):
             numbers.fill(0)
         with _filtered(location.filters):
             dataset.read(memory, stored, numbers)

@@ -13,7 +13,8 @@ class _LazyH5py:
 
         if too_late:  # for h5py's own exit handler, without which HDF5 crashes as the process ends
             AfterExitHandlers(h5py._conv.unregister_converters)
-        return getattr(h5py, name)
+        setattr(self, name, found := getattr(h5py, name))
+        return found
 
 
 h5py = _LazyH5py()
