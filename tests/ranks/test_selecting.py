@@ -129,7 +129,7 @@ def test_a_rank_reads_little_more_than_its_part(shared, kind, storage):
         check_tensor(t, data.t.isel(select).values)
         return count, t
 
-    cost({"time": 0}, {})  # which imports
+    hs.load(path, group=hs.ProcessMesh([RANK]), keys="g")  # which imports on every rank
     opening = max(WORLD.allgather(cost({"time": slice(0)}, {})[0]))
     for select, split in (
         ({"time": slice(2, 10), "lat": slice(None, None, -1)}, {"lat": "x"}),
