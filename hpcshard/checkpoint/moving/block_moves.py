@@ -23,8 +23,8 @@ from ...runtime.job import current_job
 from ...storage.blocks import Block
 from ...storage.contents import BLOCK_BYTES, ArrayEntry
 
-_REMEMBERED = 64 * BLOCK_BYTES
 _FEWEST_SLABS = 4
+_REMEMBERED = 64 * BLOCK_BYTES
 
 Selection = tuple[range | int, ...]
 """What is wanted of each axis of a stored array."""
