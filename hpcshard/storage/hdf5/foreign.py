@@ -4,15 +4,17 @@ import contextlib
 import math
 import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ...layout.dtypes import as_bits
 from ...plan.boxes import block_shape
 from ...plan.regions import slices
 from ..blocks import Block, Bytes, blocks_of, raw_dtype
-from ..contents import ArrayEntry
+from ..contents import BLOCK_BYTES, ArrayEntry
 from ..files import CheckpointError
 from ..reader import Reader
 from .external_data import mapped_boxes
@@ -106,20 +108,48 @@ class Hdf5Reader(Reader):
                 padding[...] = np.frombuffer(bytes.fromhex(location.fill), values.dtype)
             if 0 in block.within(location.extent).shape:
                 return
-        advice = provide_filters(location.filters)
         dataset, *spaces = self._opened().select(location.name or entry.path, block)
         if location.extent is None and block.within(dataset.shape) != block:
             raise CheckpointError(f"it has shrunk to {dataset.shape}")
-        try:
+        with _filtered(location.filters):
             if location.virtual:
                 del dataset  # or its sources could not be closed
                 self._opened().read_virtual(location.name or entry.path, block, values)
             else:
                 dataset.read(*spaces, values)
-        except OSError as error:
-            if advice is None:
-                raise
-            raise CheckpointError(advice) from error
+
+    def part_bytes(self, path: str) -> int:
+        # HDF5 itself may need a buffer of that size.
+        return super().part_bytes(path) if self._is_at_offset(path) else BLOCK_BYTES
+
+    def takes_step(self, path: str, step: int, chunk: int) -> bool:
+        # Within a chunk, HDF5 may make a system call for each element.
+        return step >= chunk or self._is_at_offset(path)
+
+    def _is_at_offset(self, path: str) -> bool:
+        return self.locations[path].file_strides is not None and not self._parallel
+
+    def _fill_part(self, path: str, ranges: Sequence[range], out: NDArray[Any]) -> None:
+        if self._is_at_offset(path):
+            self.check_not_replaced()  # as for the datasets that HDF5 reads
+            return super()._fill_part(path, ranges, out)
+        location = self.locations[path]
+        dataset = self._opened().dataset(location.name or path)
+        stored, memory = dataset.get_space(), h5py.h5s.ALL
+        if any(r[-1] >= n for r, n in zip(ranges, stored.shape, strict=True)):
+            raise CheckpointError(f"it has shrunk to {stored.shape}")
+        if ranges:
+            starts, steps = zip(*((r.start, r.step) for r in ranges), strict=True)
+            stored.select_hyperslab(starts, out.shape, steps)
+            memory = h5py.h5s.create_simple(out.shape)
+        values = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
+        numbers = values.view(as_bits(out.dtype))
+        if location.offset is None and _may_leave_gaps(dataset):
+            numbers.fill(0)
+        with _filtered(location.filters):
+            dataset.read(memory, stored, numbers)
+        if values is not out:
+            out[...] = values
 
     def _stored_blocks(self, entry: ArrayEntry) -> Iterable[Block]:
         """Leave out what a sparse dataset only declares, which may be petabytes."""
@@ -154,6 +184,25 @@ class Hdf5Reader(Reader):
         self.contents, self.locations = found.contents, found.locations
         if found.refers_to_others:  # MPI opens files together, but ranks read apart
             self.suits_mpio = False
+
+
+def _may_leave_gaps(dataset: Any) -> bool:
+    """With fill off, HDF5 does not touch what was never written."""
+    plist, h5d = dataset.get_create_plist(), h5py.h5d
+    is_off = plist.get_fill_time() == h5d.FILL_TIME_NEVER
+    return bool(is_off or plist.fill_value_defined() == h5d.FILL_VALUE_UNDEFINED)
+
+
+@contextlib.contextmanager
+def _filtered(filters: Sequence[int]) -> Iterator[None]:
+    """Read through some plugins; if that fails and one is missing, say so."""
+    advice = provide_filters(filters)
+    try:
+        yield
+    except OSError as error:
+        if advice is None:
+            raise
+        raise CheckpointError(advice) from error
 
 
 def _open_file(path: str, mode: str, comm: Any) -> Any:
