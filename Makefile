@@ -52,7 +52,7 @@ unexport PYTHONDONTWRITEBYTECODE
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "%-16s %s\n", $$1, $$2}'
 
-run: $(VENV)/.base ## Reshard and save on 4 ranks, restore on 3; INPUT=file takes your data
+run: $(VENV)/.base $(if $(value INPUT),$(VENV)/.extra-netcdf $(VENV)/.extra-zarr) ## Reshard and save on 4 ranks, restore on 3; INPUT=file takes your data
 	@$(RUN) sh jobs/roundtrip.sh "$$INPUT"
 
 test: test-serial test-ranks $(if $(CUDA),test-gpu,test-emulator) ## The serial tests, then real ranks with NumPy and with CuPy

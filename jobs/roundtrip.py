@@ -3,7 +3,8 @@
     mpiexec -n 4 python jobs/roundtrip.py save out/roundtrip.h5 [--input FILE]
     mpiexec -n 3 python jobs/roundtrip.py restore out/roundtrip.h5 [--input FILE]
 
-The data are a 3-D field, or the tensors of an HDF5, netCDF-4, safetensors or .npy file.
+The data are a 3-D field, or the tensors of an HDF5, netCDF, safetensors or .npy file,
+or of a Zarr store.
 """
 
 import argparse

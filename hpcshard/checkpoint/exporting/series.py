@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ...collectives.groups import GroupLike, as_members
 from ...engine.operation import Callers, prepare_on_all_ranks
 from ...runtime.agreement import RankError, list_differences
+from ...runtime.call_names import in_place_of
 from ...runtime.process.interrupts import INTERRUPTS
 from ...runtime.tasks import Task
 from ...storage.contents import Contents, Keys, array_entry
@@ -95,6 +96,7 @@ class Series:
         finish_saves(self._files.all)
         return [t.datetime64() if isinstance(t, Date) else t for t in self._files.times()]
 
+    @in_place_of("export")
     def append(
         self,
         time: Any,
