@@ -62,6 +62,8 @@ class ArrayEntry(NamedTuple):
     block: Shape
     layout: Layout | None = None
     attrs: dict[str, Any] | None = None
+    by_torch: bool = False
+    """Whether an object gave it as a plain torch tensor, and so needs one back."""
 
     @property
     def nbytes(self) -> int:
@@ -168,6 +170,8 @@ class Codec:
                 self.meshes[name] = layout["mesh"]
             if entry.attrs:
                 record["attrs"] = entry.attrs
+            if entry.by_torch:
+                record["torch"] = True
         elif isinstance(entry, ValueEntry):
             record["value"] = entry.value
         elif entry.kind != "dict":
@@ -186,7 +190,8 @@ class Codec:
             return ContainerEntry(keys, path, kind, record.get("length", 0), fields)
         shape, block, dtype = tuple(record["shape"]), record["block"], DTYPES[record["dtype"]]
         layout = record.get("mesh") and self._layout(shape, record["mesh"], record["placements"])
-        return ArrayEntry(keys, path, kind, shape, dtype, tuple(block), layout, record.get("attrs"))
+        optional = record.get("attrs"), "torch" in record
+        return ArrayEntry(keys, path, kind, shape, dtype, tuple(block), layout, *optional)
 
 
 def array_entry(
