@@ -10,6 +10,7 @@ from .checkpoint.loading.load_into import load_into
 from .checkpoint.manager import CheckpointManager
 from .checkpoint.save import save
 from .checkpoint.state import PerRank
+from .checkpoint.torch_state import TorchState
 from .collectives.arrays import (
     all_gather_into_tensor,
     all_gather_single,
@@ -71,6 +72,7 @@ __all__ = [
     "Series",
     "Shard",
     "Task",
+    "TorchState",
     "all_gather",
     "all_gather_into_tensor",
     "all_gather_single",

@@ -3,9 +3,10 @@
     mpiexec -n 4 python jobs/fsdp.py out/fsdp --steps 20
     mpiexec -n 5 python jobs/fsdp.py out/fsdp --steps 40
 
-The last --tp ranks serve, and the others train, on their CPUs. The job resumes from its directory
-on any number of ranks, with the same losses. It runs under srun in the same way. On SIGTERM or
-SIGUSR1, or near SLURM's time limit, it saves and exits with status 75; see preemptible.sbatch.
+The last --tp ranks serve, and the others train: on GPUs if each rank has one, and else on CPUs. The
+job resumes from its directory on any number of ranks, with the same losses. It runs under srun in
+the same way. On SIGTERM or SIGUSR1, or near SLURM's time limit, it saves and exits with status 75;
+see preemptible.sbatch.
 """
 
 import argparse
@@ -17,7 +18,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -28,13 +28,27 @@ import hpcshard as hs
 INPUTS, HIDDEN, OUTPUTS, BATCH = 10, 48, 3, 50
 
 
-def start_torch(directory: Path) -> None:
+def pick_device() -> str:
+    """Take the GPUs if torch and hpcshard can use them, and no ranks share one, as NCCL demands."""
+    ours = hs.empty((), hs.create_mesh({"all": -1}), []).device
+    usable = np.array(ours == "cuda" and hs.get_local_rank() < torch.cuda.device_count())
+    hs.all_reduce(usable, "all")
+    if usable:
+        torch.cuda.set_device(hs.get_local_rank())  # the one that hpcshard has taken
+    hs.init(device=(device := "cuda" if usable else "cpu"))
+    return device
+
+
+def start_torch(directory: Path, device: str) -> None:
     """Give torch the job's ranks. They meet in a new file, since a killed run leaves its own."""
     token = np.array(int.from_bytes(os.urandom(6)))
     hs.broadcast(token, src=0)
     directory.mkdir(parents=True, exist_ok=True)
     store = dist.FileStore(str(directory / f".store-{token}"), hs.get_world_size())
-    dist.init_process_group("gloo", store=store, rank=hs.get_rank(), world_size=hs.get_world_size())
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(
+        backend, store=store, rank=hs.get_rank(), world_size=hs.get_world_size()
+    )
 
 
 def new_model() -> nn.Module:
@@ -58,33 +72,24 @@ def loss_of(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
     return (model(inputs) - inputs[:, :OUTPUTS].sin()).square().sum() / BATCH
 
 
-def state_of(model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> dict:
-    """Return what a checkpoint holds, under keys that do not depend on the parallel layout."""
-    weights, moments = get_state_dict(model, optimizer)
-    return {"model": weights, "optimizer": moments, "step": step}
-
-
 def train(model: nn.Module, mesh: dist.DeviceMesh, manager: hs.CheckpointManager, end: int) -> bool:
     """Train up to step ``end``, and tell whether the job has to stop before that."""
     fully_shard(model, mesh=mesh)
-    optimizer, step = torch.optim.Adam(model.parameters(), lr=0.02), 0
-    if manager.latest_step() is not None:  # get_state_dict makes a fresh optimizer take a step
-        state = manager.restore(into=state_of(model, optimizer, step))
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
-        step = state["step"]
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    state = {"train": hs.TorchState(model, optimizer), "step": 0}
+    manager.restore(into=state)
 
-    batches, steps = Batches(slice(hs.get_rank(mesh), None, mesh.size())), range(step + 1, end + 1)
+    batches = Batches(slice(hs.get_rank(mesh), None, mesh.size()))
+    steps = range(state["step"] + 1, end + 1)
     loader = DataLoader(batches, batch_size=None, sampler=steps, num_workers=2)
     for step, inputs in zip(steps, loader, strict=True):
-        loss = loss_of(model, inputs)
+        loss = loss_of(model, inputs.to(mesh.device_type))
         (loss * mesh.size()).backward()  # FSDP averages the ranks' gradients
         optimizer.step()
         optimizer.zero_grad()
         stop = step < end and manager.should_stop()
         if stop or step == end or step % 10 == 0:
-            manager.save(step, state_of(model, optimizer, step), async_op=True)
+            manager.save(step, state | {"step": step}, async_op=True)
             hs.all_reduce(loss, group=mesh)
             report(mesh, f"step {step}: training loss {loss.item():.12f}")
         if stop:
@@ -95,7 +100,7 @@ def train(model: nn.Module, mesh: dist.DeviceMesh, manager: hs.CheckpointManager
 
 def serve(model: nn.Module, trainers: dist.DeviceMesh, servers: dist.DeviceMesh, to: Path) -> None:
     """Move the trained weights into a model with tensor parallelism, and export that."""
-    served = new_model()
+    served = new_model().to(servers.device_type)
     parallelize_module(served, servers, {"0": ColwiseParallel(), "2": RowwiseParallel()})
     out = served.state_dict()
     if hs.get_rank(trainers) >= 0:
@@ -107,7 +112,8 @@ def serve(model: nn.Module, trainers: dist.DeviceMesh, servers: dist.DeviceMesh,
     hs.reshard_many(weights, {k: (servers, w.placements) for k, w in out.items()}, out=out)
     hs.export(to, out)
     if hs.get_rank(servers) >= 0:
-        report(servers, f"serving loss {loss_of(served, Batches()[0]).item():.12f}")
+        loss = loss_of(served, Batches()[0].to(servers.device_type))
+        report(servers, f"serving loss {loss.item():.12f}")
 
 
 def report(mesh: dist.DeviceMesh, text: str) -> None:
@@ -126,11 +132,11 @@ def main() -> int:
         parser.error(f"--tp {args.tp} ranks serve, and at least one more has to train")
     # All ranks make the manager, and early: until then, a warning signal kills them or is lost.
     manager = hs.CheckpointManager(args.directory, group=hs.ProcessMesh(ranks[: -args.tp]))
-    start_torch(args.directory)
-    trainers = dist.DeviceMesh("cpu", ranks[: -args.tp], mesh_dim_names=("dp",))
-    servers = dist.DeviceMesh("cpu", ranks[-args.tp :], mesh_dim_names=("tp",))
+    start_torch(args.directory, device := pick_device())
+    trainers = dist.DeviceMesh(device, ranks[: -args.tp], mesh_dim_names=("dp",))
+    servers = dist.DeviceMesh(device, ranks[-args.tp :], mesh_dim_names=("tp",))
 
-    model, stopped = new_model(), np.array(False)
+    model, stopped = new_model().to(device), np.array(False)
     if hs.get_rank(trainers) >= 0:
         stopped[()] = train(model, trainers, manager, args.steps)
     manager.wait()  # close() would let a late signal end the job before it can ask for a requeue

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from ..collectives.groups import Members
@@ -41,17 +41,22 @@ class Differences:
         self._found: dict[Keys, Difference] = {}
         self._comparison: Comparison | None = None
 
-    def merge(self, mine: Iterable[Entry], arrays: dict[Keys, Array]) -> dict[Keys, Entry | Part]:
+    def merge(
+        self, mine: Iterable[Entry], arrays: dict[Keys, Array], kept_apart: Set[Keys]
+    ) -> dict[Keys, Entry | Part]:
         """Return the items to write, and drop from ``arrays`` what is not stored. Collective.
 
         Replicas are compared now if they are small, and else by `advance` and `check`.
+
+        Args:
+            kept_apart: The items that may differ, since the file has each rank's elsewhere.
         """
         ranks, merger = self._ranks, Merger(self._members.mesh)
         with ranks.collective_errors():
             for entry in mine:
                 merger.add(entry)
         self._all_keys = merger.collect(ranks)
-        first = _named_by(self._patterns, self._all_keys)
+        first = _named_by(self._patterns, self._all_keys).union(kept_apart)
         conflicts = merger.settle(ranks.operation)
         self._found = {keys: found for keys, found in conflicts.items() if keys not in first}
         self._refuse_if_any()

@@ -84,10 +84,7 @@ class Comparison:
     def _checksum_in_c_order(self, keys: Keys) -> str:
         if self._arrays[keys].flags.c_contiguous:
             return self._checksums[keys]
-        state = xxhash.xxh3_64()
-        for piece in _pieces(self._arrays[keys], self._parts[keys].entry.dtype):
-            state.update(piece)
-        return state.hexdigest()
+        return checksum_of(self._arrays[keys], self._parts[keys].entry.dtype)
 
     def _compare_one_by_one(self, suspect: set[str]) -> dict[Keys, Runs]:
         """Have the first of some replicas tell its checksums, and the others say which differ."""
@@ -104,6 +101,14 @@ class Comparison:
             unlike |= {numbers[keys]: "" for keys, ours, theirs in rows if ours != theirs}
         found = ranks.pool(unlike)
         return {keys: found[number][""] for keys, number in numbers.items() if number in found}
+
+
+def checksum_of(array: Array, dtype: DType) -> str:
+    """Hash an array's values, whatever its strides, byte order and device."""
+    state = xxhash.xxh3_64()
+    for piece in _pieces(array, dtype):
+        state.update(piece)
+    return state.hexdigest()
 
 
 def replicated_dims(layout: Layout) -> list[int]:

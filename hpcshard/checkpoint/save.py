@@ -44,13 +44,20 @@ def save(
     Args:
         path: A name that promises another format, such as ``x.npy``, is refused; see `export`.
         state: Nested dicts, lists and tuples of tensors, plans, meshes, arrays, numbers, strings,
-            bytes, None and `PerRank`. The file holds the union of all ranks' keys. A plain value
-            must be equal wherever it is given, and so must the replicas of a tensor.
+            bytes, None and `PerRank`. An object with ``state_dict`` and ``load_state_dict``, such
+            as a `TorchState`, stands for what the first gives. The file holds the union of all
+            ranks' keys. A plain value must be equal wherever it is given, and so must the replicas
+            of a tensor.
         first: Patterns of the keys whose replicas may differ, such as ``"*.running_*"`` for
             BatchNorm's statistics. The first rank's value is stored.
         async_op: Copy the state, then write it in the background. It commits without ``wait()``.
         driver: "direct" (which "auto" means), or "mpio" for parallel HDF5.
         progress: Whether to show a bar; by default, for long work on a terminal.
+
+    >>> x = hs.shard_tensor(np.arange(6), hs.create_mesh({"x": -1}), [hs.Shard(0)])
+    >>> hs.save("state.h5", {"x": x, "step": 7}, async_op=True).wait()
+    >>> hs.read_metadata("state.h5")["x"].shape
+    (6,)
     """
     return submit_save(
         "save",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import enum
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -23,7 +24,15 @@ _LONGEST_STRING = 1 << 16
 
 
 class PerRank(Generic[T]):
-    """Marks a value that differs between ranks, such as a seed, so that each rank's is saved."""
+    """Marks a value that differs between ranks, such as a seed, so that each rank's is saved.
+
+    It may hold all that a state can, a data loader with ``state_dict`` too. Not collective.
+
+    >>> _ = hs.save("seeds.h5", {"seed": hs.PerRank(100 + hs.get_rank())})
+    >>> seed = hs.load("seeds.h5")["seed"]
+    >>> seed.value - hs.get_rank(), seed.values[0]
+    (100, 100)
+    """
 
     def __init__(self, value: T) -> None:
         self._values: list[T] | None = None
@@ -50,13 +59,64 @@ class PerRank(Generic[T]):
         return f"PerRank({self._own[0]!r})" if self._values is None else f"<PerRank {self._values}>"
 
 
-def walk(state: Any, position: int, ranks: int, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    """Yield every item of a state, parents first. A container comes as its entry."""
+class Placeholder(enum.Enum):
+    """Stands, among an object's targets, for an item that only the file has."""
+
+    LACKING = "the object gets it, unless it is another rank's"
+    UNWANTED = "the object does without it"
+
+
+class StateDicts:
+    """Asks the objects of a state for their state dicts, each just once."""
+
+    def __init__(self) -> None:
+        self._given: dict[int, tuple[Any, Any]] = {}
+
+    def of(self, item: Any, keys: Keys) -> Any:
+        """Return what an object's ``state_dict`` gives."""
+        if id(item) not in self._given:
+            try:
+                given = item.state_dict()
+            except Exception as error:
+                error.add_note(f"The state_dict of {shown(keys)} raised this.")
+                raise
+            self._given[id(item)] = item, dict(given) if given is item else given
+        return self._given[id(item)][1]
+
+
+def is_stateful(item: Any) -> bool:
+    """Tell whether an item is an object with ``state_dict`` and ``load_state_dict``."""
+    # Some dicts show their keys as attributes, and raise KeyError or make those that they lack.
+    holder = type(item) if isinstance(item, Mapping) else item
+    return (
+        callable(getattr(holder, "load_state_dict", None))
+        and callable(getattr(holder, "state_dict", None))
+        and not isinstance(item, type)
+    )
+
+
+def walk(
+    state: Any,
+    position: int,
+    ranks: int,
+    expand: Callable[[Any, Keys], Any] | None = None,
+    keys: Keys = (),
+) -> Iterator[tuple[Keys, Any]]:
+    """Yield every item of a state, parents first. A container comes as its entry.
+
+    An object with a state is replaced with what ``expand`` gives for it, or else comes as it is.
+    """
     if len(keys) > DEEPEST:
         raise ValueError(
             f"a state has at most {DEEPEST} levels; does {shown(keys[:3])} contain itself?"
         )
     children: Any
+    if is_stateful(state):
+        if expand is None:
+            yield keys, state
+        else:
+            yield from walk(expand(state, keys), position, ranks, expand, keys)
+        return
     if isinstance(state, Mapping):
         entry = ContainerEntry(keys, "")
         children = [(as_key(key, keys), value) for key, value in state.items()]
@@ -71,10 +131,13 @@ def walk(state: Any, position: int, ranks: int, keys: Keys = ()) -> Iterator[tup
         yield keys, state
         return
     else:
-        raise TypeError(f"state must be a dict, list or tuple, not {type(state).__name__}")
+        raise TypeError(
+            "state must be a dict, list or tuple, or an object with state_dict and "
+            f"load_state_dict, not {type(state).__name__}"
+        )
     yield keys, entry
     for key, child in children:
-        yield from walk(child, position, ranks, (*keys, key))
+        yield from walk(child, position, ranks, expand, (*keys, key))
 
 
 def as_key(key: Any, keys: Keys) -> Key:
@@ -102,7 +165,9 @@ def long_string(item: Any) -> tuple[str, Any] | None:
 
 def has_data(item: Any) -> bool:
     """Tell whether an item is a tensor or an array."""
-    return isinstance(item, DistTensor) or (is_array(item) and not isinstance(item, np.generic))
+    return isinstance(item, DistTensor) or (
+        not isinstance(item, dict | np.generic) and is_array(item)
+    )
 
 
 def value_entry(keys: Keys, value: Any) -> ValueEntry:
@@ -112,7 +177,8 @@ def value_entry(keys: Keys, value: Any) -> ValueEntry:
             return ValueEntry(keys, "", kind, write(value))
     raise TypeError(
         "a checkpoint holds only dicts, lists, tuples, tensors, arrays, plans, meshes, numbers, "
-        f"strings, bytes and None, not {type(value).__name__}"
+        "strings, bytes, None and objects with state_dict and load_state_dict, not "
+        f"{type(value).__name__}"
     )
 
 

@@ -7,25 +7,19 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..collectives.groups import Members
-from ..device.arrays import as_data, snapshot
-from ..device.base import Array
 from ..engine.operation import Callers, collective_errors, prepare_on_all_ranks
 from ..engine.tracing import as_one_call
-from ..layout import pytorch
 from ..layout.layout import Layout, pending_op
 from ..layout.placements import resolved
 from ..runtime.group import Group
 from ..runtime.hashes import Signature
 from ..runtime.process.interrupts import INTERRUPTS
 from ..runtime.tasks import Task
-from ..storage.contents import ArrayEntry, Contents, Entry, Keys, array_entry
+from ..storage.contents import Contents
 from ..storage.file_set import FileSet, files_written
-from ..storage.names import paths_of, shown
+from ..storage.names import paths_of
 from ..storage.sink import Sink
-from ..tensor.dist_tensor import DistTensor, adopted
 from .background import (
     BackgroundTask,
     Work,
@@ -42,7 +36,8 @@ from .moving.block_moves import Part, everything
 from .moving.ranks import FileRanks
 from .moving.transfer import Selected, WriteOptions, write_file
 from .opening import open_save, raising_afterwards
-from .state import has_data, long_string, value_entry, walk
+from .own_buffers import without_equal_buffers
+from .taking import Taken, take
 
 
 class SaveRequest(NamedTuple):
@@ -86,9 +81,9 @@ def submit_save(
         files = request.files or files_written(request.path)
         after = other_saves_of(files, group)
         first = as_first(request.first)
-        taken = _taken(request.state, members, copy=in_background)
+        taken = take(request.state, members, copy=in_background)
         request = request._replace(state=None, first=first)
-        work = functools.partial(_write, name, members, request, *taken)
+        work = functools.partial(_write, name, members, request, taken)
     except Exception as error:
         work = functools.partial(_refuse, name, error)
         files, after = None, []
@@ -106,48 +101,11 @@ def submit_save(
     return Task()
 
 
-def _taken(
-    state: Any, members: Members, *, copy: bool
-) -> tuple[list[Entry], dict[Keys, Array], set[Keys]]:
-    """Check this rank's state and note what it holds now, and which of that are DTensors."""
-    entries, arrays, dtensors = [], {}, set()
-    for keys, item in walk(state, members.position, members.size):
-        if pytorch.is_dtensor(item):
-            dtensors.add(keys)
-        try:
-            item = adopted(item)
-            if not isinstance(item, DistTensor) or item.local is not None:
-                entry, array = _described(keys, item)
-                entries.append(entry)
-                if isinstance(entry, ArrayEntry):
-                    arrays[keys] = array
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{shown(keys)}: {error}") from None
-    if copy:
-        copies = snapshot([(arrays[e.keys], e.dtype) for e in entries if isinstance(e, ArrayEntry)])
-        arrays = dict(zip(arrays, copies, strict=True))
-    return entries, arrays, dtensors
-
-
-def _described(keys: Keys, item: Any) -> tuple[Entry, Array | None]:
-    if isinstance(item, DistTensor):
-        return array_entry(keys, "", "tensor", item.shape, item.dtype, item.layout), item.local
-    if has_data(item) or (isinstance(item, np.generic) and not isinstance(item, str | bytes)):
-        (array, dtype), kind = as_data(item, "an array"), "array" if has_data(item) else "scalar"
-        return array_entry(keys, "", kind, array.shape, dtype), array
-    if stored := long_string(item):
-        kind, array = stored
-        return array_entry(keys, "", kind, array.shape, array.dtype), array
-    return item if isinstance(item, Entry) else value_entry(keys, item), None
-
-
 def _write(
     name: str,
     members: Members,
     request: SaveRequest,
-    mine: list[Entry],
-    arrays: dict[Keys, Array],
-    dtensors: set[Keys],
+    taken: Taken,
     group: Group,
     writing: threading.Event,
 ) -> None:
@@ -159,7 +117,9 @@ def _write(
     prepare_on_all_ranks(name, Callers(group, always_checked=True), lambda: (None, signature))
     ranks = FileRanks(group, name, request.path)
     differences = Differences(ranks, members, request.first, is_last=is_last)
-    items = differences.merge(joined(ranks, mine, dtensors), arrays)
+    arrays = taken.arrays
+    mine, differing = without_equal_buffers(ranks, taken.entries, arrays, taken.buffers)
+    items = differences.merge(joined(ranks, mine, taken.dtensors), arrays, differing)
     contents, parts = Contents("hpcshard"), []
     for (keys, item), path in zip(items.items(), paths_of(list(items)), strict=True):
         if isinstance(item, Part):

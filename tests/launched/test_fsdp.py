@@ -45,6 +45,14 @@ def test_the_job_resumes_on_another_size_with_the_losses_of_one_process(tmp_path
 def test_the_examples_run(tmp_path):
     page = (ROOT / "docs" / "models.rst").read_text()
     blocks = re.findall(r"^\.\. code-block:: python3\n((?:\n| .*\n)+)", page, re.M)
-    assert len(blocks) == 5
-    program = "\n".join([*map(textwrap.dedent, blocks), "dist.destroy_process_group()"])
-    succeed(2, *code(program), env=LOOPBACK, cwd=tmp_path)
+    script, *others = map(textwrap.dedent, blocks)
+    others = [block for block in others if "dcp.load" not in block]  # tests/ranks runs that
+    assert len(others) == 5
+
+    def run(steps, *blocks):
+        program = "\n".join([*blocks, "dist.destroy_process_group()"])
+        return succeed(2, *code(program), steps, env=LOOPBACK, cwd=tmp_path, seconds=120)
+
+    whole = losses(run(15, script))
+    (tmp_path / "run" / "step-000000015.h5").unlink()
+    assert len(whole) == 3 and losses(run(15, script, *others)) == {"step 15": whole["step 15"]}

@@ -17,7 +17,7 @@ from ...storage.formats import EXPORTS, export_suffix
 from ...storage.hdf5.schema import FILL, MISSING
 from ...storage.names import shown
 from ...tensor.dist_tensor import DistTensor, adopted
-from ..state import as_key, has_data
+from ..state import as_key, has_data, is_stateful
 from .encodings import OFFSET, SCALE, UNSIGNED, Encoding
 
 _LONGEST_FACT = 200
@@ -91,6 +91,8 @@ def request_of(
 
 def state_of(arrays: Any, coords: Mapping[str, Any]) -> dict[Any, Any]:
     """Return the coordinates and the arrays as one state that has nothing but arrays."""
+    if is_stateful(arrays):
+        arrays = arrays.state_dict()
     if not isinstance(arrays, Mapping):
         raise TypeError(f"arrays must be a dict such as {{'u': u}}, not {type(arrays).__name__}")
     state = _as_arrays(arrays, ())
@@ -107,6 +109,8 @@ def is_one_array(item: Any) -> bool:
 def _as_arrays(item: Any, keys: Keys) -> Any:
     if len(keys) > DEEPEST:
         raise ValueError(f"there are at most {DEEPEST} levels; does {shown(keys[:3])} hold itself?")
+    if is_stateful(item):
+        item = item.state_dict()
     if isinstance(item, Mapping):
         return {key: _as_arrays(v, (*keys, as_key(key, keys))) for key, v in item.items()}
     if has_data(item) or (isinstance(item, np.generic) and not isinstance(item, str | bytes)):

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from ...runtime.caller import warn
 from ...storage.contents import STRINGS, ArrayEntry, ContainerEntry, Entry
 from .choosing import listed
 from .loading import Loading
+
+Strict = bool | Literal["targets"]
 
 _VALUE, _SCALAR, _ARRAY = 1, 2, 3
 
@@ -26,7 +28,7 @@ class Claims:
     scales: dict[str, str] = field(default_factory=dict)
     """The path of each scale of a weight that is cast, with that of the weight."""
 
-    def check(self, loading: Loading, chosen: list[Entry], *, strict: bool) -> None:
+    def check(self, loading: Loading, chosen: list[Entry], *, strict: Strict) -> None:
         """Raise or warn on all ranks, given the entries that this one has chosen. Collective."""
         stored = loading.reader.contents.entries
         leaves = {e.path: e for e in chosen if not isinstance(e, ContainerEntry)}
@@ -59,15 +61,16 @@ class Claims:
         problems = [f"the file does not fill {listed(unfilled)}"] if unfilled else []
         if hollow := _first_hollow(chosen, unclaimed, everyone["empty"]):
             problems.append(
-                f"{surplus}; {hollow!r} is an empty dict, and load_into adds no keys. Create its "
-                "items first: for a torch optimizer, fill what torch's get_state_dict gives, and "
-                "pass that to set_state_dict. Items that are no optimizer's can come from "
+                f"{surplus}; {hollow!r} is an empty dict, and load_into adds no keys. Put the "
+                "object into the state in place of its state_dict(); for a torch optimizer, save "
+                "and load hpcshard.TorchState(model, optimizer), or fill what torch's "
+                "get_state_dict gives. Items that are no optimizer's can come from "
                 f"hpcshard.load(path, keys=[{hollow!r}])"
             )
         elif unclaimed and not most:
             problems.append(f"nothing is loaded: {surplus}; use the file's keys, or hpcshard.load")
-        elif unclaimed and strict:
-            advice = "add them to it, or pass strict=False or keys to go without them"
+        elif unclaimed and strict is True:
+            advice = "add them to it, or pass strict='targets' or keys to go without them"
             problems.append(f"{surplus}; {advice}")
         for problem in problems:
             if strict or not most:

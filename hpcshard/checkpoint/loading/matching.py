@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import difflib
 import functools
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ...device.host import HOST
 from ...layout import pytorch
 from ...plan.reshard_plan import ReshardPlan
 from ...storage.contents import (
@@ -22,13 +22,26 @@ from ...storage.contents import (
     ValueEntry,
 )
 from ...storage.names import plain, shown
-from ..state import PerRank, as_key, fields_of, has_data, value_of, walk
+from ..state import (
+    PerRank,
+    Placeholder,
+    StateDicts,
+    as_key,
+    fields_of,
+    has_data,
+    is_stateful,
+    value_of,
+    walk,
+)
 from .choosing import Selector, as_patterns, asked_among, chosen, shape_of
-from .claims import Claims
+from .claims import Claims, Strict
 from .loading import Loading
-from .renaming import renamed
+from .objects import Objects, takes_torch_tensors
+from .parts import part_of, tiling, written
+from .renaming import PARTS, renamed
 from .scales import Scales
-from .targets import target_of, untied
+from .targets import Target, target_of, untied
+from .tree import Tree
 
 
 class Match:
@@ -41,25 +54,31 @@ class Match:
         keys: Any,
         index: Any,
         *,
-        strict: bool,
+        strict: Strict,
         cast: bool,
         rename: Any,
     ) -> None:
         self._loading, self._strict, self._cast = loading, strict, cast
         next(walk(state, 0, 1))  # refuses what is not a container
+        dicts, members, self._indices = StateDicts(), loading.members, dict[Keys, Any]()
         if rename is not None:
-            items = dict(walk(state, loading.members.position, loading.members.size))
-            loading.contents = renamed(loading.contents, rename, items)
+            items = dict(walk(state, members.position, members.size, dicts.of))
+            loading.contents, self._indices = renamed(loading.contents, rename, items)
         patterns = as_patterns(keys)
-        self._entries, self._asked = (
-            loading.choose(patterns) if strict or patterns else chosen(loading.contents, patterns)
+        choose = (
+            loading.choose
+            if strict is True or patterns
+            else functools.partial(chosen, loading.contents)
         )
+        self._tree = Tree(*choose(patterns))
+        adds = strict is True or loading.contents.format == "hpcshard"
+        self._objects = Objects(loading, self._tree, dicts, keeps=not strict, adds=adds)
+        self._owner: Any = None
+        """The object whose template is being matched."""
+        self._lacking: list[tuple[Entry, Any]] = []
+        self._met: set[str] = set()
         self._select = Selector(loading.contents, index)
-        self._by_keys = {entry.keys: entry for entry in self._entries}
         self._stored = {entry.keys: entry for entry in loading.contents.entries}
-        self._children: dict[Keys, list[Entry]] = defaultdict(list)
-        for entry in self._entries[1:]:
-            self._children[entry.keys[:-1]].append(entry)
         self._claims = Claims()
         self._absent: dict[Keys, Any] = {}
         self._filled: list[Any] = []
@@ -68,13 +87,39 @@ class Match:
         self._visit(state, ())
         self._check_absent(patterns)
 
+    def take_lacking(self) -> None:
+        """Ask for what objects lack, unless other pipeline stages have them. Collective."""
+        ranks = self._loading.ranks
+        if not (lacking := ranks.pool({entry.path: "" for entry, _ in self._lacking})):
+            return
+        theirs = ranks.pool(dict.fromkeys(self._met.intersection(lacking), ""))
+
+        def take() -> None:
+            for entry, owner in self._lacking:
+                if entry.path not in theirs:
+                    self._owner = owner
+                    self._replace(None, entry.keys, entry)
+
+        self._loading.prepare_on_all_ranks(take)
+
     def check_claims(self) -> None:
         """Raise or warn, on all ranks, of what the states together do not get of the file."""
-        self._claims.check(self._loading, self._entries, strict=self._strict)
+        self._claims.check(self._loading, self._tree.entries, strict=self._strict)
+
+    def finish(self, state: Any) -> Any:
+        """After the reading, set the plain values, have the objects load, and return the state."""
+        if self.replaced or self._objects.templates:
+            state = self.updated(state, ())
+        self._objects.load()
+        return state
 
     def updated(self, item: Any, keys: Keys) -> Any:
         """Set the plain values in an item; dicts and lists change in place."""
-        if keys in self.replaced:
+        if is_stateful(item):
+            if (place := (keys, id(item))) in self._objects.templates:
+                template = self.updated(self._objects.templates[place], keys)
+                self._objects.note_filled(item, keys, template)
+        elif keys in self.replaced:
             new = self._loading.assemble(self.replaced[keys])
             if not (isinstance(item, list) and isinstance(new, list)):
                 return new
@@ -114,10 +159,22 @@ class Match:
         if len(keys) > DEEPEST:
             raise ValueError(f"a state has at most {DEEPEST} levels")
         entry = self._entry_at(keys)
-        if entry is not None and has_data(item):
+        if entry is not None and isinstance(item, Placeholder):
+            if item is Placeholder.LACKING:
+                self._lacking.append((entry, self._owner))
+            else:
+                self._claims.taken.update(inner.path for inner in self._tree.subtree(entry))
+            return {}
+        if entry is not None:
+            self._met.add(entry.path)
+        if is_stateful(item):
+            self._visit_object(item, keys, entry)
+        elif entry is not None and has_data(item):
             self._fill(item, entry)
         elif self._goes_into(item, entry):
             return self._visit_items(item, keys, entry)
+        elif entry is not None and isinstance(item, PerRank) and _holds_objects(item):
+            self._go_without(keys, entry)
         elif entry is not None:
             self._replace(item, keys, entry)
             if not (isinstance(item, list) and entry.kind == "list"):
@@ -126,6 +183,30 @@ class Match:
         else:
             self._absent[keys] = item
         return {}
+
+    def _visit_object(self, item: Any, keys: Keys, entry: Entry | None) -> None:
+        """An object that gets nothing is not even asked for its state, which may start workers."""
+        if entry is None and self._loading.contents.format != "safetensors":  # its keys are flat
+            self._absent[keys] = item
+            return
+        outer, self._owner, taken = self._owner, item, len(self._claims.taken)
+        self._visit(template := self._objects.template(item, keys), keys)
+        self._owner = outer
+        if entry is not None or len(self._claims.taken) > taken:
+            self._objects.templates[keys, id(item)] = template
+
+    def _go_without(self, keys: Keys, entry: Entry) -> None:
+        """Refuse or note objects in a PerRank for which the file has no state of this rank's."""
+        if not isinstance(entry, ContainerEntry) or entry.kind != "per_rank":
+            raise ValueError(f"{entry.path!r} is a PerRank in only one of the state and the file")
+        if self._strict:
+            raise ValueError(
+                f"{shown(keys)} has each rank's own state, such as a loader's position, but "
+                f"{entry.length} ranks saved it and {self._loading.members.size} load it. To go on "
+                "without it, leave it out of the state and pass strict='targets', which checks "
+                "all the rest; or pass strict=False, which leaves it as it is, with a warning"
+            )
+        self._claims.unfilled.append(f"{shown(keys)} (saved by {entry.length} ranks)")
 
     def _visit_items(self, container: Any, keys: Keys, entry: Entry | None) -> dict[Keys, Any]:
         is_mapping, rebuilt = isinstance(container, Mapping), dict[Keys, Any]()
@@ -148,9 +229,9 @@ class Match:
         return (entry := self._entry_at(keys)) is not None and entry.path in self._claims.taken
 
     def _entry_at(self, keys: Keys) -> Entry | None:
-        if keys not in self._by_keys and self._loading.contents.format == "safetensors":
+        if keys not in self._tree.by_keys and self._loading.contents.format == "safetensors":
             keys = (".".join(map(plain, keys)),)  # as save names them
-        return self._by_keys.get(keys)
+        return self._tree.by_keys.get(keys)
 
     def _check_slot(
         self, container: Any, key: Any, old: Any, keys: Keys, replacements: dict[Keys, Any]
@@ -177,7 +258,7 @@ class Match:
 
     def _values(self, keys: Keys) -> list[Any]:
         """Describe what the file has at a place, so that two places can be compared."""
-        entries = self._subtree(self._by_keys[keys]) if keys in self._by_keys else []
+        entries = self._tree.subtree(self._tree.by_keys[keys]) if keys in self._tree.by_keys else []
         return [(entry.keys[len(keys) :], entry[2:]) for entry in entries]
 
     def _goes_into(self, item: Any, entry: Entry | None) -> bool:
@@ -186,12 +267,15 @@ class Match:
         if isinstance(item, PerRank):
             if not item._own or stored != ("per_rank", self._loading.members.size):
                 return False
+            if self._owner is not None:  # each rank then reads only its own
+                return True
         elif not isinstance(item, list | tuple):
             return isinstance(item, Mapping)
         elif stored in (("list", len(item)), ("tuple", len(item))) or self._by_name(item, entry):
             return True
         if entry and (
-            entry.keys not in self._asked or any(e.kind == "tensor" for e in self._subtree(entry))
+            entry.keys not in self._tree.asked
+            or any(e.kind == "tensor" for e in self._tree.subtree(entry))
         ):
             return True
         return _holds_arrays(item)
@@ -216,6 +300,20 @@ class Match:
         return [(k, item, (*keys, places[k] if places else k)) for k, item in enumerate(container)]
 
     def _fill(self, item: Any, entry: Entry) -> None:
+        sources = self._tree.children[entry.keys] if entry.kind == PARTS else [entry]
+        arrays = list(map(self._claim, sources))
+        if (target := target_of(item, entry)) is None:
+            return
+        self._filled.append(target.array)
+        by_torch, name = pytorch.is_dtensor(item), shown(entry.keys)
+        if entry.kind != PARTS:
+            return self._want(arrays[0], target, by_torch, "the state")
+        parts = tiling(name, target.shape, {e.path: self._indices[e.keys] for e in arrays})
+        for source, part in zip(arrays, parts, strict=True):
+            if piece := part_of(name, target, part, self._loading.members.group.rank):
+                self._want(source, piece, by_torch, f"the state's {name}{written(part)}")
+
+    def _claim(self, entry: Entry) -> ArrayEntry:
         if not isinstance(entry, ArrayEntry) or entry.kind in STRINGS:
             raise ValueError(
                 f"{entry.path!r} is an array in the state, but a {entry.kind} in the file"
@@ -223,8 +321,9 @@ class Match:
         if entry.path in self._claims.taken:
             raise ValueError(f"two arrays of the state have the name {entry.path!r}; rename one")
         self._claims.taken.add(entry.path)
-        if (target := target_of(item, entry)) is None:
-            return
+        return entry
+
+    def _want(self, entry: ArrayEntry, target: Target, by_torch: bool, where: str) -> None:
         array, shape, dtype, layout = target
         selection = self._select(entry)
         packing = self._loading.packing(entry)
@@ -235,14 +334,13 @@ class Match:
             if packing and castable:
                 advice += f", and decode=False gives its stored {entry.dtype} numbers"
             raise ValueError(
-                f"{entry.path!r} is {dtype} {shape} in the state, but {found} "
+                f"{entry.path!r} is {dtype} {shape} in {where}, but {found} "
                 f"{shape_of(selection)} in the file{advice}"
             )
         if dtype != found and not packing:
             self._claims.scales |= dict.fromkeys(self._scales.of(entry, dtype), entry.path)
-        self._filled.append(array)
         wanted = entry._replace(dtype=dtype)
-        self._loading.want(wanted, selection, array, layout, by_torch=pytorch.is_dtensor(item))
+        self._loading.want(wanted, selection, array, layout, by_torch=by_torch)
 
     @functools.cached_property
     def _scales(self) -> Scales:
@@ -252,7 +350,7 @@ class Match:
 
     def _hint(self, absent: Entry) -> str:
         """Point to an item of the file that has nearly the name of one that it lacks."""
-        paths = [e.path for e in self._entries[1:5000] if e.path not in self._claims.taken]
+        paths = [e.path for e in self._tree.entries[1:5000] if e.path not in self._claims.taken]
         near = difflib.get_close_matches(absent.path, paths, 1)
         return f", or rename if it is the file's {near[0]!r}" if near else ""
 
@@ -262,26 +360,44 @@ class Match:
         self._check_nothing_to_fill(item, keys, entry)
         # A plan that the state has for its own mesh must not turn into one for the saved mesh.
         mesh = item.src.mesh if isinstance(item, ReshardPlan) else None
-        self.replaced[keys] = self._subtree(entry)
+        self.replaced[keys] = self._tree.subtree(entry)
         for inner in self.replaced[keys]:
-            if (
-                isinstance(inner, ArrayEntry)
-                and inner.kind == "tensor"
-                and (inner.shape or inner.layout)
-            ):
-                raise ValueError(
-                    f"{inner.path!r} is a tensor in the file, so the state needs a tensor or an "
-                    f"array there, not {type(item).__name__}"
-                )
+            self._check_needs_no_target(item, inner)
             self._claims.taken.add(inner.path)
-            self._loading.new_plain(self._loading.decoded(inner), self._select, mesh)
+            inner = self._loading.decoded(inner)
+            if isinstance(inner, ArrayEntry) and self._is_for_torch(inner):
+                self._loading.new_torch_tensor(inner, self._select(inner), HOST)
+            else:
+                self._loading.new_plain(inner, self._select, mesh)
+
+    def _is_for_torch(self, entry: ArrayEntry) -> bool:
+        if self._owner is None or entry.kind not in ("array", "tensor"):
+            return False
+        return entry.by_torch or takes_torch_tensors(self._owner)
+
+    def _check_needs_no_target(self, item: Any, entry: Entry) -> None:
+        """Refuse to make a tensor, as nothing says how the program wants it laid out."""
+        if self._owner is None:
+            is_tensor = isinstance(entry, ArrayEntry) and bool(entry.shape or entry.layout)
+        elif is_tensor := isinstance(entry, ArrayEntry) and entry.layout is not None:
+            raise ValueError(
+                f"{entry.path!r} is a distributed tensor in the file, but the state_dict() of the "
+                f"{type(self._owner).__name__} has none there, whose layout it could take; make "
+                "that tensor first, or save and load a torch optimizer as "
+                "hpcshard.TorchState(model, optimizer)"
+            )
+        if entry.kind == PARTS or (entry.kind == "tensor" and is_tensor):
+            raise ValueError(
+                f"{entry.path!r} is a tensor in the file, so the state needs a tensor or an "
+                f"array there, not {type(item).__name__}"
+            )
 
     def _check_nothing_to_fill(self, item: Any, keys: Keys, entry: Entry) -> None:
         """Refuse to replace an item whose arrays the program would go on using as they are."""
         if not isinstance(entry, ContainerEntry):
             return
         if isinstance(item, PerRank):
-            has_arrays = any(e.kind in ("array", "tensor") for e in self._subtree(entry))
+            has_arrays = any(e.kind in ("array", "tensor") for e in self._tree.subtree(entry))
             if not (item._own and has_arrays and _holds_arrays(item)):
                 return
             if self._strict:
@@ -296,15 +412,17 @@ class Match:
         ):
             raise TypeError(
                 f"{shown(keys)} is a {type(item).__name__}, which load_into cannot fill; give a "
-                "dict of its arrays, such as its state_dict()"
+                "dict of its arrays, or give it state_dict and load_state_dict"
             )
-
-    def _subtree(self, entry: Entry) -> list[Entry]:
-        return [entry, *(e for child in self._children[entry.keys] for e in self._subtree(child))]
 
 
 def _holds_arrays(item: Any) -> bool:
-    return any(has_data(inner) for _, inner in walk([item], 0, 1))
+    """An object with a state counts, as it too must be filled in place."""
+    return any(has_data(inner) or is_stateful(inner) for _, inner in walk([item], 0, 1))
+
+
+def _holds_objects(item: Any) -> bool:
+    return any(is_stateful(inner) for _, inner in walk([item], 0, 1))
 
 
 def _is_a_copy(first: Any, second: Any) -> bool:

@@ -7,20 +7,41 @@ from typing import Any
 from ...storage.contents import ContainerEntry, Contents, Entry, Keys
 from ...storage.names import paths_of, plain, shown
 
+PARTS = "parts"
+"""The kind of the container whose items each fill a part of one target."""
 
-def renamed(contents: Contents, rename: Callable[[str], Any], state: dict[Keys, Any]) -> Contents:
-    """Apply ``rename`` to a file's entries, and to what cannot be read of it."""
-    entries = _moved(contents.entries, rename, state)
+
+def renamed(
+    contents: Contents, rename: Callable[[str], Any], state: dict[Keys, Any]
+) -> tuple[Contents, dict[Keys, Any]]:
+    """Apply ``rename`` to a file's entries, and to what cannot be read of it.
+
+    Also return the index in its target of each entry that is a part.
+    """
+    entries, indices = _moved(contents.entries, rename, state)
     refused, unsupported = (
-        {str(new): why for path, why in found.items() if (new := rename(path)) is not None}
+        {new: why for path, why in found.items() if (new := _answer(rename, path)[0]) is not None}
         for found in (contents.refused, contents.unsupported)
     )
-    return dataclasses.replace(contents, entries=entries, refused=refused, unsupported=unsupported)
+    changes: Any = {"entries": entries, "refused": refused, "unsupported": unsupported}
+    return dataclasses.replace(contents, **changes), indices
+
+
+def _answer(rename: Callable[[str], Any], old: str) -> tuple[str | None, list[Any]]:
+    """Return the new path, and a list of the index if there is one."""
+    answer = rename(old)
+    path, *index = answer if isinstance(answer, tuple) and len(answer) == 2 else [answer]
+    if answer is not None and not (isinstance(path, str) and path):
+        raise TypeError(
+            f"rename must give a path or None, but gave {answer!r} for {old!r}; for a part of a "
+            "target, give (path, index)"
+        )
+    return path, index
 
 
 def _moved(
     entries: Sequence[Entry], rename: Callable[[str], Any], state: dict[Keys, Any]
-) -> list[Entry]:
+) -> tuple[list[Entry], dict[Keys, Any]]:
     """Move each item that has none within it, and build the containers around them.
 
     Such an item keeps the file's ``path``, by which it is read, and gets the state's ``keys``.
@@ -38,23 +59,26 @@ def _moved(
     old, parents = {e.keys: e for e in entries}, {e.keys[:-1] for e in entries[1:]}
     new: dict[Keys, Entry] = {(): entries[0]}
     moved: dict[Keys, Entry] = {}
-    for entry in entries[1:]:
-        if entry.keys in parents or (path := rename(entry.path)) is None:
+    indices: dict[Keys, Any] = {}
+    for entry in (entry for entry in entries[1:] if entry.keys not in parents):
+        path, index = _answer(rename, entry.path)
+        if path is None:
             continue
-        if not isinstance(path, str) or not path:
-            raise TypeError(
-                f"rename must give a path or None, but gave {path!r} for {entry.path!r}"
-            )
         keys = entry.keys if path == entry.path else _keys_of(path, entry, places)
         for depth in range(1, len(keys)):
             if keys[:depth] in moved:
                 raise _clash(moved[keys[:depth]], entry, keys[:depth])
             if keys[:depth] not in new:
                 new[keys[:depth]] = _container(keys, depth, entry, old, state)
-        if keys in new:
+        if keys in new and not (index and new[keys].kind == PARTS):
             raise _clash(next(e for k, e in moved.items() if k[: len(keys)] == keys), entry, keys)
+        if index:
+            new.setdefault(keys, ContainerEntry(keys, "/".join(map(plain, keys)), PARTS))
+            moved.setdefault(keys, entry)
+            keys = *keys, len(indices)
+            indices[keys] = index[0]
         new[keys] = moved[keys] = entry._replace(keys=keys)
-    return list(new.values())
+    return list(new.values()), indices
 
 
 def _keys_of(path: str, entry: Entry, places: dict[str, Keys]) -> Keys:
@@ -87,5 +111,5 @@ def _container(
 def _clash(first: Entry, second: Entry, keys: Keys) -> ValueError:
     return ValueError(
         f"rename puts both {first.path!r} and {second.path!r} at {shown(keys)}; "
-        "give each a path of its own, or None to leave it out"
+        "give each a path of its own, a part as in (path, index), or None to leave it out"
     )
