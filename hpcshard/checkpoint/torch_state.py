@@ -1,19 +1,25 @@
-"""TorchState: a model, its optimizers and torch's generators, under keys that fit any layout."""
+"""TorchState: a model, its optimizers and torch's generators, under keys that fit any layout.
+
+The model's keys are those of torch's ``get_state_dict``. That and ``set_state_dict`` are not
+called: they make a fresh optimizer take a step, and look up each name many times.
+"""
 
 from __future__ import annotations
 
-import copy
 import functools
-import importlib
 import sys
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..layout import pytorch
 from ..storage.contents import Keys
 from .state import PerRank, Placeholder
 from .torch_optimizers import Names, Optimizers
+
+_FIRST_FSDP = "distributed.fsdp", "FullyShardedDataParallel"
+
+_Stage = tuple[Any, Callable[[str], str]]
+"""A module, and its `_plain_names`."""
 
 
 class TorchState:
@@ -48,7 +54,7 @@ class TorchState:
                     f"TorchState takes a torch.nn.Module first, or a list of them, but got "
                     f"{type(item).__name__}"
                 )
-            if _torchs().FSDP.fsdp_modules(item):
+            if any(is_torchs(m, *_FIRST_FSDP) for m in item.modules()):
                 raise TypeError(
                     "TorchState cannot tell what the flat parameters of FullyShardedDataParallel "
                     "hold; shard the model with torch.distributed.fsdp.fully_shard"
@@ -65,43 +71,44 @@ class TorchState:
 
         A fresh optimizer stays fresh: it has no moments to save.
         """
-        weights: Any = OrderedDict()
-        weights._metadata = {}  # the versions of the modules, which some need in order to load
-        for model in self._models:  # this comes first, as it has FSDP shard its parameters again
-            stage = _torchs().get_model_state_dict(model, options=_lenient())
-            if (name := next((name for name in stage if name in weights), None)) is not None:
-                raise ValueError(
-                    f"two of TorchState's models have {name!r}; pipeline stages keep the names of "
-                    "the whole model, and separate models each need a TorchState"
-                )
-            weights.update(stage)
-            weights._metadata.update(getattr(stage, "_metadata", {}))
+        weights: dict[str, Any] = {}
+        stages = [(model, _plain_names(model)) for model in self._models]
+        for model, plain in stages:  # this comes first, as it has FSDP shard its parameters again
+            for key, value in model.state_dict().items():
+                if (name := plain(key)) in weights:
+                    raise ValueError(
+                        f"two of TorchState's models have {name!r}; pipeline stages keep the names "
+                        "of the whole model, and separate models each need a TorchState"
+                    )
+                weights[name] = value
         buffers = {
             name: weights[name]
-            for names in _names(self._models, "named_buffers").values()
+            for names in _names(stages, "named_buffers").values()
             for name in names
             if name in weights and not pytorch.is_dtensor(weights[name])
         }
         own = PerRank({"buffers": buffers, "generators": _generators()})
-        return TorchStateDict(weights, self._named_optimizers(), own)
+        return TorchStateDict(weights, self._named_optimizers(stages), own)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over what `state_dict` has given, or what a load has made of it. Not collective."""
-        weights, per_rank = copy.copy(state["model"]), state.get("ranks")
+        per_rank = state.get("ranks")
         own = per_rank.value if isinstance(per_rank, PerRank) and per_rank._own else {}
-        weights.update({k: v for k, v in own.get("buffers", {}).items() if k in weights})
-        results = [
-            _torchs().set_model_state_dict(model, copy.copy(weights), options=_lenient())
-            for model in self._models
-        ]
-        if missing := [name for result in results for name in result.missing_keys]:
-            raise ValueError(f"the state for TorchState lacks the model's {missing[0]!r}")
+        weights = {**state["model"], **own.get("buffers", {})}
+        stages = [(model, _plain_names(model)) for model in self._models]
+        for model, plain in stages:
+            stage = model.state_dict()  # which also has the versions of the modules
+            for key in stage:
+                if plain(key) not in weights:
+                    raise ValueError(f"the state for TorchState lacks the model's {plain(key)!r}")
+                stage[key] = weights[plain(key)]
+            model.load_state_dict(stage)
         if "optimizer" in state:
-            self._named_optimizers().load(state["optimizer"])
+            self._named_optimizers(stages).load(state["optimizer"])
         _set_generators(own.get("generators", {}))
 
-    def _named_optimizers(self) -> Optimizers:
-        names = _names(self._models, "named_parameters") if self._optimizers else {}
+    def _named_optimizers(self, stages: list[_Stage]) -> Optimizers:
+        names = _names(stages, "named_parameters") if self._optimizers else {}
         return Optimizers(self._optimizers, names)
 
 
@@ -166,13 +173,34 @@ def _first_iterator(loader: Any) -> Any:
         return loader._get_iterator()
 
 
-def _names(models: Sequence[Any], method: str) -> Names:
-    """List the names of each parameter or buffer, without those of DDP and other wrappers."""
+def _plain_names(model: Any) -> Callable[[str], str]:
+    """Give the function that takes from a name what DDP and other wrappers have added to it."""
+
+    def short(name: str) -> str:
+        return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+    parallel = pytorch.require().nn.parallel
+    kinds = parallel.DistributedDataParallel, parallel.DataParallel
+    wrappers = [
+        short(name and f"{name}.") for name, m in model.named_modules() if isinstance(m, kinds)
+    ]
+
+    def plain(name: str) -> str:
+        name = short(name)
+        for prefix in reversed(wrappers):
+            if name.startswith(prefix):
+                name = prefix + name.removeprefix(prefix).removeprefix("module.")
+        return name
+
+    return plain
+
+
+def _names(stages: list[_Stage], method: str) -> Names:
+    """List the names of each parameter, or of each buffer."""
     names: Names = {}
-    plain_names = _torchs()._get_fqns
-    for model in models:
+    for model, plain in stages:
         for name, tensor in getattr(model, method)(remove_duplicate=False):
-            names.setdefault(id(tensor), []).extend(plain_names(model, name))
+            names.setdefault(id(tensor), []).append(plain(name))
     return names
 
 
@@ -188,12 +216,3 @@ def _set_generators(states: Mapping[str, Any]) -> None:
         torch.set_rng_state(states["cpu"])
     if "cuda" in states and torch.cuda.is_available():
         torch.cuda.set_rng_state(states["cuda"])
-
-
-def _torchs() -> Any:
-    return importlib.import_module("torch.distributed.checkpoint.state_dict")
-
-
-def _lenient() -> Any:
-    """Let a stage have no parameters, and ignore those of the rank's other stages."""
-    return _torchs().StateDictOptions(strict=False)

@@ -56,7 +56,8 @@ class Objects:
             )
         if isinstance(item, TorchStateDict):
             targets = item.targets(self._tree.outline(entry) if entry else {}, self._members.size)
-            return targets | {"model": self._dict(targets["model"], (*keys, "model"))}
+            weights = self._dict(targets["model"], (*keys, "model"), is_module=True)
+            return targets | {"model": weights}
         if isinstance(given, Mapping) and not is_stateful(given):
             is_module = is_torchs(item, "nn", "Module")
             return self._dict(given, keys, is_module=is_module, keeps=self._keeps)
