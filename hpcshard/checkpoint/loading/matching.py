@@ -214,6 +214,8 @@ class Match:
             self._claims.empty.append(entry.path)
         for key, child, inner in self._items(container, keys):
             replacements = self._visit(child, inner)
+            if self._owner is not None and type(container) is dict:
+                continue  # a template's own, which can be set
             if isinstance(container, tuple):
                 rebuilt |= replacements
             elif replacements:
@@ -305,9 +307,10 @@ class Match:
         if (target := target_of(item, entry)) is None:
             return
         self._filled.append(target.array)
-        by_torch, name = pytorch.is_dtensor(item), shown(entry.keys)
+        by_torch = pytorch.is_dtensor(item)
         if entry.kind != PARTS:
             return self._want(arrays[0], target, by_torch, "the state")
+        name = shown(entry.keys)
         parts = tiling(name, target.shape, {e.path: self._indices[e.keys] for e in arrays})
         for source, part in zip(arrays, parts, strict=True):
             if piece := part_of(name, target, part, self._loading.members.group.rank):

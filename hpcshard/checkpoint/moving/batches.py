@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from ...engine.request import Request
 from ...plan.stages import TensorRoute
-from .block_moves import BlockMoves, Part, joined_moves
+from .block_moves import BlockMoves, Part
+from .ordering import ordered_moves
 from .ranks import FileRanks
 
 _BUDGET = 32 << 20  # the rest of the default 64 MiB is for the blocks
@@ -27,7 +28,7 @@ class BlockBatch(NamedTuple):
 
 def plan_reading(ranks: FileRanks, parts: Sequence[Part]) -> Iterator[BlockBatch]:
     """Plan the way from the blocks."""
-    return _planned(ranks, joined_moves(parts, outward=False), _MOST_AHEAD)
+    return _planned(ranks, ordered_moves(parts, outward=False), _MOST_AHEAD)
 
 
 def plan_writing(ranks: FileRanks, parts: Sequence[Part], ahead: int) -> Iterator[BlockBatch]:
@@ -41,7 +42,7 @@ def plan_writing(ranks: FileRanks, parts: Sequence[Part], ahead: int) -> Iterato
         yield from kept
         return
     plan, weight = [], 0
-    for batch in _planned(ranks, joined_moves(parts, outward=True), ahead):
+    for batch in _planned(ranks, ordered_moves(parts, outward=True), ahead):
         weight += batch.weight
         if weight <= _MOST_KEPT:
             plan.append(batch)
