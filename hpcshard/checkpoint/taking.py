@@ -12,6 +12,7 @@ from ..storage.contents import ArrayEntry, Entry, Keys, array_entry
 from ..storage.names import shown
 from ..tensor.dist_tensor import DistTensor, adopted
 from .state import StateDicts, has_data, long_string, value_entry, walk
+from .tied import own_ties
 from .torch_state import TorchState, TorchStateDict
 
 
@@ -23,11 +24,13 @@ class Taken(NamedTuple):
     dtensors: set[Keys]
     buffers: dict[Keys, Keys]
     """For the place of this rank's own copy of a model's buffer, that in the model."""
+    ties: dict[Keys, Keys]
+    """For the place of a large array, the first place that has the same memory."""
 
 
 def take(state: Any, members: Members, *, copy: bool) -> Taken:
     """Check a state and note what it holds. With ``copy``, it may change afterwards."""
-    entries, arrays, dtensors, buffers = taken = Taken([], {}, set(), {})
+    entries, arrays, dtensors, buffers, ties = taken = Taken([], {}, set(), {}, {})
     dicts, objects = StateDicts(), set[Keys]()
 
     def expand_others(item: Any, keys: Keys) -> Any:
@@ -57,11 +60,14 @@ def take(state: Any, members: Members, *, copy: bool) -> Taken:
             if pytorch.is_tensor(item) and any(keys[:n] in objects for n in range(len(keys) + 1)):
                 entry = entry._replace(by_torch=True)
         entries.append(entry)
+    ties.update(own_ties([entry for entry in entries if entry.keys not in buffers], arrays))
     if copy:
-        wanted = [e for e in entries if isinstance(e, ArrayEntry) and e.keys not in buffers]
+        again = ties | buffers
+        wanted = [e for e in entries if isinstance(e, ArrayEntry) and e.keys not in again]
         copies = snapshot([(arrays[e.keys], e.dtype) for e in wanted])
         arrays.update(zip((e.keys for e in wanted), copies, strict=True))
-        arrays.update({own: arrays[in_model] for own, in_model in buffers.items()})
+        for keys, first in again.items():
+            arrays[keys] = arrays[first]
     return taken
 
 

@@ -38,6 +38,7 @@ from .moving.transfer import Selected, WriteOptions, write_file
 from .opening import open_save, raising_afterwards
 from .own_buffers import without_equal_buffers
 from .taking import Taken, take
+from .tied import common_ties
 
 
 class SaveRequest(NamedTuple):
@@ -131,7 +132,10 @@ def _write(
             contents.entries.append(entry)
         else:
             contents.entries.append(item._replace(keys=keys, path=path))
+    ties = common_ties(ranks, parts, taken.ties)
     sink, parts = request.arrange(ranks, contents, parts)
+    if sink.can_link:
+        sink.links, parts = ties, [part for part in parts if part.entry.path not in ties]
     options = (
         request.last_resort if request.last_resort and differences.drops_values else request.options
     )

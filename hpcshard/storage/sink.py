@@ -30,6 +30,7 @@ class Sink(contextlib.ExitStack):
     takes: ClassVar[tuple[str, ...]] = ()
     """The fields of `Extras` that it uses."""
     arrays_only = True
+    can_link = False
     follows_link = True
     """Whether to replace the target of a link, if the path is one, or the link itself."""
     removes_leftovers = True
@@ -41,6 +42,8 @@ class Sink(contextlib.ExitStack):
         super().__init__()
         self.path, self.contents, self.extras = path, contents, extras
         self.locations: dict[str, Location] = {}
+        self.links: dict[str, str] = {}
+        """If it ``can_link``: for an array that is not written, the earlier one that it equals."""
         self._file: BlockFile | None = None
         self._mode: int | None = None  # of the files that it replaces under other names
 

@@ -62,6 +62,19 @@ def test_parts_go_with_casts_nested_states_and_indices(shared):
 
 
 @ranks(2)
+def test_pipeline_stages_move_their_large_arrays_side_by_side(shared):
+    def stage(rank):
+        return np.arange(rank, rank + (rank + 3) * 400_000.0)
+
+    def state(array):
+        return {f"stage{RANK}": put(array), "all": hs.shard_tensor(array[:1] * 0, line(), [S0])}
+
+    hs.save(shared / "a.h5", state(stage(RANK)))
+    check(hs.load_into(shared / "a.h5", state(0 * stage(RANK)))[f"stage{RANK}"], stage(RANK))
+    check(hs.load(shared / "a.h5", keys="stage0")["stage0"], stage(0))
+
+
+@ranks(2)
 def test_only_the_holder_of_an_expert_reads_it(shared):
     def bytes_read():
         with open("/proc/self/io") as file:

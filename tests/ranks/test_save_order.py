@@ -8,7 +8,7 @@ import pytest
 from job import LAST, RANK, WORLD, ranks
 
 import hpcshard as hs
-from hpcshard.checkpoint import writing
+from hpcshard.checkpoint import taking, writing
 
 pytestmark = pytest.mark.once
 
@@ -119,14 +119,14 @@ def test_two_groups_saves_of_one_file_end_in_whatever_order_they_start(shared):
 
 @pytest.mark.parametrize("kind", ["save", "append"])
 def test_a_third_save_waits_for_room_before_it_takes_its_snapshot(shared, monkeypatch, kind):
-    fsync, snapshot, tasks, pending = os.fsync, writing.snapshot, [], []
+    fsync, snapshot, tasks, pending = os.fsync, taking.snapshot, [], []
 
     def counting(arrays):
         pending.append(sum(not task.is_completed() for task in tasks))
         return snapshot(arrays)
 
     monkeypatch.setattr(os, "fsync", lambda descriptor: (time.sleep(0.02), fsync(descriptor)))
-    monkeypatch.setattr(writing, "snapshot", counting)
+    monkeypatch.setattr(taking, "snapshot", counting)
     monkeypatch.setattr(writing.BackgroundTask, "wait_until_writing", lambda self: None)
     series = hs.Series(shared)
     for step in range(5):

@@ -119,7 +119,7 @@ def _write_blocks(
     verifier: Verifier | None,
 ) -> None:
     """Write this rank's blocks. Each batch moves while a thread writes those before it."""
-    total = sum(entry.nbytes for entry in sink.contents.arrays)
+    total = sum(entry.nbytes for entry in sink.contents.arrays if entry.path not in sink.links)
     bar = progress_bar(ranks.leads and options.progress, "saving", ranks.path, total)
     done = 0
 

@@ -102,7 +102,7 @@ class NativeReader(Hdf5Reader):
 class NativeSink(Sink):
     """Writes a checkpoint. Its notes are pairs of a block's number in the file and its checksum."""
 
-    takes, arrays_only = ("dims", "attrs"), False
+    takes, arrays_only, can_link = ("dims", "attrs"), False, True
 
     def __init__(self, path: str, contents: Contents, extras: Extras) -> None:
         super().__init__(path, contents, extras)
@@ -139,6 +139,10 @@ class NativeSink(Sink):
         numbers, values = np.frombuffer(notes, _UINT64).reshape(-1, 2).T
         checksums = np.zeros(self._count, _UINT64)
         checksums[numbers] = values
+        for entry in (entry for entry in self.contents.arrays if entry.path in self.links):
+            blocks = np.arange(math.prod(entry.grid))
+            to, source = self._firsts[entry.path], self._firsts[self.links[entry.path]]
+            checksums[to + blocks] = checksums[source + blocks]
         self._draft.write([(self._checksums_at, checksums.tobytes())])
         super().seal(notes)
 
@@ -173,6 +177,10 @@ class NativeSink(Sink):
 
     def _dataset(self, maker: Maker, entry: ArrayEntry) -> int:
         """Create an array's dataset, and return its offset."""
+        if entry.path in self.links:
+            first = self.links[entry.path].encode()
+            maker.file.links.create_hard(entry.path.encode(), maker.file, first, lcpl=maker.link)
+            return int(h5py.h5d.open(maker.file, first).get_offset())
         dataset = maker.dataset(entry.path, entry.shape, hdf5_type(raw_dtype(entry.dtype)))
         own = {name: Attribute(TEXT, text) for name, text in dataset_attributes(entry).items()}
         maker.annotate(dataset, self.extras.attrs.get(entry.path, {}) | own)
