@@ -65,7 +65,7 @@ def _planned(ranks: FileRanks, joined: Iterable[BlockMoves], most: int) -> Itera
     weight_ahead = weight_known = 0
     for moves in joined:
         if (ids := tuple(id(move.route) for _, move in moves)) not in known:
-            if weight_known >= _MOST_AHEAD:
+            if weight_known >= _MOST_KEPT:
                 known, weight_known = {}, 0
             routes = [
                 TensorRoute(move.route, (2 * k, 2 * k + 1)) for k, (_, move) in enumerate(moves)

@@ -24,6 +24,7 @@ from ...storage.blocks import Block
 from ...storage.contents import BLOCK_BYTES, ArrayEntry
 
 _REMEMBERED = 64 * BLOCK_BYTES
+_READ_TOGETHER = 16  # arrays; the next as many alike ones need no plan of their own
 
 Selection = tuple[range | int, ...]
 """What is wanted of each axis of a stored array."""
@@ -83,7 +84,9 @@ def joined_moves(parts: Iterable[Part], *, outward: bool) -> Iterator[BlockMoves
                 continue
             turns[is_large] += 1
             room = BLOCK_BYTES - move.block_bytes
-            if joined and (entry is joined[-1][0] or any(load[r] > room for r in move.ranks)):
+            is_full = not outward and len(joined) >= size * -(-_READ_TOGETHER // size)
+            is_full = is_full or any(load[r] > room for r in move.ranks)
+            if joined and (is_full or entry is joined[-1][0]):
                 yield joined
                 joined, load = [], Counter()
             joined.append((entry, move))

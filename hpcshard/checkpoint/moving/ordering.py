@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ...layout.mesh import ProcessMesh
-from ...storage.contents import BLOCK_BYTES
 from .block_moves import BlockMoves, Part, joined_moves
 
 
@@ -12,9 +11,12 @@ def ordered_moves(parts: Iterable[Part], *, outward: bool) -> Iterator[BlockMove
     """Do `joined_moves` for each mesh. Meshes with no rank in common move at the same time.
 
     So pipeline stages, and the holders of different experts, do not wait for each other's turns.
+    Arrays are read size by size: the ranks then get equal blocks, and many batches share a plan.
     """
     by_mesh: dict[ProcessMesh, list[Part]] = defaultdict(list)
-    for part in parts if outward else sorted(parts, key=_size_if_large):
+    for part in (
+        parts if outward else sorted(parts, key=lambda part: (part.nbytes, part.layout.shape))
+    ):
         by_mesh[part.layout.mesh].append(part)
     waiting = {
         mesh: (set(mesh.process_ids), joined_moves(some, outward=outward))
@@ -32,8 +34,3 @@ def ordered_moves(parts: Iterable[Part], *, outward: bool) -> Iterator[BlockMove
                 busy |= ranks
         if batch:
             yield batch
-
-
-def _size_if_large(part: Part) -> int:
-    """Large arrays are read size by size: the ranks get equal blocks, and batches share a plan."""
-    return part.entry.nbytes if part.entry.nbytes > BLOCK_BYTES // 4 else 0
