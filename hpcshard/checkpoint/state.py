@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import enum
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -57,13 +56,6 @@ class PerRank(Generic[T]):
 
     def __repr__(self) -> str:
         return f"PerRank({self._own[0]!r})" if self._values is None else f"<PerRank {self._values}>"
-
-
-class Placeholder(enum.Enum):
-    """Stands, among an object's targets, for an item that only the file has."""
-
-    LACKING = "the object gets it, unless it is another rank's"
-    UNWANTED = "the object does without it"
 
 
 class StateDicts:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..layout import pytorch
 from ..storage.contents import Keys
-from .state import PerRank, Placeholder
+from .state import PerRank
 from .torch_optimizers import Names, Optimizers
 
 _FIRST_FSDP = "distributed.fsdp", "FullyShardedDataParallel"
@@ -140,12 +140,13 @@ class TorchStateDict(dict[str, Any]):
         names = [name for name, buffer in buffers.items() if self["model"].get(name) is buffer]
         return {(*keys, "ranks", position, "buffers", k): (*keys, "model", k) for k in names}
 
-    def targets(self, stored: Mapping[str, Any], ranks: int) -> dict[str, Any]:
-        """Return what a load on so many ranks is to fill, given the `outline` of the file's."""
-        targets = {"model": self["model"]}
-        if "ranks" in stored:
-            is_same = stored["ranks"].length == ranks
-            targets["ranks"] = PerRank(None) if is_same else Placeholder.UNWANTED
+    def targets(self, stored: Mapping[str, Any], *, has_own: bool) -> dict[str, Any]:
+        """Return what a load is to fill, given the `outline` of the file's.
+
+        Args:
+            has_own: Whether ``ranks`` there has a state for this rank.
+        """
+        targets = {"model": self["model"]} | ({"ranks": PerRank(None)} if has_own else {})
         if self._optimizers:
             moments, weights = stored.get("optimizer", {}), stored.get("model", {})
             targets["optimizer"] = self._optimizers.targets(moments, weights)

@@ -260,6 +260,8 @@ def test_mistakes_are_named_and_leave_the_optimizer_fresh(torch, mesh, shared):
     same(fresh[0].weight.full_tensor(), before)
     with pytest.raises(TOLD, match="two of TorchState's models have '0.weight'"):
         hs.save(shared / "b.h5", hs.TorchState([model, fresh]))
+    with pytest.raises(TOLD, match=r"is a TorchState; export its state_dict\(\)\['model'\]"):
+        hs.export(shared / "b.safetensors", state)
     with pytest.raises(TypeError, match="takes a torch.nn.Module first.*got Adam"):
         hs.TorchState(optimizer, model)
     with pytest.raises(TypeError, match="got StepLR; give a scheduler"):

@@ -18,6 +18,7 @@ from ...storage.hdf5.schema import FILL, MISSING
 from ...storage.names import shown
 from ...tensor.dist_tensor import DistTensor, adopted
 from ..state import as_key, has_data, is_stateful
+from ..torch_state import TorchState
 from .encodings import OFFSET, SCALE, UNSIGNED, Encoding
 
 _LONGEST_FACT = 200
@@ -92,7 +93,7 @@ def request_of(
 def state_of(arrays: Any, coords: Mapping[str, Any]) -> dict[Any, Any]:
     """Return the coordinates and the arrays as one state that has nothing but arrays."""
     if is_stateful(arrays):
-        arrays = arrays.state_dict()
+        arrays = _state_dict(arrays, ())
     if not isinstance(arrays, Mapping):
         raise TypeError(f"arrays must be a dict such as {{'u': u}}, not {type(arrays).__name__}")
     state = _as_arrays(arrays, ())
@@ -110,7 +111,7 @@ def _as_arrays(item: Any, keys: Keys) -> Any:
     if len(keys) > DEEPEST:
         raise ValueError(f"there are at most {DEEPEST} levels; does {shown(keys[:3])} hold itself?")
     if is_stateful(item):
-        item = item.state_dict()
+        item = _state_dict(item, keys)
     if isinstance(item, Mapping):
         return {key: _as_arrays(v, (*keys, as_key(key, keys))) for key, v in item.items()}
     if has_data(item) or (isinstance(item, np.generic) and not isinstance(item, str | bytes)):
@@ -126,6 +127,15 @@ def _as_arrays(item: Any, keys: Keys) -> Any:
         f"only arrays and numbers can be exported, but {shown(keys)} is {type(item).__name__}; "
         "give text in attrs, or use save for a whole state"
     )
+
+
+def _state_dict(item: Any, keys: Keys) -> Any:
+    if isinstance(item, TorchState):
+        raise TypeError(
+            f"only arrays and numbers can be exported, but {shown(keys)} is a TorchState; export "
+            "its state_dict()['model'] for the weights, or use save for all of it"
+        )
+    return item.state_dict()
 
 
 def _plain_array(item: Any) -> Any:

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ...device.host import HOST
-from ...layout import pytorch
-from ...plan.reshard_plan import ReshardPlan
 from ...storage.contents import (
     DEEPEST,
-    STRINGS,
-    ArrayEntry,
     ContainerEntry,
     Entry,
     Keys,
@@ -24,7 +18,6 @@ from ...storage.contents import (
 from ...storage.names import plain, shown
 from ..state import (
     PerRank,
-    Placeholder,
     StateDicts,
     as_key,
     fields_of,
@@ -33,15 +26,14 @@ from ..state import (
     value_of,
     walk,
 )
-from .choosing import Selector, as_patterns, asked_among, chosen, shape_of
+from .choosing import Selector, as_patterns, asked_among, chosen
 from .claims import Claims, Strict
 from .loading import Loading
-from .objects import Objects, takes_torch_tensors
-from .parts import part_of, tiling, written
-from .renaming import PARTS, renamed
-from .scales import Scales
-from .targets import Target, target_of, untied
+from .objects import LACKING, Objects
+from .renaming import renamed
+from .targets import untied
 from .tree import Tree
+from .wanting import Wants
 
 
 class Match:
@@ -58,37 +50,34 @@ class Match:
         cast: bool,
         rename: Any,
     ) -> None:
-        self._loading, self._strict, self._cast = loading, strict, cast
+        self._loading, self._strict = loading, strict
         next(walk(state, 0, 1))  # refuses what is not a container
-        dicts, members, self._indices = StateDicts(), loading.members, dict[Keys, Any]()
+        dicts, members, indices = StateDicts(), loading.members, dict[Keys, Any]()
         if rename is not None:
             items = dict(walk(state, members.position, members.size, dicts.of))
-            loading.contents, self._indices = renamed(loading.contents, rename, items)
-        patterns = as_patterns(keys)
-        choose = (
-            loading.choose
-            if strict is True or patterns
-            else functools.partial(chosen, loading.contents)
-        )
-        self._tree = Tree(*choose(patterns))
-        adds = strict is True or loading.contents.format == "hpcshard"
-        self._objects = Objects(loading, self._tree, dicts, keeps=not strict, adds=adds)
+            loading.contents, indices = renamed(loading.contents, rename, items)
+        patterns, contents = as_patterns(keys), loading.contents
+        wants_all = strict is True or patterns
+        tree = Tree(*(loading.choose(patterns) if wants_all else chosen(contents, patterns)))
+        self._tree, self._claims = tree, Claims()
+        select = Selector(contents, index)
+        self._wants = Wants(loading, tree, self._claims, select, indices, cast=cast)
+        adds = strict is True or contents.format == "hpcshard"
+        self._objects = Objects(loading, tree, dicts, keeps=not strict, adds=adds)
         self._owner: Any = None
         """The object whose template is being matched."""
         self._lacking: list[tuple[Entry, Any]] = []
         self._met: set[str] = set()
-        self._select = Selector(loading.contents, index)
-        self._stored = {entry.keys: entry for entry in loading.contents.entries}
-        self._claims = Claims()
+        self._stored = {entry.keys: entry for entry in contents.entries}
         self._absent: dict[Keys, Any] = {}
-        self._filled: list[Any] = []
         self._slots: dict[tuple[int, Any], tuple[Any, Keys]] = {}
         self.replaced: dict[Keys, list[Entry]] = {}
         self._visit(state, ())
+        self._claims.taken.update(entry.path for entry in self._objects.optional)
         self._check_absent(patterns)
 
     def take_lacking(self) -> None:
-        """Ask for what objects lack, unless other pipeline stages have them. Collective."""
+        """Ask for what objects lack, unless other pipeline stages have it. Collective."""
         ranks = self._loading.ranks
         if not (lacking := ranks.pool({entry.path: "" for entry, _ in self._lacking})):
             return
@@ -97,8 +86,8 @@ class Match:
         def take() -> None:
             for entry, owner in self._lacking:
                 if entry.path not in theirs:
-                    self._owner = owner
-                    self._replace(None, entry.keys, entry)
+                    self.replaced[entry.keys] = self._tree.subtree(entry)
+                    self._wants.replace(None, self.replaced[entry.keys], owner)
 
         self._loading.prepare_on_all_ranks(take)
 
@@ -142,7 +131,7 @@ class Match:
         absent = [(entry, self._absent[entry.keys]) for entry in asked_among(patterns, entries)]
         contents = self._loading.contents
         unreadable = contents.refused.keys() | contents.unsupported
-        for entry in untied(absent, self._filled):
+        for entry in untied(absent, self._wants.filled):
             names = list(map(plain, entry.keys))
             paths = [".".join(names), *("/".join(names[: n + 1]) for n in range(len(names)))]
             self._loading.refuse([path for path in paths if path in unreadable])
@@ -159,18 +148,15 @@ class Match:
         if len(keys) > DEEPEST:
             raise ValueError(f"a state has at most {DEEPEST} levels")
         entry = self._entry_at(keys)
-        if entry is not None and isinstance(item, Placeholder):
-            if item is Placeholder.LACKING:
-                self._lacking.append((entry, self._owner))
-            else:
-                self._claims.taken.update(inner.path for inner in self._tree.subtree(entry))
-            return {}
         if entry is not None:
+            if item is LACKING:
+                self._lacking.append((entry, self._owner))
+                return {}
             self._met.add(entry.path)
         if is_stateful(item):
             self._visit_object(item, keys, entry)
         elif entry is not None and has_data(item):
-            self._fill(item, entry)
+            self._wants.fill(item, entry)
         elif self._goes_into(item, entry):
             return self._visit_items(item, keys, entry)
         elif entry is not None and isinstance(item, PerRank) and _holds_objects(item):
@@ -301,56 +287,6 @@ class Match:
         places = list(self._by_name(container, self._stored.get(keys)).values())
         return [(k, item, (*keys, places[k] if places else k)) for k, item in enumerate(container)]
 
-    def _fill(self, item: Any, entry: Entry) -> None:
-        sources = self._tree.children[entry.keys] if entry.kind == PARTS else [entry]
-        arrays = list(map(self._claim, sources))
-        if (target := target_of(item, entry)) is None:
-            return
-        self._filled.append(target.array)
-        by_torch = pytorch.is_dtensor(item)
-        if entry.kind != PARTS:
-            return self._want(arrays[0], target, by_torch, "the state")
-        name = shown(entry.keys)
-        parts = tiling(name, target.shape, {e.path: self._indices[e.keys] for e in arrays})
-        for source, part in zip(arrays, parts, strict=True):
-            if piece := part_of(name, target, part, self._loading.members.group.rank):
-                self._want(source, piece, by_torch, f"the state's {name}{written(part)}")
-
-    def _claim(self, entry: Entry) -> ArrayEntry:
-        if not isinstance(entry, ArrayEntry) or entry.kind in STRINGS:
-            raise ValueError(
-                f"{entry.path!r} is an array in the state, but a {entry.kind} in the file"
-            )
-        if entry.path in self._claims.taken:
-            raise ValueError(f"two arrays of the state have the name {entry.path!r}; rename one")
-        self._claims.taken.add(entry.path)
-        return entry
-
-    def _want(self, entry: ArrayEntry, target: Target, by_torch: bool, where: str) -> None:
-        array, shape, dtype, layout = target
-        selection = self._select(entry)
-        packing = self._loading.packing(entry)
-        found = packing.decoded if packing else entry.dtype
-        castable = shape == shape_of(selection) and (dtype.kind == "c" or found.kind != "c")
-        if not castable or (dtype != found and not self._cast):
-            advice = "; cast=True converts it" if castable else ""
-            if packing and castable:
-                advice += f", and decode=False gives its stored {entry.dtype} numbers"
-            raise ValueError(
-                f"{entry.path!r} is {dtype} {shape} in {where}, but {found} "
-                f"{shape_of(selection)} in the file{advice}"
-            )
-        if dtype != found and not packing:
-            self._claims.scales |= dict.fromkeys(self._scales.of(entry, dtype), entry.path)
-        wanted = entry._replace(dtype=dtype)
-        self._loading.want(wanted, selection, array, layout, by_torch=by_torch)
-
-    @functools.cached_property
-    def _scales(self) -> Scales:
-        contents = self._loading.reader.contents
-        numbers = [e for e in contents.entries if e.kind in ("tensor", "array", "scalar", "float")]
-        return Scales([*(entry.path for entry in numbers), *contents.unsupported])
-
     def _hint(self, absent: Entry) -> str:
         """Point to an item of the file that has nearly the name of one that it lacks."""
         paths = [e.path for e in self._tree.entries[1:5000] if e.path not in self._claims.taken]
@@ -361,39 +297,8 @@ class Match:
         if isinstance(item, PerRank) != (entry.kind == "per_rank") and item is not None:
             raise ValueError(f"{entry.path!r} is a PerRank in only one of the state and the file")
         self._check_nothing_to_fill(item, keys, entry)
-        # A plan that the state has for its own mesh must not turn into one for the saved mesh.
-        mesh = item.src.mesh if isinstance(item, ReshardPlan) else None
         self.replaced[keys] = self._tree.subtree(entry)
-        for inner in self.replaced[keys]:
-            self._check_needs_no_target(item, inner)
-            self._claims.taken.add(inner.path)
-            inner = self._loading.decoded(inner)
-            if isinstance(inner, ArrayEntry) and self._is_for_torch(inner):
-                self._loading.new_torch_tensor(inner, self._select(inner), HOST)
-            else:
-                self._loading.new_plain(inner, self._select, mesh)
-
-    def _is_for_torch(self, entry: ArrayEntry) -> bool:
-        if self._owner is None or entry.kind not in ("array", "tensor"):
-            return False
-        return entry.by_torch or takes_torch_tensors(self._owner)
-
-    def _check_needs_no_target(self, item: Any, entry: Entry) -> None:
-        """Refuse to make a tensor, as nothing says how the program wants it laid out."""
-        if self._owner is None:
-            is_tensor = isinstance(entry, ArrayEntry) and bool(entry.shape or entry.layout)
-        elif is_tensor := isinstance(entry, ArrayEntry) and entry.layout is not None:
-            raise ValueError(
-                f"{entry.path!r} is a distributed tensor in the file, but the state_dict() of the "
-                f"{type(self._owner).__name__} has none there, whose layout it could take; make "
-                "that tensor first, or save and load a torch optimizer as "
-                "hpcshard.TorchState(model, optimizer)"
-            )
-        if entry.kind == PARTS or (entry.kind == "tensor" and is_tensor):
-            raise ValueError(
-                f"{entry.path!r} is a tensor in the file, so the state needs a tensor or an "
-                f"array there, not {type(item).__name__}"
-            )
+        self._wants.replace(item, self.replaced[keys], self._owner)
 
     def _check_nothing_to_fill(self, item: Any, keys: Keys, entry: Entry) -> None:
         """Refuse to replace an item whose arrays the program would go on using as they are."""

@@ -17,10 +17,13 @@ from ...plan.reshard_plan import ReshardPlan
 from ...storage.contents import ArrayEntry, ContainerEntry, Entry, Keys
 from ...storage.names import shown
 from ...tensor.dist_tensor import DistTensor
-from ..state import PerRank, Placeholder, StateDicts, as_key, fields_of, has_data, is_stateful, walk
+from ..state import PerRank, StateDicts, as_key, fields_of, has_data, is_stateful, walk
 from ..torch_state import TorchState, TorchStateDict, is_torchs, resume_without_drawing
 from .loading import Loading
 from .tree import Tree
+
+LACKING = object()
+"""In a template, a key that only the file has. The object gets it, unless it is another rank's."""
 
 
 class Objects:
@@ -38,6 +41,8 @@ class Objects:
         self._keeps, self._adds = keeps, adds
         self.templates: dict[tuple[Keys, int], Any] = {}
         """By the place and the id of each object that gets anything."""
+        self.optional: list[Entry] = []
+        """What no rank need take: the ranks' own states in a TorchState."""
         self._filled: list[tuple[Keys, Any, Any]] = []
 
     def template(self, item: Any, keys: Keys) -> Any:
@@ -55,9 +60,7 @@ class Objects:
                 f"{type(given).__name__}, but a {found} in the file{advice}"
             )
         if isinstance(item, TorchStateDict):
-            targets = item.targets(self._tree.outline(entry) if entry else {}, self._members.size)
-            weights = self._dict(targets["model"], (*keys, "model"), is_module=True)
-            return targets | {"model": weights}
+            return self._torch_template(item, keys, entry)
         if isinstance(given, Mapping) and not is_stateful(given):
             is_module = is_torchs(item, "nn", "Module")
             return self._dict(given, keys, is_module=is_module, keeps=self._keeps)
@@ -79,6 +82,15 @@ class Objects:
                 )
                 raise
             resume_without_drawing(item)
+
+    def _torch_template(self, item: TorchStateDict, keys: Keys, entry: Entry | None) -> Any:
+        tree, has_own = self._tree, False
+        if isinstance(ranks := tree.by_keys.get((*keys, "ranks")), ContainerEntry):
+            self.optional += tree.subtree(ranks)
+            own = *ranks.keys, self._members.position
+            has_own = ranks.length == self._members.size and own in tree.by_keys
+        targets = item.targets(tree.outline(entry) if entry else {}, has_own=has_own)
+        return targets | {"model": self._dict(targets["model"], (*keys, "model"), is_module=True)}
 
     def _shaped(self, item: Any, keys: Keys) -> Any:
         entry = self._tree.by_keys.get(keys)
@@ -116,14 +128,9 @@ class Objects:
             if name in own:
                 template[own[name]] = shaped.pop(own[name])
             elif self._adds:
-                template[name] = Placeholder.LACKING
+                template[name] = LACKING
         keeps = keeps or keys not in self._tree.asked
         return template | {key: v for key, v in shaped.items() if keeps or _holds_targets(v)}
-
-
-def takes_torch_tensors(item: Any) -> bool:
-    """Tell whether an object's arrays are torch's, even if the file does not say so."""
-    return is_torchs(item, "nn", "Module") or is_torchs(item, "optim", "Optimizer")
 
 
 def _holds_targets(item: Any) -> bool:
@@ -151,7 +158,7 @@ def _like(old: Any, new: Any) -> Any:
         result = copy.copy(old) if isinstance(old, dict | UserDict) else {}
         result.clear()
         for key, value in new.items():
-            if not isinstance(value, Placeholder):
+            if value is not LACKING:
                 result[key] = _like(olds.get(key), value)
         return result
     if isinstance(new, list | tuple) and isinstance(old, list | tuple):
