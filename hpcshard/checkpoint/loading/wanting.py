@@ -59,7 +59,7 @@ class Wants:
                 self._want(source, piece, by_torch, f"the state's {name}{written(part)}")
 
     def replace(self, item: Any, entries: list[Entry], owner: Any) -> None:
-        """Ask for all that is to take an item's place; ``owner`` is the object it is in, or None."""
+        """Ask for all that is to take an item's place, in the object ``owner`` or in none."""
         # A plan that the state has for its own mesh must not turn into one for the saved mesh.
         mesh = item.src.mesh if isinstance(item, ReshardPlan) else None
         for entry in entries:
