@@ -62,8 +62,7 @@ class Reader(contextlib.ExitStack):
         """Fill ``data`` with a block's bytes, which the entry's location can see as values."""
         self.check_readable(entry)
         try:
-            self._fill(entry, block, data)
-            sound = not verify or self._is_sound(entry, block, data)
+            sound = self._fill_and_verify(entry, block, data, verify)
         except (KeyError, OSError, RuntimeError, ValueError) as error:
             self.check_unchanged()
             raise CheckpointError(f"reading {_named(entry, block)} failed: {error}") from error
@@ -111,7 +110,9 @@ class Reader(contextlib.ExitStack):
     def _stored_blocks(self, entry: ArrayEntry) -> Iterable[Block]:
         return blocks_of(entry.shape, entry.block)
 
-    def _is_sound(self, entry: ArrayEntry, block: Block, data: Bytes) -> bool:
+    def _fill_and_verify(self, entry: ArrayEntry, block: Block, data: Bytes, verify: bool) -> bool:
+        """Return False if the block's checksum is wrong. Most formats have none."""
+        self._fill(entry, block, data)
         return True
 
 

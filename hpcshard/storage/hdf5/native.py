@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64
 from xxhash import xxh3_64_intdigest as checksum
 
 from ...layout.layout import Ints, cycles_of
@@ -15,7 +16,7 @@ from ..blocks import Block, Bytes, Location, raw_dtype
 from ..contents import ArrayEntry, Contents, Entry, ValueEntry, dataset_attributes
 from ..disk.draft import Pieces
 from ..extras import TEXT, Attribute, Extras
-from ..files import CheckpointError
+from ..files import CheckpointError, read_all
 from ..names import RESERVED
 from ..reader import CHANGED
 from ..sink import Sink
@@ -32,6 +33,7 @@ _COLUMNS = "stage, sender, receiver, start..., shape..."
 _FEW_ARRAYS = 32
 _CHECKSUMS = f"{RESERVED}/checksums"
 _CHECKSUMS_AT_ONCE = 512
+_HASHED_AT_ONCE = 512 << 10  # bytes, which are still in the core's own cache after their read
 _UINT64 = np.dtype("<u8")
 
 
@@ -82,8 +84,18 @@ class NativeReader(Hdf5Reader):
         blocks = range(math.prod(entry.grid))
         return entry.shape, entry.dtype, entry.block, [self._checksum(entry, k) for k in blocks]
 
-    def _is_sound(self, entry: ArrayEntry, block: Block, data: Bytes) -> bool:
-        return checksum(data.data) == self._checksum(entry, block.number_in(entry))
+    def _fill_and_verify(self, entry: ArrayEntry, block: Block, data: Bytes, verify: bool) -> bool:
+        location = self.locations[entry.path]
+        if not verify or location.offset is None or self._parallel:
+            self._fill(entry, block, data)
+            return not verify or checksum(data.data) == self._checksum(
+                entry, block.number_in(entry)
+            )
+        file, start, state = self.hold(self.path), location.offset_of(entry, block), xxh3_64()
+        for at in range(0, len(data), _HASHED_AT_ONCE):
+            read_all(file.fileno(), piece := data[at : at + _HASHED_AT_ONCE].data, start + at)
+            state.update(piece)
+        return state.intdigest() == self._checksum(entry, block.number_in(entry))
 
     def _checksum(self, entry: ArrayEntry, block_number: int) -> int:
         firsts, count = self.contents.block_numbers
