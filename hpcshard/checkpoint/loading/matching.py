@@ -230,7 +230,8 @@ class Match:
         if other != keys and self._values(other) != self._values(keys):
             raise ValueError(
                 f"{shown(other)} and {shown(keys)} are one place in the state, but differ in the "
-                f"file; give each a {type(container).__name__} of its own"
+                f"file; give each a {type(container).__name__} of its own, or put a scheduler or "
+                "other object into the state in place of its state_dict()"
             )
         if isinstance(container, PerRank):
             return
