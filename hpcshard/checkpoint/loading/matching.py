@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import difflib
-import functools
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ...layout import pytorch
-from ...plan.reshard_plan import ReshardPlan
 from ...storage.contents import (
     DEEPEST,
-    STRINGS,
-    ArrayEntry,
     ContainerEntry,
     Entry,
     Keys,
     ValueEntry,
 )
 from ...storage.names import plain, shown
-from ..state import PerRank, as_key, fields_of, has_data, value_of, walk
-from .choosing import Selector, as_patterns, asked_among, chosen, shape_of
-from .claims import Claims
+from ..state import (
+    PerRank,
+    StateDicts,
+    as_key,
+    fields_of,
+    has_data,
+    is_stateful,
+    value_of,
+    walk,
+)
+from .choosing import Selector, as_patterns, asked_among, chosen
+from .claims import Claims, Strict
 from .loading import Loading
+from .objects import LACKING, Objects
 from .renaming import renamed
-from .scales import Scales
-from .targets import target_of, untied
+from .targets import untied
+from .tree import Tree
+from .wanting import Wants
 
 
 class Match:
@@ -41,40 +46,69 @@ class Match:
         keys: Any,
         index: Any,
         *,
-        strict: bool,
+        strict: Strict,
         cast: bool,
         rename: Any,
     ) -> None:
-        self._loading, self._strict, self._cast = loading, strict, cast
+        self._loading, self._strict = loading, strict
         next(walk(state, 0, 1))  # refuses what is not a container
+        dicts, members, indices = StateDicts(), loading.members, dict[Keys, Any]()
         if rename is not None:
-            items = dict(walk(state, loading.members.position, loading.members.size))
-            loading.contents = renamed(loading.contents, rename, items)
-        patterns = as_patterns(keys)
-        self._entries, self._asked = (
-            loading.choose(patterns) if strict or patterns else chosen(loading.contents, patterns)
-        )
-        self._select = Selector(loading.contents, index)
-        self._by_keys = {entry.keys: entry for entry in self._entries}
-        self._stored = {entry.keys: entry for entry in loading.contents.entries}
-        self._children: dict[Keys, list[Entry]] = defaultdict(list)
-        for entry in self._entries[1:]:
-            self._children[entry.keys[:-1]].append(entry)
-        self._claims = Claims()
+            items = dict(walk(state, members.position, members.size, dicts.of))
+            loading.contents, indices = renamed(loading.contents, rename, items)
+        patterns, contents = as_patterns(keys), loading.contents
+        wants_all = strict is True or patterns
+        tree = Tree(*(loading.choose(patterns) if wants_all else chosen(contents, patterns)))
+        self._tree, self._claims = tree, Claims()
+        select = Selector(contents, index)
+        self._wants = Wants(loading, tree, self._claims, select, indices, cast=cast)
+        adds = strict is True or contents.format == "hpcshard"
+        self._objects = Objects(loading, tree, dicts, keeps=not strict, adds=adds)
+        self._owner: Any = None
+        """The object whose template is being matched."""
+        self._lacking: list[tuple[Entry, Any]] = []
+        self._met: set[str] = set()
+        self._stored = {entry.keys: entry for entry in contents.entries}
         self._absent: dict[Keys, Any] = {}
-        self._filled: list[Any] = []
         self._slots: dict[tuple[int, Any], tuple[Any, Keys]] = {}
         self.replaced: dict[Keys, list[Entry]] = {}
         self._visit(state, ())
+        self._claims.taken.update(entry.path for entry in self._objects.optional)
         self._check_absent(patterns)
+
+    def take_lacking(self) -> None:
+        """Ask for what objects lack, unless other pipeline stages have it. Collective."""
+        ranks = self._loading.ranks
+        if not (lacking := ranks.pool({entry.path: "" for entry, _ in self._lacking})):
+            return
+        theirs = ranks.pool(dict.fromkeys(self._met.intersection(lacking), ""))
+
+        def take() -> None:
+            for entry, owner in self._lacking:
+                if entry.path not in theirs:
+                    self.replaced[entry.keys] = self._tree.subtree(entry)
+                    self._wants.replace(None, self.replaced[entry.keys], owner)
+
+        self._loading.prepare_on_all_ranks(take)
 
     def check_claims(self) -> None:
         """Raise or warn, on all ranks, of what the states together do not get of the file."""
-        self._claims.check(self._loading, self._entries, strict=self._strict)
+        self._claims.check(self._loading, self._tree.entries, strict=self._strict)
+
+    def finish(self, state: Any) -> Any:
+        """After the reading, set the plain values, have the objects load, and return the state."""
+        if self.replaced or self._objects.templates:
+            state = self.updated(state, ())
+        self._objects.load()
+        return state
 
     def updated(self, item: Any, keys: Keys) -> Any:
         """Set the plain values in an item; dicts and lists change in place."""
-        if keys in self.replaced:
+        if is_stateful(item):
+            if (place := (keys, id(item))) in self._objects.templates:
+                template = self.updated(self._objects.templates[place], keys)
+                self._objects.note_filled(item, keys, template)
+        elif keys in self.replaced:
             new = self._loading.assemble(self.replaced[keys])
             if not (isinstance(item, list) and isinstance(new, list)):
                 return new
@@ -97,7 +131,7 @@ class Match:
         absent = [(entry, self._absent[entry.keys]) for entry in asked_among(patterns, entries)]
         contents = self._loading.contents
         unreadable = contents.refused.keys() | contents.unsupported
-        for entry in untied(absent, self._filled):
+        for entry in untied(absent, self._wants.filled):
             names = list(map(plain, entry.keys))
             paths = [".".join(names), *("/".join(names[: n + 1]) for n in range(len(names)))]
             self._loading.refuse([path for path in paths if path in unreadable])
@@ -114,10 +148,19 @@ class Match:
         if len(keys) > DEEPEST:
             raise ValueError(f"a state has at most {DEEPEST} levels")
         entry = self._entry_at(keys)
-        if entry is not None and has_data(item):
-            self._fill(item, entry)
+        if entry is not None:
+            if item is LACKING:
+                self._lacking.append((entry, self._owner))
+                return {}
+            self._met.add(entry.path)
+        if is_stateful(item):
+            self._visit_object(item, keys, entry)
+        elif entry is not None and has_data(item):
+            self._wants.fill(item, entry)
         elif self._goes_into(item, entry):
             return self._visit_items(item, keys, entry)
+        elif entry is not None and isinstance(item, PerRank) and _holds_objects(item):
+            self._go_without(keys, entry)
         elif entry is not None:
             self._replace(item, keys, entry)
             if not (isinstance(item, list) and entry.kind == "list"):
@@ -127,12 +170,38 @@ class Match:
             self._absent[keys] = item
         return {}
 
+    def _visit_object(self, item: Any, keys: Keys, entry: Entry | None) -> None:
+        """An object that gets nothing is not even asked for its state, which may start workers."""
+        if entry is None and self._loading.contents.format != "safetensors":  # its keys are flat
+            self._absent[keys] = item
+            return
+        outer, self._owner, taken = self._owner, item, len(self._claims.taken)
+        self._visit(template := self._objects.template(item, keys), keys)
+        self._owner = outer
+        if entry is not None or len(self._claims.taken) > taken:
+            self._objects.templates[keys, id(item)] = template
+
+    def _go_without(self, keys: Keys, entry: Entry) -> None:
+        """Refuse or note objects in a PerRank for which the file has no state of this rank's."""
+        if not isinstance(entry, ContainerEntry) or entry.kind != "per_rank":
+            raise ValueError(f"{entry.path!r} is a PerRank in only one of the state and the file")
+        if self._strict:
+            raise ValueError(
+                f"{shown(keys)} has each rank's own state, such as a loader's position, but "
+                f"{entry.length} ranks saved it and {self._loading.members.size} load it. To go on "
+                "without it, leave it out of the state and pass strict='targets', which checks "
+                "all the rest; or pass strict=False, which leaves it as it is, with a warning"
+            )
+        self._claims.unfilled.append(f"{shown(keys)} (saved by {entry.length} ranks)")
+
     def _visit_items(self, container: Any, keys: Keys, entry: Entry | None) -> dict[Keys, Any]:
         is_mapping, rebuilt = isinstance(container, Mapping), dict[Keys, Any]()
         if is_mapping and not container and isinstance(entry, ContainerEntry):
             self._claims.empty.append(entry.path)
         for key, child, inner in self._items(container, keys):
             replacements = self._visit(child, inner)
+            if self._owner is not None and type(container) is dict:
+                continue  # a template's own, which can be set
             if isinstance(container, tuple):
                 rebuilt |= replacements
             elif replacements:
@@ -148,9 +217,9 @@ class Match:
         return (entry := self._entry_at(keys)) is not None and entry.path in self._claims.taken
 
     def _entry_at(self, keys: Keys) -> Entry | None:
-        if keys not in self._by_keys and self._loading.contents.format == "safetensors":
+        if keys not in self._tree.by_keys and self._loading.contents.format == "safetensors":
             keys = (".".join(map(plain, keys)),)  # as save names them
-        return self._by_keys.get(keys)
+        return self._tree.by_keys.get(keys)
 
     def _check_slot(
         self, container: Any, key: Any, old: Any, keys: Keys, replacements: dict[Keys, Any]
@@ -161,7 +230,8 @@ class Match:
         if other != keys and self._values(other) != self._values(keys):
             raise ValueError(
                 f"{shown(other)} and {shown(keys)} are one place in the state, but differ in the "
-                f"file; give each a {type(container).__name__} of its own"
+                f"file; give each a {type(container).__name__} of its own, or put a scheduler or "
+                "other object into the state in place of its state_dict()"
             )
         if isinstance(container, PerRank):
             return
@@ -177,7 +247,7 @@ class Match:
 
     def _values(self, keys: Keys) -> list[Any]:
         """Describe what the file has at a place, so that two places can be compared."""
-        entries = self._subtree(self._by_keys[keys]) if keys in self._by_keys else []
+        entries = self._tree.subtree(self._tree.by_keys[keys]) if keys in self._tree.by_keys else []
         return [(entry.keys[len(keys) :], entry[2:]) for entry in entries]
 
     def _goes_into(self, item: Any, entry: Entry | None) -> bool:
@@ -186,12 +256,15 @@ class Match:
         if isinstance(item, PerRank):
             if not item._own or stored != ("per_rank", self._loading.members.size):
                 return False
+            if self._owner is not None:  # each rank then reads only its own
+                return True
         elif not isinstance(item, list | tuple):
             return isinstance(item, Mapping)
         elif stored in (("list", len(item)), ("tuple", len(item))) or self._by_name(item, entry):
             return True
         if entry and (
-            entry.keys not in self._asked or any(e.kind == "tensor" for e in self._subtree(entry))
+            entry.keys not in self._tree.asked
+            or any(e.kind == "tensor" for e in self._tree.subtree(entry))
         ):
             return True
         return _holds_arrays(item)
@@ -215,44 +288,9 @@ class Match:
         places = list(self._by_name(container, self._stored.get(keys)).values())
         return [(k, item, (*keys, places[k] if places else k)) for k, item in enumerate(container)]
 
-    def _fill(self, item: Any, entry: Entry) -> None:
-        if not isinstance(entry, ArrayEntry) or entry.kind in STRINGS:
-            raise ValueError(
-                f"{entry.path!r} is an array in the state, but a {entry.kind} in the file"
-            )
-        if entry.path in self._claims.taken:
-            raise ValueError(f"two arrays of the state have the name {entry.path!r}; rename one")
-        self._claims.taken.add(entry.path)
-        if (target := target_of(item, entry)) is None:
-            return
-        array, shape, dtype, layout = target
-        selection = self._select(entry)
-        packing = self._loading.packing(entry)
-        found = packing.decoded if packing else entry.dtype
-        castable = shape == shape_of(selection) and (dtype.kind == "c" or found.kind != "c")
-        if not castable or (dtype != found and not self._cast):
-            advice = "; cast=True converts it" if castable else ""
-            if packing and castable:
-                advice += f", and decode=False gives its stored {entry.dtype} numbers"
-            raise ValueError(
-                f"{entry.path!r} is {dtype} {shape} in the state, but {found} "
-                f"{shape_of(selection)} in the file{advice}"
-            )
-        if dtype != found and not packing:
-            self._claims.scales |= dict.fromkeys(self._scales.of(entry, dtype), entry.path)
-        self._filled.append(array)
-        wanted = entry._replace(dtype=dtype)
-        self._loading.want(wanted, selection, array, layout, by_torch=pytorch.is_dtensor(item))
-
-    @functools.cached_property
-    def _scales(self) -> Scales:
-        contents = self._loading.reader.contents
-        numbers = [e for e in contents.entries if e.kind in ("tensor", "array", "scalar", "float")]
-        return Scales([*(entry.path for entry in numbers), *contents.unsupported])
-
     def _hint(self, absent: Entry) -> str:
         """Point to an item of the file that has nearly the name of one that it lacks."""
-        paths = [e.path for e in self._entries[1:5000] if e.path not in self._claims.taken]
+        paths = [e.path for e in self._tree.entries[1:5000] if e.path not in self._claims.taken]
         near = difflib.get_close_matches(absent.path, paths, 1)
         return f", or rename if it is the file's {near[0]!r}" if near else ""
 
@@ -260,28 +298,15 @@ class Match:
         if isinstance(item, PerRank) != (entry.kind == "per_rank") and item is not None:
             raise ValueError(f"{entry.path!r} is a PerRank in only one of the state and the file")
         self._check_nothing_to_fill(item, keys, entry)
-        # A plan that the state has for its own mesh must not turn into one for the saved mesh.
-        mesh = item.src.mesh if isinstance(item, ReshardPlan) else None
-        self.replaced[keys] = self._subtree(entry)
-        for inner in self.replaced[keys]:
-            if (
-                isinstance(inner, ArrayEntry)
-                and inner.kind == "tensor"
-                and (inner.shape or inner.layout)
-            ):
-                raise ValueError(
-                    f"{inner.path!r} is a tensor in the file, so the state needs a tensor or an "
-                    f"array there, not {type(item).__name__}"
-                )
-            self._claims.taken.add(inner.path)
-            self._loading.new_plain(self._loading.decoded(inner), self._select, mesh)
+        self.replaced[keys] = self._tree.subtree(entry)
+        self._wants.replace(item, self.replaced[keys], self._owner)
 
     def _check_nothing_to_fill(self, item: Any, keys: Keys, entry: Entry) -> None:
         """Refuse to replace an item whose arrays the program would go on using as they are."""
         if not isinstance(entry, ContainerEntry):
             return
         if isinstance(item, PerRank):
-            has_arrays = any(e.kind in ("array", "tensor") for e in self._subtree(entry))
+            has_arrays = any(e.kind in ("array", "tensor") for e in self._tree.subtree(entry))
             if not (item._own and has_arrays and _holds_arrays(item)):
                 return
             if self._strict:
@@ -296,15 +321,17 @@ class Match:
         ):
             raise TypeError(
                 f"{shown(keys)} is a {type(item).__name__}, which load_into cannot fill; give a "
-                "dict of its arrays, such as its state_dict()"
+                "dict of its arrays, or give it state_dict and load_state_dict"
             )
-
-    def _subtree(self, entry: Entry) -> list[Entry]:
-        return [entry, *(e for child in self._children[entry.keys] for e in self._subtree(child))]
 
 
 def _holds_arrays(item: Any) -> bool:
-    return any(has_data(inner) for _, inner in walk([item], 0, 1))
+    """An object with a state counts, as it too must be filled in place."""
+    return any(has_data(inner) or is_stateful(inner) for _, inner in walk([item], 0, 1))
+
+
+def _holds_objects(item: Any) -> bool:
+    return any(is_stateful(inner) for _, inner in walk([item], 0, 1))
 
 
 def _is_a_copy(first: Any, second: Any) -> bool:
