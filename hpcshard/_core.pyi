@@ -45,6 +45,7 @@ class Table:
         segment: Segment | None,
         float8_tables: Callable[[Any], Any],
         is_repeatable: bool = False,
+        streams: int = -1,
         /,
     ) -> None: ...
     def fits(self, arrays: Sequence[Any], /) -> bool:

@@ -127,18 +127,24 @@ def snapshot(arrays: Sequence[tuple[Array, DType]]) -> list[Array]:
     on_gpu = [array for array, _ in arrays if not isinstance(array, np.ndarray)]
     nbytes = sum(aligned(array.nbytes) for array in on_gpu)
     if not nbytes:
-        return [copy_to(HOST, array, dtype) for array, dtype in arrays]
+        return [_host_copy(array, dtype) for array, dtype in arrays]
     gpu: Any = device_named("cuda")
     pinned, used, copies, targets = gpu.borrow_pinned(nbytes), 0, [], []
     for array, dtype in arrays:
         if isinstance(array, np.ndarray):
-            copies.append(copy_to(HOST, array, dtype))
+            copies.append(_host_copy(array, dtype))
         else:
             copies.append(np.ndarray(array.shape, dtype, pinned, used))
             targets.append(copies[-1])
             used += aligned(array.nbytes)
     gpu.download_all(on_gpu, targets)
     return copies
+
+
+def _host_copy(array: Array, dtype: DType) -> Array:
+    """Binding a table for each of a model's arrays would add a twentieth to their copy."""
+    is_plain = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype == dtype
+    return array.copy() if is_plain else copy_to(HOST, array, dtype)
 
 
 def fill(target: Array, value: Any, dtype: DType) -> None:

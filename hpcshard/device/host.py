@@ -94,10 +94,15 @@ class Host:
 
 
 def bind(
-    rounds: Iterable[Any], buffers: Sequence[Array], segment: Any = None, repeatable: bool = False
+    rounds: Iterable[Any],
+    buffers: Sequence[Array],
+    segment: Any = None,
+    repeatable: bool = False,
+    streams: bool | None = None,
 ) -> Any:
     """Make a table of the compiled core, for all buffers that lie as these do."""
-    return CORE.module.Table(rounds, buffers, segment, conversion_tables, repeatable)
+    told = -1 if streams is None else streams
+    return CORE.module.Table(rounds, buffers, segment, conversion_tables, repeatable, told)
 
 
 def fitting(tables: list[Any], buffers: Sequence[Array]) -> Any:

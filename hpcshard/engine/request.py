@@ -43,6 +43,7 @@ class Request(Call):
         checked: Whether to check; by default, unless HPCSHARD_CHECK=0.
         unasked: Whether it goes as plain messages, without first asking the peer about its arrays.
         traced: False for a step that prepares another call.
+        streams: Whether host results are written past the cache; by default, large ones are.
     """
 
     def __init__(
@@ -56,12 +57,13 @@ class Request(Call):
         checked: bool | None = None,
         unasked: bool = False,
         traced: bool = True,
+        streams: bool | None = None,
     ) -> None:
         super().__init__(group, signature)
         self.routes, self.budget, self.own_budget = routes, budget or DEFAULT_BUDGET, bool(budget)
         self._offer, self._unasked, self._traced = offer, unasked, traced
         self._wants_check = current_job().checks if checked is None else checked
-        self._hash = hash_of(signature)
+        self._hash, self._streams = hash_of(signature), streams
         self._negotiation = Negotiation(group, routes, self.budget, self.own_budget)
 
     def steps(self, arrays: Sequence[Array], result: T, worker: Worker, async_op: bool) -> Steps[T]:
@@ -114,7 +116,7 @@ class Request(Call):
             return (
                 yield from EagerMessages(group, run.workspace).carry_with_check(first, call_hash)
             )
-        transport = SharedMemory(group, run.workspace)
+        transport = SharedMemory(group, run.workspace, self._streams)
         flags = yield from transport.carry_with_check(first, call_hash)
         if transport.table and not schedule.scratch and len(run.arrays) <= MOST_REPEATED_ARRAYS:
             self.repeat_with(transport.table, call_hash)
@@ -150,7 +152,7 @@ class Request(Call):
 
     def _transport(self, rounds: Rounds, agreed: Agreed, workspace: Workspace) -> Transport:
         if rounds.transport == SHARED:
-            return SharedMemory(self.group, workspace)
+            return SharedMemory(self.group, workspace, self._streams)
         if rounds.transport == COLLECTIVES:
             return Collectives(self.group, workspace, agreed.sub_meshes, agreed.blocking)
         if rounds.transport == CUDA_IPC:

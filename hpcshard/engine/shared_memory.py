@@ -10,9 +10,10 @@ from typing import Any
 from ..device.host import bind, fitting, keep
 from ..plan.rounds import SHARED, Round
 from ..plan.schedule import Rounds
+from ..runtime.group import Group
 from ..runtime.segment import NO_DATA
 from ..runtime.tasks import Steps
-from .transport import Transport
+from .transport import Transport, Workspace
 
 MOST_REPEATED_ARRAYS = 64
 """For a repeated call the core compares each array's memory with that of all others."""
@@ -26,6 +27,10 @@ class SharedMemory(Transport):
 
     table: Any = None
     """The one that has all the rounds, once they have run."""
+
+    def __init__(self, group: Group, workspace: Workspace, streams: bool | None) -> None:
+        super().__init__(group, workspace)
+        self._streams = streams
 
     def carry(self, rounds: Rounds) -> Steps[None]:
         yield from self.carry_with_check(rounds, None)
@@ -51,7 +56,7 @@ class SharedMemory(Transport):
             self.table = fitting(rounds.tables, buffers)
             if self.table is None:
                 is_repeatable = len(buffers) <= MOST_REPEATED_ARRAYS
-                table = bind(self._for_core(rounds), buffers, core, is_repeatable)
+                table = bind(self._for_core(rounds), buffers, core, is_repeatable, self._streams)
                 self.table = keep(rounds.tables, table)
             yield self.table
             return
@@ -59,9 +64,9 @@ class SharedMemory(Transport):
         for now in rounds:
             some.append(now)
             if (ops := ops + 1 + now.ops) >= _OPS_AT_ONCE:
-                yield bind(self._for_core(some), buffers, core)
+                yield bind(self._for_core(some), buffers, core, streams=self._streams)
                 some, ops = [], 0
-        yield bind(self._for_core(some), buffers, core)
+        yield bind(self._for_core(some), buffers, core, streams=self._streams)
 
     def _for_core(self, rounds: Iterable[Round]) -> Iterator[tuple[Any, ...]]:
         places = self.group.segment.places if self.group.segment else {}

@@ -28,7 +28,7 @@ class BlockBatch(NamedTuple):
 
 def plan_reading(ranks: FileRanks, parts: Sequence[Part]) -> Iterator[BlockBatch]:
     """Plan the way from the blocks."""
-    return _planned(ranks, ordered_moves(parts, outward=False), _MOST_AHEAD)
+    return _planned(ranks, ordered_moves(parts, outward=False), _MOST_AHEAD, streams=True)
 
 
 def plan_writing(ranks: FileRanks, parts: Sequence[Part], ahead: int) -> Iterator[BlockBatch]:
@@ -42,7 +42,7 @@ def plan_writing(ranks: FileRanks, parts: Sequence[Part], ahead: int) -> Iterato
         yield from kept
         return
     plan, weight = [], 0
-    for batch in _planned(ranks, ordered_moves(parts, outward=True), ahead):
+    for batch in _planned(ranks, ordered_moves(parts, outward=True), ahead, streams=False):
         weight += batch.weight
         if weight <= _MOST_KEPT:
             plan.append(batch)
@@ -56,8 +56,13 @@ def _kept(*case: Any) -> list[BlockBatch]:
     return []
 
 
-def _planned(ranks: FileRanks, joined: Iterable[BlockMoves], most: int) -> Iterator[BlockBatch]:
-    """Plan several batches in a row: between two blocks, in cold caches, it takes far longer."""
+def _planned(
+    ranks: FileRanks, joined: Iterable[BlockMoves], most: int, *, streams: bool
+) -> Iterator[BlockBatch]:
+    """Plan several batches in a row: between two blocks, in cold caches, it takes far longer.
+
+    With ``streams`` results go past the cache. That suits a load's, but a save's are hashed next.
+    """
     ahead: list[BlockBatch] = []
     known: dict[
         tuple[int, ...], Request
@@ -71,7 +76,9 @@ def _planned(ranks: FileRanks, joined: Iterable[BlockMoves], most: int) -> Itera
                 TensorRoute(move.route, (2 * k, 2 * k + 1)) for k, (_, move) in enumerate(moves)
             ]
             signature = {"operation": ranks.operation}
-            known[ids] = Request(signature, ranks.group, routes, _BUDGET, checked=False)
+            known[ids] = Request(
+                signature, ranks.group, routes, _BUDGET, checked=False, streams=streams
+            )
             weight_known += BlockBatch(moves, known[ids]).weight
         ahead.append(BlockBatch(moves, known[ids]))
         weight_ahead += ahead[-1].weight

@@ -132,14 +132,16 @@ class Binder {
   }
 
   // A result that is too large for the cache is written past it, unless it has just been read.
-  void choose_streaming() {
+  // The caller may know better, and say 0 or 1.
+  void choose_streaming(int told) {
     for (Round& round : table_.rounds)
       for (auto boxes : {&round.pack, &round.local, &round.unpack})
         for (Box& box : *boxes) {
           const int base = box.views[0].base;
           const auto is_target = [&](const View& view) { return view.base == base; };
           box.streams = base != OUTGOING &&
-                        buffers_[by_base_[base]].bytes_written >= STREAMED_BYTES &&
+                        (told < 0 ? buffers_[by_base_[base]].bytes_written >= STREAMED_BYTES
+                                  : told) &&
                         std::none_of(box.views.begin() + 1, box.views.end(), is_target);
           table_.streams |= box.streams;
         }

@@ -230,8 +230,9 @@ using TableObject = Object<BoundTable>;
 
 PyObject* new_table(PyTypeObject* type, PyObject* args, PyObject*) {
   PyObject *rounds, *arrays, *segment, *float8_tables;
-  int is_repeatable = false;
-  if (!PyArg_ParseTuple(args, "OOOO|p", &rounds, &arrays, &segment, &float8_tables, &is_repeatable))
+  int is_repeatable = false, streams = -1;
+  if (!PyArg_ParseTuple(args, "OOOO|pi", &rounds, &arrays, &segment, &float8_tables, &is_repeatable,
+                        &streams))
     return nullptr;
   return guarded([&] {
     Owned self = TableObject::make(type);
@@ -246,7 +247,7 @@ PyObject* new_table(PyTypeObject* type, PyObject* args, PyObject*) {
     const Owned iterator = owned(PyObject_GetIter(rounds));
     while (const Owned round{PyIter_Next(iterator.get())}) binder.add_round(Items(round.get(), 3));
     if (PyErr_Occurred()) throw PythonError();
-    binder.choose_streaming();
+    binder.choose_streaming(streams);
     return self.release();
   });
 }
