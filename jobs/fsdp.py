@@ -19,7 +19,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, Dataset
 
@@ -103,13 +102,7 @@ def serve(model: nn.Module, trainers: dist.DeviceMesh, servers: dist.DeviceMesh,
     served = new_model().to(servers.device_type)
     parallelize_module(served, servers, {"0": ColwiseParallel(), "2": RowwiseParallel()})
     out = served.state_dict()
-    if hs.get_rank(trainers) >= 0:
-        weights = model.state_dict()
-    else:  # handles, which say where the weights come from
-        weights = {
-            k: hs.empty(w.shape, trainers, [Shard(0)], dtype=w.dtype) for k, w in out.items()
-        }
-    hs.reshard_many(weights, {k: (servers, w.placements) for k, w in out.items()}, out=out)
+    hs.reshard_many(model.state_dict() if hs.get_rank(trainers) >= 0 else None, out=out)
     hs.export(to, out)
     if hs.get_rank(servers) >= 0:
         loss = loss_of(served, Batches()[0].to(servers.device_type))

@@ -24,7 +24,6 @@ from .writing import SaveRequest, submit_save
 
 _NAME = re.compile(r"(0|[1-9]\d*)\.(h5|safetensors)", re.ASCII)
 _PADDLES_NAME = re.compile(r"\d+_\d+\.(distcp|safetensors)|\d+\.metadata")
-_EVERY_TARGET: Any = "targets"
 
 _Slots = dict[str, tuple[Any, Any]]
 """By dotted name, the dict that has an item, and its key there."""
@@ -127,7 +126,7 @@ def load_state_dict(
     file = ranks.from_leader(lambda: _file_to_load(ranks.path, number, bool(safetensors)))
     before = _flat(slots)
     try:
-        loaded = load_into(file, dict(before), strict=_EVERY_TARGET, group=process_group)
+        loaded = load_into(file, dict(before), strict="targets", group=process_group)
     except ValueError as error:
         error.add_note(
             f"For options such as strict and cast, call hpcshard.load_into({file!r}, ...)."

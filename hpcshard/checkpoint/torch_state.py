@@ -28,7 +28,7 @@ class TorchState:
     It resumes into a fresh model and optimizer of any parallel layout, pipeline stages included.
     Buffers that differ between ranks, such as BatchNorm's, are stored for each rank. On the same
     rank count each rank gets its own back, and its generators. On another count all get the first
-    rank's buffers, and the generators stay as they are. Making one needs no communication.
+    rank's buffers, and the generators stay as they are. Making one is not collective.
 
     Args:
         model: This rank's module, once it has been parallelised; or a list of its pipeline stages.

@@ -57,7 +57,7 @@ def reshard_many(
     if targets is None:
         members = as_members(group)
         ranks = Callers(group_among(members.ranks, as_tag(tag)) if tag else members.group)
-        return _into_out(ranks, tensors, {}, out, cast, device, max_buffer_bytes, async_op)
+        return _into_out(ranks, tensors, None, out, cast, device, max_buffer_bytes, async_op)
     if not all(isinstance(part, Mapping) for part in (tensors, targets, out or {})):
         error = TypeError("reshard_many takes a dict of tensors and dicts of their targets and out")
         return ReshardCallers({ALONE: (tensors, targets, None)}, tag).refuse(NAME, error, async_op)
@@ -92,10 +92,7 @@ def _to_targets(
     tag: Any,
 ) -> Operation:
     user_tag = as_tag(tag)
-    if odd := (tensors.keys() ^ pairs.keys()) | (outs.keys() - tensors.keys()):
-        raise ValueError(
-            f"tensors, targets and out need the same keys; see {sorted(map(repr, odd))}"
-        )
+    _check_keys(tensors, pairs, outs)
     keys = sorted(tensors, key=repr)
     sources = {key: adopted(tensors[key]) for key in keys}
     if plain := [key for key in keys if is_array(sources[key])]:
@@ -121,7 +118,7 @@ def _to_targets(
 def _into_out(
     ranks: Callers,
     tensors: Any,
-    pairs: Mapping[Any, Any],
+    pairs: Mapping[Any, Any] | None,
     out: Any,
     cast: bool,
     device: str | None,
@@ -133,7 +130,9 @@ def _into_out(
             return Operation(None, (), out)
         if device is not None:
             raise TypeError("the results go where out is, so give no device")
-        for key, (mesh, placements) in pairs.items():
+        if pairs is not None:
+            _check_keys(tensors, pairs, out or {})
+        for key, (mesh, placements) in (pairs or {}).items():
             x = adopted((out or {}).get(key))
             if is_array(x):
                 raise TypeError(f"with targets and cast, out[{key!r}] must be a DistTensor")
@@ -146,6 +145,13 @@ def _into_out(
         return push_operation(ranks.group, tensors, out, cast, budget)
 
     return submit(NAME, Callers(ranks.group, always_checked=True), async_op, build)
+
+
+def _check_keys(tensors: Any, targets: Any, out: Any) -> None:
+    if odd := (tensors.keys() ^ targets.keys()) | (out.keys() - tensors.keys()):
+        raise ValueError(
+            f"tensors, targets and out need the same keys; see {sorted(map(repr, odd))}"
+        )
 
 
 def _split_target(target: Any) -> tuple[Any, Any]:

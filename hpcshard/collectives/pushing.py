@@ -49,7 +49,7 @@ def push_operation(group: Group, tensors: Any, out: Any, cast: bool, budget: Any
                 described[name] = _description(*where)
                 arrays.append(array)
     names = list(described)
-    call = _Push(group, names, described | _ties(names, arrays), bool(cast), budget)
+    call = _Push(group, names, described | _ties(described, arrays), bool(cast), budget)
     written = [k for k, name in enumerate(names) if name.startswith(_OUT)]
     return Operation(call, arrays, out, written)
 
@@ -59,15 +59,16 @@ def _description(where: Layout | Shape, dtype: DType) -> str:
     return json.dumps([layout_record(where) if isinstance(where, Layout) else where, NAMES[dtype]])
 
 
-def _ties(names: Sequence[str], arrays: Sequence[Array]) -> dict[str, str]:
-    """Give each array that has elements the lowest name of those that are its very memory."""
+def _ties(described: Mapping[str, str], arrays: Sequence[Array]) -> dict[str, str]:
+    """Give each array that has elements the lowest name of those that are the very same."""
+    names = list(described)
     ties = {name: name for name, array in zip(names, arrays, strict=True) if array.size}
     for one, other in overlapping_pairs(arrays):
         low, high = sorted((names[one], names[other]))
-        is_tied = low.startswith(_OUT) == high.startswith(_OUT) and same_view(
-            arrays[one], arrays[other]
+        are_alike = (
+            low.startswith(_OUT) == high.startswith(_OUT) and described[low] == described[high]
         )
-        if is_tied:
+        if are_alike and same_view(arrays[one], arrays[other]):
             ties[high] = min(ties[high], low)
         elif low.startswith(_OUT):
             raise ValueError(f"{low} shares memory with {high}, and would overwrite some of it")

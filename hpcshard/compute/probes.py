@@ -26,7 +26,7 @@ def get_item(x: DistTensor, key: Any) -> DistTensor:
         return handle(x.mesh, x.placements, home_of(x), None, known_of(x)[1])
     try:
         entries = entries_of(key, x.shape)
-    except IndexError:
+    except (IndexError, TypeError):
         if not _may_be_collective(x.layout, key):
             raise
         with collective_errors("indexing", Callers(x.mesh.mesh)):
@@ -46,8 +46,13 @@ def set_item(x: DistTensor, key: Any, value: Any) -> None:
     value = adopted(value)
     if not is_known(x) or (isinstance(value, DistTensor) and not is_known(value)):
         return
-    layer, place = _layer(x, entries_of(key, x.shape))
-    if place and isinstance(value, DistTensor) and value.mesh.shape == x.mesh.shape:
+    layer, place = _layer(x, entries := entries_of(key, x.shape))
+    if place and isinstance(value, DistTensor):
+        if value.mesh != (mesh := mirrored_mesh(x.layout, entries)):
+            raise ValueError(
+                f"assignment needs its tensors on one mesh, but they are on {mesh} and on "
+                f"{value.mesh}; use reshard"
+            )
         if not all(value.placements[dim] == Replicate() for dim in place):
             whole = [Replicate() if k in place else p for k, p in enumerate(value.placements)]
             raise ValueError(
@@ -103,9 +108,9 @@ def _on_sub_mesh(
 
 
 def _may_be_collective(layout: Layout, key: Any) -> bool:
-    """Tell whether a key has an integer on a split axis, if only it were in range."""
+    """Tell whether a key has an integer on a split axis, if only it were a valid one."""
     parts = key if isinstance(key, tuple) else (key,)
-    zeros = tuple(0 if isinstance(part, int | np.integer) else part for part in parts)
+    zeros = tuple(0 if np.isscalar(part) else part for part in parts)
     given = [e for e in entries_of(zeros, (1,) * len(layout.shape)) if e is not None]
     return any(isinstance(p, Shard) and given[p.dim] == 0 for p in layout.placements)
 

@@ -51,8 +51,10 @@ def checked_axes(x: DistTensor, name: str, axis: Any, unset: dict[str, Any]) -> 
 class Reducing:
     """The steps of one collective call that reduces along some axes."""
 
-    def __init__(self, name: str, x: DistTensor, axes: tuple[int, ...], keepdims: bool) -> None:
-        self._operation, self._ranks = f"{name}(axis={axes})", Callers(x.mesh.mesh)
+    def __init__(
+        self, name: str, x: DistTensor, axes: tuple[int, ...], keepdims: bool, options: str = ""
+    ) -> None:
+        self._operation, self._ranks = f"{name}(axis={axes}{options})", Callers(x.mesh.mesh)
         self._axes, self._keepdims = axes, bool(keepdims)
         self.count = math.prod(x.shape[k] for k in axes)
 

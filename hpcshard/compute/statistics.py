@@ -25,9 +25,8 @@ def spread(
     if not is_known(x):
         return handle(x.mesh, [], home_of(x))
     with collective_errors(name, Callers(x.mesh.mesh)):
-        reducing = Reducing(
-            f"{name}, ddof={float(ddof):g}", x, checked_axes(x, name, axis, unset), keepdims
-        )
+        axes, ddof = checked_axes(x, name, axis, unset), float(ddof)
+        reducing = Reducing(name, x, axes, keepdims, f", ddof={ddof:g}" * bool(ddof))
     x, dtype = reducing.values(x), result_dtype("mean", x.dtype)
     sums: Array = reducing.total("sum", wide := accumulator(dtype), x, keepdims=True).local
 
@@ -36,9 +35,7 @@ def spread(
 
     total = reducing.total("sum", _real(wide), x, deviations)
     power = np.sqrt if name == "std" else np.positive
-    return reducing.last(
-        lambda: power(total / max(reducing.count - float(ddof), 0.0)), _real(dtype)
-    )
+    return reducing.last(lambda: power(total / max(reducing.count - ddof, 0.0)), _real(dtype))
 
 
 def norm(x: DistTensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> DistTensor:
@@ -64,11 +61,14 @@ def norm(x: DistTensor, ord: Any = None, axis: Any = None, keepdims: bool = Fals
 def vdot(a: Any, b: Any) -> DistTensor:
     """Do `numpy.vdot`. One of the two may be a whole array, or lie otherwise on the same mesh."""
     first = a if isinstance(a, DistTensor) else b
-    if not all(is_known(x) for x in (a, b) if isinstance(x, DistTensor)):
+    if not is_known(first):
         return handle(first.mesh, [], home_of(first))
     placements, device = resolved(first.placements), home_of(first)
     with collective_errors("vdot", Callers(first.mesh.mesh)):
         a, b = adopted(a), adopted(b)
+        for x in a, b:
+            if isinstance(x, DistTensor) and x.mesh != first.mesh:
+                raise ValueError(f"vdot needs its tensors on one mesh, not {a!r} and {b!r}")
         if (shapes := (np.shape(a), np.shape(b))) != (first.shape,) * 2:
             raise ValueError(
                 f"vdot needs two tensors of one shape, not {shapes[0]} and {shapes[1]}"
@@ -79,8 +79,8 @@ def vdot(a: Any, b: Any) -> DistTensor:
             else shard_tensor(x, first.mesh, placements, device=device.name)
             for x in (a, b)
         )
-        if a.mesh != b.mesh or (a.local is not None and a.device != b.device):
-            raise ValueError(f"vdot needs its tensors on one mesh and device, not {a!r} and {b!r}")
+        if a.local is not None and a.device != b.device:
+            raise ValueError(f"vdot needs its tensors on one device, not {a!r} and {b!r}")
         dtype = as_dtype((np.empty(0, a.dtype) * np.empty(0, b.dtype)).dtype)
         reducing = Reducing("vdot", a, tuple(range(a.ndim)), False)
     a, b, wide = reducing.values(a), reducing.values(b), accumulator(dtype)
@@ -101,7 +101,15 @@ def skipping_nan(name: str) -> Callable[..., DistTensor]:
     plain = name.removeprefix("nan")
     op, neutral = {"min": ("min", np.inf), "max": ("max", -np.inf)}.get(plain, ("sum", 0))
 
-    def reduce(a: DistTensor, axis: Any = None, *, keepdims: bool = False, **unset: Any) -> Any:
+    def reduce(
+        a: DistTensor,
+        axis: Any = None,
+        dtype: None = None,
+        out: None = None,
+        keepdims: bool = False,
+        **unset: Any,
+    ) -> Any:
+        unset |= {"dtype": dtype, "out": out}
         if not is_known(a) or a.dtype.kind in "biu":
             return getattr(a, plain)(axis, keepdims=keepdims, **unset)
         with collective_errors(name, Callers(a.mesh.mesh)):
@@ -118,6 +126,7 @@ def skipping_nan(name: str) -> Callable[..., DistTensor]:
             return reducing.last(lambda: total / count, a.dtype)
         return reducing.last(lambda: np.where(count > 0, total, np.nan), a.dtype)
 
+    reduce.__qualname__ = name
     return reduce
 
 

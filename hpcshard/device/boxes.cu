@@ -102,7 +102,8 @@ __device__ void combine_one_value(const Table& table, const Box& box, const u32*
   for (u32 term = 1; term <= box.terms; term++) {
     const char* at = find(table.views[box.view + term], index);
 #ifdef SOURCE
-    const Wide value = Wide(SOURCE::widen(*(const SOURCE::Stored*)at, table.float8));
+    const Wide value =
+        Conversion<Kind>::of(SOURCE::widen(*(const SOURCE::Stored*)at, table.float8));
 #else
     const bool is_wide = box.flags & (term == 1 ? WIDE_FIRST : WIDE_OTHERS);
     const Wide value = is_wide ? *(const Wide*)at : Kind::widen(*(const Stored*)at, table.float8);

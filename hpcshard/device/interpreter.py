@@ -37,7 +37,7 @@ def reduce(target: Array, terms: Sequence[Array], reduction: Reduction, value: b
     if value:
         terms = [np.broadcast_to(np.frombuffer(value, wide).reshape(()), target.shape), *terms]
     with np.errstate(all="ignore"):  # an overflow that warned or raised would do so on one rank
-        total = terms[0].astype(wide)
+        total = terms[0].astype(wide if reduction.source is None else reduction.dtype)
         for left, term in zip(range(len(terms) - 1, 0, -1), terms[1:], strict=True):
             combine = np.subtract if left <= reduction.subtracted else ufunc
             combine(total, term, out=total, dtype=wide)

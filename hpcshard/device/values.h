@@ -109,6 +109,24 @@ struct Float8 {
   }
 };
 
+// Converts to a kind's wide type. NumPy rounds a double to float16 only once. So this keeps in the
+// last bit whether any were lost, which leaves the rounding to `narrow`.
+template <class Kind>
+struct Conversion {
+  template <class From> static __device__ typename Kind::Wide of(From value) {
+    return typename Kind::Wide(value);
+  }
+};
+template <>
+struct Conversion<Half> {
+  static __device__ float of(double value) {
+    const float nearest = float(value);
+    const bool is_lower = nearest < value, is_higher = nearest > value;
+    const bool is_further = value < 0 ? is_lower : is_higher;
+    return bits_as<float>((bits_as<u32>(nearest) - is_further) | (is_lower || is_higher));
+  }
+};
+
 // An op combines two wide values. As in NumPy, max and min keep a NaN.
 
 struct Sum {

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -177,6 +178,16 @@ def _remembered_layout(
     shape: Shape, mesh: ProcessMesh, names: tuple[str, ...], placements: Placements
 ) -> Layout:
     return Layout(shape, mesh, placements)
+
+
+def resized(layout: Layout, lengths: Mapping[int, int]) -> Layout:
+    """Give some axes other lengths. Their splits lose the options that fit only one length."""
+    shape = [lengths.get(axis, n) for axis, n in enumerate(layout.shape)]
+    placements = layout.placements
+    for dim, p in enumerate(placements):
+        if isinstance(p, Shard) and shape[p.dim] != layout.shape[p.dim]:
+            placements[dim] = replace(p, sizes=None, sections=None)
+    return Layout(shape, layout.mesh, placements)
 
 
 def as_target(

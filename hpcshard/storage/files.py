@@ -19,7 +19,14 @@ _URL = re.compile(
 class CheckpointError(OSError):
     """A file is missing or damaged, or reading or writing it failed on some rank.
 
-    All ranks of the call raise it, and the job can go on. A failed save has harmed no file.
+    All ranks of the collective call raise it, and the job can go on. A failed save has harmed no
+    file.
+
+    >>> try:
+    ...     hs.load("missing.h5")
+    ... except hs.CheckpointError as error:
+    ...     print("no such file" in str(error))
+    True
     """
 
     __module__ = "hpcshard"

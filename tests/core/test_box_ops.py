@@ -304,3 +304,13 @@ def test_a_box_may_have_as_many_axes_as_numpy_allows():
     target = np.zeros(source.shape, source.dtype)
     HOST.do(BoxOps([BoxOp(whole(0, target.shape), [whole(1, target.shape)])]), [target, source])
     assert target.tobytes() == source.tobytes()
+
+
+def test_float64_is_rounded_to_float16_only_once():
+    ties = np.array([1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 65520])[:, None] * [1, -1]
+    source = (ties[..., None] * [1 - 2**-40, 1, 1 + 2**-40]).ravel()
+    target, box = np.empty(source.shape, "float16"), whole(0, source.shape)
+    how = Reduction("sum", target.dtype, 1, source=source.dtype)
+    HOST.do(BoxOps([BoxOp(box, [box._replace(buffer=1)], how)]), [target, source])
+    with np.errstate(all="ignore"):
+        assert target.tobytes() == source.astype("float16").tobytes()

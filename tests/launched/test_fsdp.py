@@ -47,7 +47,7 @@ def test_the_examples_run(tmp_path):
     blocks = re.findall(r"^\.\. code-block:: python3\n((?:\n| .*\n)+)", page, re.M)
     script, *others = map(textwrap.dedent, blocks)
     others = [block for block in others if "dcp.load" not in block]  # tests/ranks runs that
-    assert len(others) == 5
+    assert len(others) == 6
 
     def run(steps, *blocks):
         program = "\n".join([*blocks, "dist.destroy_process_group()"])
@@ -56,3 +56,14 @@ def test_the_examples_run(tmp_path):
     whole = losses(run(15, script))
     (tmp_path / "run" / "step-000000015.h5").unlink()
     assert len(whole) == 3 and losses(run(15, script, *others)) == {"step 15": whole["step 15"]}
+
+
+def test_servers_get_each_steps_weights(tmp_path):
+    job = ROOT / "jobs" / "weight_push.py"
+    output = succeed(4, job, tmp_path, "--steps", 3, env=LOOPBACK, seconds=120)
+    trained, served = (
+        [float(loss) for loss in re.findall(rf"{who}'s loss (\S+)", output)]
+        for who in ("trainer", "server")
+    )
+    assert len(trained) == 4 and trained[-1] < trained[0] - 0.5
+    assert served == pytest.approx(trained, abs=0.02)

@@ -31,11 +31,15 @@ def examples():
         module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
         for test in finder.find(importlib.import_module(module)):
             found.setdefault(test.docstring, test)
-    return [test for test in found.values() if test.examples]
+    return [
+        pytest.param(test, id=test.name, marks=[pytest.mark.peer] * ("import torch" in text))
+        for text, test in found.items()
+        if test.examples
+    ]
 
 
 @pytest.mark.skipif(SIZE > 4, reason="the examples are written for up to 4 ranks")
-@pytest.mark.parametrize("test", examples(), ids=lambda test: test.name)
+@pytest.mark.parametrize("test", examples())
 def test_the_example_runs(test, shared, monkeypatch, request):
     if request.config.getoption("device") != "cpu":
         pytest.skip("the examples show arrays on the host")

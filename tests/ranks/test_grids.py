@@ -123,7 +123,7 @@ def test_a_probe_cannot_be_written_to():
 @ranks(2)
 def test_ranks_that_probe_other_elements_all_get_an_error():
     x = hs.zeros((4 * SIZE, 3), line(), [S0])
-    for index, message in (1, "disagree"), (99, "out of range"):
+    for index, message in (1, "disagree"), (99, "out of range"), (1.0, "not float"):
         with pytest.raises(hs.RankError, match=message):
             x[index if RANK == LAST else 0, 0]
 
@@ -174,3 +174,24 @@ def test_inner_products():
     check_close(np.vdot(x.real, y), np.asarray(np.vdot(a.real, b)))
     with pytest.raises(ValueError, match="one shape"):
         np.vdot(x, y.T)
+    if SIZE > 1:
+        with pytest.raises(ValueError, match="on one mesh"):
+            np.vdot(x, hs.dtensor_from_local(None if RANK else put(b), line(1), [R]))
+
+
+def test_a_tensor_without_rows_takes_the_files(shared):
+    rows = hs.dtensor_from_local(put(np.full((2 * RANK + 1, 3), RANK, "float32")), line(), [S0])
+    whole, manager = rows.numpy(), hs.CheckpointManager(shared, signals=())
+    manager.save(1, {"x": rows, "pair": (rows, 7)})
+    uneven = hs.dtensor_from_local(put(np.empty((0, 3), "float32")), grid(), [S0, S0])
+    state = {"x": hs.empty((0, 0), line(max(LAST, 1)), [S0], dtype=float), "pair": (uneven, 0)}
+    with pytest.raises((ValueError, hs.RankError), match="cast=True"):
+        manager.restore(into=state)
+    assert state["x"].shape == (0, 0)
+    manager.restore(into=state, cast=True)
+    check_tensor(state["x"], whole.astype(float))
+    check_tensor(state["pair"][0], whole)
+    assert (state["pair"][0].placements, state["pair"][1]) == ([S0, S0], 7)
+    for other in rows[1:].copy() if SIZE > 1 else hs.zeros((2, 3), line(), [S0]), None:
+        with pytest.raises(ValueError, match="give a tensor without rows"):
+            manager.restore(into={"x": other}, keys=["x"])

@@ -135,6 +135,7 @@ def test_mistakes_are_errors_on_all_ranks_and_change_nothing():
         ({"a": x}, {"a": y[1:]}, True, r"is float32 \(3, 4\)$"),
         ({"a": x, "b": other}, {"a": y, "b": y}, False, "their sources are not"),
         ({"a": x, "b": x}, {"a": y, "b": y.T}, False, "shares memory"),
+        ({"a": x, "b": other}, {"a": y, "b": y.local}, False, "shares memory"),
         ({"a": x}, lacking, False, "no such tensor on rank 0"),
         ({"a": hs.zeros((4, 4), hs.ProcessMesh([RANK]))}, {"a": y}, False, "has to be one tensor"),
         ({"a": "text"}, {"a": y}, False, "not str"),
@@ -142,4 +143,6 @@ def test_mistakes_are_errors_on_all_ranks_and_change_nothing():
     ):
         with pytest.raises((ValueError, TypeError, hs.RankError), match=message):
             hs.reshard_many(state, out=out, cast=cast)
+    with pytest.raises(ValueError, match="need the same keys"):
+        hs.reshard_many({"a": x}, {"b": y.layout}, out={"a": y}, cast=True)
     check_tensor(y, np.zeros((4, 4), "float32"))

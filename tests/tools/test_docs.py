@@ -7,6 +7,7 @@ import pytest
 from launching import EMULATOR, ROOT, code, succeed
 
 PAGES = [ROOT / "README.rst", *sorted((ROOT / "docs").glob("*.rst"))]
+PAGES.remove(ROOT / "docs" / "tutorial.rst")  # its programs are separate: see launched/
 
 
 def blocks(page, language):

@@ -63,7 +63,7 @@ def variants():
     for width in (1, 2, 4, 8, 16):
         yield "boxes.cu", tables.variant_of(4, None, width)
         yield "boxes.cu", tables.variant_of(4, adding, max(width, 2))
-    for names in ("bfloat16", "float64"), ("float32", "float8_e5m2"), ("complex128", "complex64"):
+    for names in ("float16", "float64"), ("float32", "float8_e5m2"), ("complex128", "complex64"):
         to, source = map(DTYPES.get, names)
         yield "boxes.cu", tables.variant_of(4, Reduction("sum", to, 1, source=source))
     for name in oracle.DTYPES:

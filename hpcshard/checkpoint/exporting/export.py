@@ -57,6 +57,11 @@ def export(
         max_file_bytes: The most data in each file of an index; by default 5 GB.
         async_op: Copy the arrays, then write them in the background.
         progress: Whether to show a bar; by default, for long work on a terminal.
+
+    >>> u = hs.random((4, 6), hs.create_mesh({"x": -1}), [hs.Shard(0)], seed=0)
+    >>> _ = hs.export("u.nc", {"u": u}, dims=("y", "x"), attrs={"u": {"units": "m/s"}})
+    >>> hs.read_metadata("u.nc")["u"].attrs
+    {'units': 'm/s'}
     """
 
     def make() -> SaveRequest:

@@ -155,6 +155,9 @@ class Match:
             self._met.add(entry.path)
         if is_stateful(item):
             self._visit_object(item, keys, entry)
+        elif entry is not None and self._wants.fill_with_rows(item, entry):
+            self.replaced[keys] = [entry]
+            return {keys: item}
         elif entry is not None and has_data(item):
             self._wants.fill(item, entry)
         elif self._goes_into(item, entry):

@@ -6,18 +6,26 @@ from typing import Any
 
 from ...device.host import HOST
 from ...layout import pytorch
+from ...layout.layout import resized
 from ...plan.reshard_plan import ReshardPlan
 from ...storage.contents import STRINGS, ArrayEntry, Entry, Keys
 from ...storage.names import shown
+from ...tensor.dist_tensor import DistTensor, home_of, is_known
 from ..torch_state import is_torchs
 from .choosing import Selector, shape_of
 from .claims import Claims
 from .loading import Loading
 from .parts import part_of, tiling, written
 from .renaming import PARTS
+from .rules import Place
 from .scales import Scales
 from .targets import Target, target_of
 from .tree import Tree
+
+_FOR_PARTICLES = (
+    "where the length may change, as of particles, give a tensor without rows, such as "
+    "hpcshard.empty((0, 3), mesh, placements), which is then replaced"
+)
 
 
 class Wants:
@@ -58,6 +66,21 @@ class Wants:
             if piece := part_of(name, target, part, self._loading.members.group.rank):
                 self._want(source, piece, by_torch, f"the state's {name}{written(part)}")
 
+    def fill_with_rows(self, item: Any, entry: Entry) -> bool:
+        """If a tensor is empty where the file's is not, ask for a new one that lies alike."""
+        if not (isinstance(item, DistTensor) and is_known(item) and isinstance(entry, ArrayEntry)):
+            return False
+        selection = self._select(entry)
+        shape = shape_of(selection)
+        if shape == item.shape or len(shape) != item.ndim:
+            return False
+        if any(0 < ours != theirs for ours, theirs in zip(item.shape, shape, strict=True)):
+            return False
+        place = Place(resized(item.layout, dict(enumerate(shape))), None)
+        self._loading.new_tensor(entry._replace(dtype=item.dtype), selection, place, home_of(item))
+        self.fill(self._loading.assemble([entry]), entry)
+        return True
+
     def replace(self, item: Any, entries: list[Entry], owner: Any) -> None:
         """Ask for all that is to take an item's place, in the object ``owner`` or in none."""
         # A plan that the state has for its own mesh must not turn into one for the saved mesh.
@@ -89,6 +112,8 @@ class Wants:
         castable = shape == shape_of(selection) and (dtype.kind == "c" or found.kind != "c")
         if not castable or (dtype != found and not self._cast):
             advice = "; cast=True converts it" if castable else ""
+            if layout and not by_torch and shape[1:] == shape_of(selection)[1:] and not castable:
+                advice = f"; {_FOR_PARTICLES}"
             if packing and castable:
                 advice += f", and decode=False gives its stored {entry.dtype} numbers"
             raise ValueError(
@@ -130,5 +155,5 @@ def _check_needs_no_target(item: Any, entry: Entry, owner: Any) -> None:
     if is_tensor:
         raise ValueError(
             f"{entry.path!r} is a tensor in the file, so the state needs a tensor or an array "
-            f"there, not {type(item).__name__}"
+            f"there, not {type(item).__name__}; {_FOR_PARTICLES}"
         )

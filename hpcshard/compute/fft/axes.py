@@ -1,5 +1,6 @@
 """One axis of a transform: its kind, and which of its modes are kept."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,6 +97,8 @@ def axes_of(shape: Shape, is_real: bool, axes: Any, kinds: Any, modes: Any) -> l
 
 
 def _for_each(value: Any, what: str, axes: tuple[int, ...]) -> list[Any]:
+    if isinstance(value, Mapping):
+        raise TypeError(f"{what} is a sequence with an entry for each of axes, not {value!r}")
     entries = (
         list(value) if np.iterable(value) and not isinstance(value, str) else [value] * len(axes)
     )

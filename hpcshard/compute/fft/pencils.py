@@ -1,11 +1,10 @@
 """The layouts through which a distributed FFT passes: pure functions."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...layout.layout import Layout, pending_op
+from ...layout.layout import Layout, pending_op, resized
 from ...layout.placements import Placement, Replicate, Shard
 from .axes import HALVED, Axis
 
@@ -45,16 +44,6 @@ def pencils(layout: Layout, axes: Sequence[Axis], wanted: Any = None) -> list[Pe
         after = resized(before, {a.number: a.coefficients(a.modes) for a in pencil.axes})
         route[k] = Pencil(before, pencil.axes, after if fine else pencil.after)
     return route
-
-
-def resized(layout: Layout, lengths: Mapping[int, int]) -> Layout:
-    """Give some axes other lengths. Their splits lose the options that fit only one length."""
-    shape = [lengths.get(axis, n) for axis, n in enumerate(layout.shape)]
-    placements = layout.placements
-    for dim, p in enumerate(placements):
-        if isinstance(p, Shard) and shape[p.dim] != layout.shape[p.dim]:
-            placements[dim] = replace(p, sizes=None, sections=None)
-    return Layout(shape, layout.mesh, placements)
 
 
 def _spectrum(coarse: Layout, axes: Sequence[Axis], wanted: Any) -> Layout:

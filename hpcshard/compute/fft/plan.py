@@ -18,10 +18,11 @@ from ...device.torch_memory import mark_written
 from ...engine.operation import Callers, collective_errors, prepare_on_all_ranks
 from ...layout import pytorch
 from ...layout.dtypes import DTYPES, NAMES, DType, as_dtype
-from ...layout.layout import Layout, Placements, pending_op, ranges_of
+from ...layout.layout import Layout, Placements, pending_op, ranges_of, resized
 from ...layout.placements import format_placements, resolved
 from ...layout.values import Shape
 from ...plan.reshard_plan import ReshardPlan
+from ...runtime.call_names import in_place_of
 from ...runtime.hashes import Signature
 from ...runtime.job import current_job
 from ...runtime.process.interrupts import INTERRUPTS
@@ -30,7 +31,7 @@ from ...tensor.reshard import reshard
 from ..local_work import checked
 from .axes import HALVED, Axis, axes_of
 from .local import Pass, passes
-from .pencils import pencils, resized
+from .pencils import pencils
 
 _COMPLEX = {"float32": "complex64", "float64": "complex128"}
 _NORMS = "backward", "ortho", "forward"
@@ -118,6 +119,7 @@ class FFTPlan:
         """
         return self._pencils[-1].after
 
+    @in_place_of("reshard", name="fft.forward")
     def forward(self, x: DistTensor | Array, out: DistTensor | Array | None = None) -> Any:
         """Return the coefficients of ``x``, which stays as it is. Collective over the mesh.
 
@@ -131,6 +133,7 @@ class FFTPlan:
         """
         return self._run("fft.forward", x, "x", out, inverse=False)
 
+    @in_place_of("reshard", name="fft.backward")
     def backward(self, y: DistTensor | Array, out: DistTensor | Array | None = None) -> Any:
         """Return the tensor whose coefficients are ``y``, in the way of `forward`."""
         return self._run("fft.backward", y, "y", out, inverse=True)

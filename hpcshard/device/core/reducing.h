@@ -47,10 +47,11 @@ struct Narrow {
   }
 };
 
-template <class To, class From>
+template <class Kind, class From>
 struct Convert {
   static INLINE void run(void* to, const void* from, i64 count) {
-    for (i64 k = 0; k < count; k++) ((To*)to)[k] = To(((const From*)from)[k]);
+    for (i64 k = 0; k < count; k++)
+      ((typename Kind::Wide*)to)[k] = Conversion<Kind>::of(((const From*)from)[k]);
   }
 };
 
@@ -72,7 +73,7 @@ class Reducer {
     if (op == "avg") op = "sum";
     if (kind == 'b') op = op == "sum" || op == "max" || op == "any" ? "max" : "min";
     parts_ = kind == 'c' ? 2 : kind != 'b' && kind != 'i' && kind != 'u';
-    if (kind == 'h') use_narrow<Half>(op);
+    if ((is_half_ = kind == 'h')) use_narrow<Half>(op);
     if (kind == 'B') use_narrow<Bfloat>(op);
     if (kind == '8') use_narrow<Float8>(op);
     if (kind == 'f' && size == 4) use_float<float>(op);
@@ -89,8 +90,9 @@ class Reducer {
   // Takes its terms in the dtype of another reducer, if both are real floats or both are complex.
   bool convert_from(const Reducer& source) {
     source_ = &source;
-    if (wide_size == 2 * source.wide_size) use_conversion<double, float>();
-    if (2 * wide_size == source.wide_size) use_conversion<float, double>();
+    if (wide_size == 2 * source.wide_size) use_conversion<Plain<double>, float>();
+    if (2 * wide_size == source.wide_size)
+      is_half_ ? use_conversion<Half, double>() : use_conversion<Plain<float>, double>();
     return source.wide_size && parts_ && parts_ == source.parts_;
   }
 
@@ -132,6 +134,7 @@ class Reducer {
   void (*widen_)(void*, const void*, Float8Tables, i64) = nullptr;
   void (*narrow_)(void*, const void*, Float8Tables, i64) = nullptr;
   const Reducer* source_ = nullptr;
+  bool is_half_ = false;
   int parts_ = 0;  // the floats in a value
 
   static bool is_plain(const Row& row) {
@@ -165,9 +168,9 @@ class Reducer {
     subtract_ = vectorised<Combine<W, Difference>, void*, const void*, const void*, i64>();
   }
 
-  template <class To, class From>
+  template <class Kind, class From>
   void use_conversion() {
-    convert_ = vectorised<Convert<To, From>, void*, const void*, i64>();
+    convert_ = vectorised<Convert<Kind, From>, void*, const void*, i64>();
   }
 
   template <class W>
