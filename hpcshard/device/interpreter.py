@@ -33,11 +33,12 @@ def copy(target: Array, source: Array) -> None:
 
 def reduce(target: Array, terms: Sequence[Array], reduction: Reduction, value: bytes = b"") -> None:
     """Combine terms from first to last, after ``value`` if given. The target may be one of them."""
-    ufunc, wide = getattr(np, UFUNCS[reduction.op]), accumulator(reduction.dtype)
+    ufunc = getattr(np, UFUNCS[reduction.op])
+    wide = accumulator(reduction.source or reduction.dtype)
     if value:
         terms = [np.broadcast_to(np.frombuffer(value, wide).reshape(()), target.shape), *terms]
     with np.errstate(all="ignore"):  # an overflow that warned or raised would do so on one rank
-        total = terms[0].astype(wide if reduction.source is None else reduction.dtype)
+        total = terms[0].astype(wide)
         for left, term in zip(range(len(terms) - 1, 0, -1), terms[1:], strict=True):
             combine = np.subtract if left <= reduction.subtracted else ufunc
             combine(total, term, out=total, dtype=wide)

@@ -134,7 +134,8 @@ class PeerMonitor:
             self._gone[answer] = now
         for peer in wait.late[:_MOST_ASKED]:
             if now - self._gone.get((peer, wait.queue), now) > _PATIENCE + self._delay:
-                abort(f"{wait.call}{state()['line']} waits for rank {peer}, which has exited")
+                where = (line := state()["line"]) and f"; the call is{line}"
+                abort(f"{wait.call} waits for rank {peer}, which has exited{where}")
             if (peer, wait.queue) not in self._asked:
                 self._asked.add((peer, wait.queue))
                 self._post(_ASK, peer, wait.queue)
