@@ -17,7 +17,7 @@ SAVING = """
     first, (fatal, count) = (manager.restore() or {"step": 0})["step"] + 1, sys.argv[1:]
     events = []
     def kill_before(event, arguments):
-        if event == fatal and "step-" in str(arguments[0]):
+        if event == fatal and any(str(path).endswith(".h5") for path in arguments):
             events.append(event)
             if len(events) == int(count):
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -35,7 +35,7 @@ def test_a_kill_at_any_moment_loses_no_step_that_the_policy_keeps(tmp_path):
         saved = range(1, max(steps) + 1)
         return steps, {saved[-1], *saved[6::7], *sorted(saved, key=METRICS.__getitem__)[:3]}
 
-    rng, surplus = random.Random(0), 0
+    rng = random.Random(0)
     for fatal in [("os.remove", 4), ("os.rename", 6), ("os.remove", 3), *[("never", 0)] * 3]:
         job = start(2, *code(SAVING), *fatal, cwd=tmp_path)
         if fatal[0] == "never":
@@ -44,9 +44,7 @@ def test_a_kill_at_any_moment_loses_no_step_that_the_policy_keeps(tmp_path):
             os.kill(rng.choice(pids), signal.SIGKILL)
         assert finish(job, 30)[0] != 0
         steps, wanted = stored_and_wanted()
-        assert steps >= wanted
-        surplus += steps != wanted
-    assert surplus, "no kill came between a commit and its removals"
+        assert steps > wanted if fatal[0] == "os.remove" else steps >= wanted
     succeed(None, *code(SAVING), "end", 0, cwd=tmp_path)
     steps, wanted = stored_and_wanted()
     assert steps == wanted and len(os.listdir(tmp_path)) == len(wanted)
