@@ -23,7 +23,9 @@ SAVING = """
 
 def test_a_kill_at_any_moment_leaves_the_last_committed_checkpoint(tmp_path):
     rng, committed, torn = random.Random(0), 0, 0
-    for _ in range(8):
+    for kills in range(40):
+        if kills >= 8 and torn:
+            break
         ranks = rng.choice([2, 3])
         job = start(ranks, *code(SAVING), 10**6, cwd=tmp_path)
         pids, steps = zip(

@@ -110,7 +110,9 @@ APPENDING = """
 
 def test_a_kill_leaves_every_earlier_time_whole(tmp_path):
     rng, torn = random.Random(0), 0
-    for compression in ("", "gzip") * 2:
+    for kills, compression in enumerate(("", "gzip") * 20):
+        if kills >= 4 and torn:
+            break
         job = start(2, *code(APPENDING), compression, 10**6, cwd=tmp_path)
         reports = [list(map(int, job.stdout.readline().split())) for _ in range(2)]
         time.sleep(rng.uniform(0.02, 0.1))
