@@ -111,7 +111,10 @@ def _may_be_collective(layout: Layout, key: Any) -> bool:
     """Tell whether a key has an integer on a split axis, if only it were a valid one."""
     parts = key if isinstance(key, tuple) else (key,)
     zeros = tuple(0 if np.isscalar(part) else part for part in parts)
-    given = [e for e in entries_of(zeros, (1,) * len(layout.shape)) if e is not None]
+    try:
+        given = [e for e in entries_of(zeros, (1,) * len(layout.shape)) if e is not None]
+    except (IndexError, TypeError):
+        return False
     return any(isinstance(p, Shard) and given[p.dim] == 0 for p in layout.placements)
 
 

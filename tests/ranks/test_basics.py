@@ -121,7 +121,7 @@ def test_computing_on_blocks_and_units(options):
 @pytest.mark.parametrize(
     ("key", "error", "message"),
     [
-        (1, ValueError, r"axis 0 of \[S\(0\)\], which is split; slice it as 1:2, or first call"),
+        (4, IndexError, "out of range for axis 0 of length 4"),
         (np.s_[:, 3], IndexError, "out of range for axis 1 of length 3"),
         (np.s_[:, :, :], IndexError, r"3 indices are too many for a tensor of shape \(4, 3\)"),
         (np.s_[..., ...], IndexError, "at most one ellipsis"),
