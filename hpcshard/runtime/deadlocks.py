@@ -54,9 +54,8 @@ def deadlocked(states: States) -> set[int]:
     blocked = {rank for rank, state in states.items() if state["is_blocked"] and state["awaited"]}
     exited = {rank for rank, state in states.items() if state["has_exited"]}
     blocked -= exited
-    lacking = {
-        queue: ranks & (blocked | exited) for queue, ranks in absent_by_queue(states).items()
-    }
+    unable = blocked | exited
+    lacking = {queue: ranks & unable for queue, ranks in absent_by_queue(states).items()}
     needed_in, waiting_in, free = defaultdict(list), defaultdict(list), []
     for queue, ranks in lacking.items():
         for rank in ranks:
