@@ -6,6 +6,9 @@ from typing import Any, overload
 def create_memory(name: str, size: int, half_bytes: int, /) -> int:
     """Return the descriptor of memory for a segment. It has no name in any file system."""
 
+def digest(numbers: Sequence[int], /) -> int:
+    """Condense the places of a message's sender and receiver, and its shape, into 64 bits."""
+
 class Segment:
     """The memory through which ``size`` ranks exchange data, mapped by the one at ``place``."""
 
@@ -27,6 +30,22 @@ class Segment:
 
     def unpack_rows(self, arrays: Sequence[Any], dest: Any, ranks: Any, /) -> list[Any]:
         """After that barrier, return for each array the rows that this rank has been sent."""
+
+    def bind_splits(
+        self,
+        output: Any,
+        input: Any,
+        output_sizes: Any,
+        input_sizes: Any,
+        places: Sequence[int],
+        call_hash: bytes,
+        /,
+    ) -> tuple[Table, int] | None:
+        """Make a table, ready to repeat, for an all-to-all among ``places``; and give its balance.
+
+        The table runs on ``(input, output)``. The result is None unless those are contiguous and
+        apart, the sizes are right, and all fits one round. Python then says what is wrong.
+        """
 
     def close(self) -> None:
         """Unmap it. Its tables can then no longer run."""

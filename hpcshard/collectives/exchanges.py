@@ -41,7 +41,7 @@ def exchange(
     name: str, members: Members, dtype: DType, sends: Pieces, receives: Pieces, root: Root = None
 ) -> AllToAllV:
     """Prepare the move of pieces between all members, or between all and one root."""
-    signature, call_hash = _signature(name, members, dtype, root)
+    signature, call_hash = signature_of(name, members, dtype, root)
     planned = functools.partial(_planned_steps, (name, members, dtype, sends, receives, root))
     return AllToAllV(members.group, signature, call_hash, dtype, (sends, receives), planned)
 
@@ -62,9 +62,10 @@ def all_to_all_stage(
 
 
 @cached
-def _signature(
+def signature_of(
     name: str, members: Members, dtype: DType, root: Root
 ) -> tuple[dict[str, str], bytes]:
+    """Return what the ranks of an exchange must agree on, and its hash."""
     signature = {"operation": name, "group": members.label, "dtype": NAMES[dtype]}
     if root is not None:
         signature[root[0]] = str(root[1])
@@ -84,7 +85,7 @@ class _Planned:
             dtype,
             (sends, receives),
         )
-        self._signature = _signature(name, members, dtype, root)[0]
+        self._signature = signature_of(name, members, dtype, root)[0]
         self._is_gather = root is not None and root[0] == "dst"
         told, self._heard = (receives, sends) if self._is_gather else (sends, receives)
         totals = [sum(math.prod(box.shape) for _, box in side) for side in (sends, receives)]

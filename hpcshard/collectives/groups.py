@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ..device.torch_memory import tensors_by_owner
+from ..engine.call import Repetition
 from ..engine.operation import Callers, Operation, submit
 from ..layout import pytorch
 from ..layout.mesh import ProcessMesh, as_mesh, label_ids
@@ -101,12 +102,14 @@ def submit_to(
     args: tuple[Any, ...],
     arrays: tuple[Any, ...],
     options: Any = None,
+    bind: Callable[[Members, tuple[Any, ...], Any], Repetition | None] | None = None,
 ) -> Task[None]:
     """Submit a collective, built from its members and ``args``, unless this rank is outside.
 
     Args:
         arrays: Those among ``args``, in the order in which the operation has them.
         options: Stands for the rest of ``args``. A call like an earlier one is not built again.
+        bind: Lets the core check a call with new ``options`` and bind it, if it is a usual one.
     """
     members = None if group is None else as_members(group)
     try:
@@ -120,6 +123,12 @@ def submit_to(
     members = members or _everyone()
     if members.position < 0:
         return _DONE
+    if bind and key and not (async_op or tensors_by_owner):
+        bound = bind(members, arrays, options)
+        if bound and bound.run(arrays):
+            # Keeping the tables of options that never recur would double the time of a call.
+            CACHE.put(key, bound.run if key in CACHE.recent else None)
+            return _DONE
     name = users_name(name)
     return submit(name, members, async_op, build, members, *args, key=key, given=arrays) or _DONE
 

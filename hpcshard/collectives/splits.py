@@ -5,15 +5,20 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..device.arrays import overlap
 from ..device.base import Array
 from ..engine.all_to_all_v import Pieces
+from ..engine.call import Check, Repetition
 from ..engine.operation import Operation
-from ..layout.dtypes import DType
+from ..layout.dtypes import NAMES, DType
 from ..layout.values import Shape, as_extents
 from ..plan.regions import Region
-from ..runtime.tasks import Task
-from .exchanges import exchange
+from ..runtime.cache import cached
+from ..runtime.hashes import with_balance
+from ..runtime.tasks import Steps, Task
+from .exchanges import exchange, signature_of
 from .groups import GroupLike, Members, submit_to
 from .operands import detached, operand
 
@@ -41,12 +46,38 @@ def all_to_all_single(
     """
     sizes = _frozen(output_split_sizes), _frozen(input_split_sizes)
     args = output, input, *sizes
-    return submit_to(group, _NAME, async_op, _operation, args, (input, output), sizes)
+    return submit_to(group, _NAME, async_op, _operation, args, (input, output), sizes, _bind)
 
 
 def _frozen(sizes: Any) -> Any:
-    """Turn a list into a tuple, by which a call can be looked up."""
-    return tuple(sizes) if type(sizes) is list else sizes
+    """Turn a list or an array into a tuple, by which a call can be looked up."""
+    if type(sizes) is list:
+        return tuple(sizes)
+    is_row = type(sizes) is np.ndarray and sizes.ndim == 1 and sizes.dtype.kind in "iu"
+    return tuple(sizes.tolist()) if is_row else sizes
+
+
+def _bind(members: Members, arrays: tuple[Any, ...], sizes: Any) -> Repetition | None:
+    group, (input, output) = members.group, arrays
+    if group.whole_segment is None or group.scheduler.monitor.forked or input.dtype not in NAMES:
+        return None
+    places, call_hash = _places_and_hash(members, input.dtype)
+    core = group.whole_segment.core
+    bound = core.bind_splits(output, input, sizes[0], sizes[1], places, call_hash)
+    rest = functools.partial(_resumed, members, sizes)
+    return bound and Repetition(_NAME, group, bound[0], with_balance(call_hash, bound[1]), rest)
+
+
+@cached
+def _places_and_hash(members: Members, dtype: DType) -> tuple[list[int], bytes]:
+    places = np.searchsorted(members.group.members, members.ranks).tolist()
+    return places, signature_of(_NAME, members, dtype, None)[1]
+
+
+def _resumed(members: Members, sizes: Any, arrays: Sequence[Array], check: Check) -> Steps[None]:
+    call = _operation(members, arrays[1], arrays[0], *sizes).call
+    assert call is not None
+    return call.resumed(arrays, check)
 
 
 def _operation(

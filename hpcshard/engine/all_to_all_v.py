@@ -6,11 +6,8 @@ with the check. If any rank's do not, all turn to the planner.
 
 import functools
 import math
-from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
-
-import xxhash
 
 from ..device.base import Array, Worker
 from ..device.host import HOST, bind
@@ -18,8 +15,9 @@ from ..layout.dtypes import DType
 from ..plan.regions import Region, aligned, bytes_of
 from ..plan.rounds import CACHE_LINE, SHARED
 from ..runtime.cache import CACHE
+from ..runtime.compiled import CORE
 from ..runtime.group import Group
-from ..runtime.hashes import Signature, with_flags
+from ..runtime.hashes import Signature, with_balance, with_flags
 from ..runtime.segment import NO_DATA, Segment, round_bytes
 from ..runtime.tasks import Steps
 from .call import Call, Check
@@ -79,7 +77,7 @@ class AllToAllV(Call):
         now, balance = self._round(segment) if worker is HOST else (None, 0)
         if now is None:
             return segment.compare(with_flags(self._hash, NO_DATA))
-        call_hash = self._hash + (balance % (1 << 64)).to_bytes(8, "little")
+        call_hash = with_balance(self._hash, balance)
         # Keeping the tables of sizes that never recur would double the time of a call.
         is_repeatable = call_hash in CACHE.recent and len(arrays) <= MOST_REPEATED_ARRAYS
         table = bind([now], arrays, segment.core, is_repeatable)
@@ -96,7 +94,7 @@ class AllToAllV(Call):
         """
         rank, dtype, most = self.group.rank, self._dtype, round_bytes(self.group.size)
         pack, unpack, own, sends, receives = list[Any](), list[Any](), [], [], []
-        balance = used = 0
+        places, digest, balance, used = segment.places, CORE.module.digest, 0, 0
         for is_received, pieces in enumerate(self._pieces):
             for peer, box in pieces:
                 if peer == rank:
@@ -106,12 +104,12 @@ class AllToAllV(Call):
                 packed = ~(len(pack) + len(unpack)), (0,), shape, None, dtype
                 if is_received:
                     unpack.append((box, (packed,), None, b""))
-                    receives.append((segment.places[peer], 0, nbytes))
-                    balance -= xxhash.xxh3_64_intdigest(array("q", (peer, rank, *shape)))
+                    receives.append((places[peer], 0, nbytes))
+                    balance -= digest((places[peer], places[rank], *shape))
                 else:
                     pack.append((packed, (box,), None, b""))
-                    sends.append((segment.places[peer], used, nbytes))
-                    balance += xxhash.xxh3_64_intdigest(array("q", (rank, peer, *shape)))
+                    sends.append((places[peer], used, nbytes))
+                    balance += digest((places[rank], places[peer], *shape))
                     used = aligned(used + nbytes, CACHE_LINE)
                 if max(used, nbytes) > most:
                     return None, 0

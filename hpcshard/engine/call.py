@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from ..device.base import Array, Worker
 from ..device.selection import worker_for
@@ -68,38 +69,44 @@ class Call(abc.ABC):
 
     def repeat_with(self, table: Any, call_hash: bytes) -> None:
         """Set `again`, given a table that has done the whole call."""
-        if table is self._repeated:
-            return
-        scheduler, queue_name = self.group.scheduler, self.group.queue_name
-        queues, unfinished, repeat = scheduler.queues, scheduler.unfinished, table.repeat
-        caller = _Repetition(self.name, queue_name, self, table, call_hash)
-
-        def again(arrays: Sequence[Array]) -> bool:
-            if open_traces or (queues and not scheduler.may_skip_queue(queue_name)):
-                return False
-            try:
-                is_done: bool | None = repeat(arrays, caller, unfinished)
-                if is_done is None:
-                    scheduler.wait_for_unfinished(arrays)
-                    return True
-            except BaseException:
-                scheduler.withdraw_unfinished(arrays)
-                raise
-            return is_done
-
-        self.again, self._repeated = again, table
+        if table is not self._repeated:
+            self.again = Repetition(self.name, self.group, table, call_hash, self.resumed).run
+            self._repeated = table
 
 
-class _Repetition(NamedTuple):
-    """What the scheduler needs to go on where the core has left a repeated call."""
+@dataclass(slots=True)
+class Repetition:
+    """A table that does a whole call, and what is needed to go on where the core has left it."""
 
     name: str
-    queue_name: QueueName
-    call: Call
+    group: Group
     table: Any
     call_hash: bytes
+    rest: Callable[[Sequence[Array], Check], Steps[None]]
+    """As `Call.resumed`."""
+
+    def run(self, arrays: Sequence[Array]) -> bool:
+        """Do the call, or else return False."""
+        scheduler = self.group.scheduler
+        if open_traces or (scheduler.queues and not scheduler.may_skip_queue(self.queue_name)):
+            return False
+        try:
+            is_done: bool | None = self.table.repeat(arrays, self, scheduler.unfinished)
+            if is_done is None:
+                scheduler.wait_for_unfinished(arrays)
+                return True
+        except BaseException:
+            scheduler.withdraw_unfinished(arrays)
+            raise
+        return is_done
+
+    @property
+    def queue_name(self) -> QueueName:
+        """That of its group."""
+        return self.group.queue_name
 
     def resumed(self, arrays: Sequence[Array], status: int) -> Steps[None]:
-        segment = self.call.group.whole_segment
+        """Go on from the status of the core."""
+        segment = self.group.whole_segment
         assert segment is not None
-        return self.call.resumed(arrays, segment.run(self.table, arrays, self.call_hash, status))
+        return self.rest(arrays, segment.run(self.table, arrays, self.call_hash, status))

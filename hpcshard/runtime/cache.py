@@ -50,8 +50,11 @@ CACHE = Cache()
 def cached(function: F) -> F:
     """Keep a function's results in the cache. It takes only positional, hashable arguments."""
 
+    recent = CACHE.recent.get
+
     @functools.wraps(function, updated=())
     def lookup(*args: Any) -> Any:
-        return CACHE.get((function, args), function, *args)
+        value = recent(key := (function, args))
+        return CACHE.get(key, function, *args) if value is None else value
 
     return cast(F, lookup)

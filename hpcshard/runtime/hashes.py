@@ -29,6 +29,11 @@ def with_flags(call_hash: bytes, flags: int) -> bytes:
     return call_hash[:_FLAGS_AT] + flags.to_bytes(2, "little")
 
 
+def with_balance(call_hash: bytes, balance: int) -> bytes:
+    """Append a number for the check in a segment. Those of all ranks have to add up to 0."""
+    return call_hash + (balance % (1 << 64)).to_bytes(8, "little")
+
+
 def flags_in(call_hash: bytes) -> int | None:
     """Return the flags of a `combined` hash, or None if it comes from different calls."""
     is_mismatch = call_hash[:_FLAGS_AT] == MISMATCH[:_FLAGS_AT]

@@ -1,6 +1,7 @@
 """all_to_all_single, gather and scatter, and torch's keywords."""
 
 import datetime
+import time
 
 import numpy as np
 import oracle
@@ -55,6 +56,34 @@ def test_equal_splits_in_place_and_with_strides(dtype):
     hs.all_to_all_single(same, same)
     check(columns, expected.T)
     check(same, expected)
+
+
+@pytest.mark.parametrize("group", [None, BACKWARDS], ids=["world", "backwards"])
+def test_splits_that_change_with_every_call(group):
+    """Now and then a rank is late, has strides, has too much for one round, or is mistaken."""
+    rng, me = np.random.default_rng(0), hs.get_rank(group)
+    for turn in range(42):
+        counts, is_odd = rng.integers(3, size=(SIZE, SIZE)), rng.integers(SIZE) == me
+        counts[0, -1] += 100_000 * (turn % 7 == 1)
+        inputs = [oracle.values((sum(row), 2), "int32", [turn, k]) for k, row in enumerate(counts)]
+        parts = [np.split(rows, counts[k].cumsum())[me] for k, rows in enumerate(inputs)]
+        step = 1 + (is_odd and turn % 7 == 2)
+        output = put(np.zeros((counts[:, me].sum(), 2 * step), "int32"))[:, ::step]
+        received, sent = (
+            counts[:, me],
+            [counts[me], list(counts[me]), counts[me].tolist()][turn % 3],
+        )
+        if turn % 7 == 3 and SIZE > 1:
+            wrong = received + is_odd * (np.arange(SIZE) == (me + 1) % SIZE)
+            untouched = put(np.zeros((wrong.sum(), 2), "int32"))
+            with pytest.raises(hs.RankError, match="of the output has shape"):
+                hs.all_to_all_single(untouched, put(inputs[me]), wrong, sent, group)
+            check(untouched, np.zeros(untouched.shape, "int32"))
+        for _ in range(1 + 2 * (turn % 2)):
+            time.sleep(0.005 * (is_odd and turn % 7 == 4))
+            output[...] = 0
+            hs.all_to_all_single(output, put(inputs[me]), received, sent, group)
+            check(output, np.vstack(parts))
 
 
 def test_the_roots_array_may_be_an_entry_of_its_list():

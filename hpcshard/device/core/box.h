@@ -20,6 +20,16 @@ class Box {
   const Reducer* reducer = nullptr;  // without one, the source is copied
   bool streams = false;
 
+  // A copy of one run of bytes, from one base and offset to another.
+  static Box of_bytes(i64 bytes, int to, i64 to_offset, int from, i64 from_offset) {
+    Box box;
+    box.extents = {1, 1}, box.run_ = bytes;
+    box.views.reserve(2);
+    box.views.push_back({to, to_offset, 1, 0, {1, 1}});
+    box.views.push_back({from, from_offset, 1, 0, {1, 1}});
+    return box;
+  }
+
   // Orders and joins the axes for the fewest and longest runs. The last two make up a Plane.
   void simplify() {
     std::vector<int> order;

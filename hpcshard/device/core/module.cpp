@@ -2,6 +2,7 @@
 
 #include "binding.h"
 #include "rows.h"
+#include "splits.h"
 
 #include <sys/stat.h>
 
@@ -9,7 +10,7 @@
 
 namespace {
 
-PyTypeObject* segment_type;
+PyTypeObject *segment_type, *table_type;
 
 // Runs C++ code on behalf of Python.
 template <class Function>
@@ -299,6 +300,49 @@ PyObject* repeat(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   });
 }
 
+// Splits
+
+PyObject* digest(PyObject*, PyObject* numbers) {
+  return guarded([&] {
+    Digest digest;
+    for (PyObject* number : Items(numbers)) digest.add(integer(number));
+    return PyLong_FromUnsignedLongLong(digest.value);
+  });
+}
+
+bool have_like_rows(PyObject* input, PyObject* output) {
+  const auto a = (PyArrayObject*)input, b = (PyArrayObject*)output;
+  return PyArray_CheckExact(input) && PyArray_CheckExact(output) && is_plain(input) &&
+         is_plain(output) && PyArray_ISWRITEABLE(b) && PyArray_NDIM(a) == PyArray_NDIM(b) &&
+         PyArray_CompareLists(PyArray_DIMS(a) + 1, PyArray_DIMS(b) + 1, PyArray_NDIM(a) - 1) &&
+         PyArray_EquivTypes(PyArray_DESCR(a), PyArray_DESCR(b));
+}
+
+PyObject* bind_splits(PyObject* self, PyObject* args) {
+  return guarded([&]() -> PyObject* {
+    const Items given(args, 6), places(given[4]);
+    const Segment* segment = SegmentObject::of(self).segment.get();
+    require(segment && places.size == segment->size, "the segment is closed, or has other ranks");
+    if (!have_like_rows(given[1], given[0])) Py_RETURN_NONE;
+    const Owned table = TableObject::make(table_type);
+    BoundTable& bound = TableObject::of(table.get());
+    bound.arrays = 2, bound.is_repeatable = true, bound.check = check_from(given[5]);
+    bound.segment.reset(Py_NewRef(self));
+    bound.buffers.reserve(2);
+    for (PyObject* array : {given[1], given[0]})
+      bound.buffers.emplace_back(array, bound.buffers.size(), bound.table.bases++).checked_at =
+          BoundTable::address(array);
+    Buffer &input = bound.buffers[0], &output = bound.buffers[1];
+    output.bytes_written = output.high;
+    const i64 distance = intptr_t(output.checked_at) - intptr_t(input.checked_at);
+    if ((distance < input.high && -distance < output.high) ||
+        !add_all_to_all(bound.table, {input, given[3], places.size},
+                        {output, given[2], places.size}, places, *segment, bound.check.balance))
+      Py_RETURN_NONE;
+    return Py_BuildValue("OK", table.get(), (unsigned long long)bound.check.balance);
+  });
+}
+
 // The module
 
 template <class T>
@@ -316,13 +360,16 @@ PyMethodDef segment_methods[] = {{"flags", reading<flags>, METH_NOARGS, nullptr}
                                  {"has_entered", reading<has_entered>, METH_O, nullptr},
                                  {"pack_rows", pack_rows, METH_VARARGS, nullptr},
                                  {"unpack_rows", unpack_rows, METH_VARARGS, nullptr},
+                                 {"bind_splits", bind_splits, METH_VARARGS, nullptr},
                                  {"close", close_segment, METH_NOARGS, nullptr},
                                  {}};
 PyMethodDef table_methods[] = {{"fits", fits, METH_O, nullptr},
                                {"run", (PyCFunction)(void*)run, METH_FASTCALL, nullptr},
                                {"repeat", (PyCFunction)(void*)repeat, METH_FASTCALL, nullptr},
                                {}};
-PyMethodDef functions[] = {{"create_memory", create_memory, METH_VARARGS, nullptr}, {}};
+PyMethodDef functions[] = {{"create_memory", create_memory, METH_VARARGS, nullptr},
+                           {"digest", digest, METH_O, nullptr},
+                           {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "hpcshard._core", nullptr, -1, functions};
 
 }  // namespace
@@ -333,7 +380,7 @@ PyMODINIT_FUNC PyInit__core() {
     Owned module = owned(PyModule_Create(&definition));
     PyObject* core = module.get();
     segment_type = add_type<Mapping>(core, "hpcshard._core.Segment", new_segment, segment_methods);
-    add_type<BoundTable>(core, "hpcshard._core.Table", new_table, table_methods);
+    table_type = add_type<BoundTable>(core, "hpcshard._core.Table", new_table, table_methods);
     return module.release();
   });
 }
