@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ..device.torch_memory import tensors_by_owner
-from ..engine.call import Repetition
+from ..engine.call import Again
 from ..engine.operation import Callers, Operation, submit
 from ..layout import pytorch
 from ..layout.mesh import ProcessMesh, as_mesh, label_ids
@@ -102,7 +102,7 @@ def submit_to(
     args: tuple[Any, ...],
     arrays: tuple[Any, ...],
     options: Any = None,
-    bind: Callable[[Members, tuple[Any, ...], Any], Repetition | None] | None = None,
+    bind: Callable[[Members, tuple[Any, ...], Any], Again | None] | None = None,
 ) -> Task[None]:
     """Submit a collective, built from its members and ``args``, unless this rank is outside.
 
@@ -124,10 +124,10 @@ def submit_to(
     if members.position < 0:
         return _DONE
     if bind and key and not (async_op or tensors_by_owner):
-        bound = bind(members, arrays, options)
-        if bound and bound.run(arrays):
+        again = bind(members, arrays, options)
+        if again and again(arrays):
             # Keeping the tables of options that never recur would double the time of a call.
-            CACHE.put(key, bound.run if key in CACHE.recent else None)
+            CACHE.put(key, again if key in CACHE.recent else None)
             return _DONE
     name = users_name(name)
     return submit(name, members, async_op, build, members, *args, key=key, given=arrays) or _DONE

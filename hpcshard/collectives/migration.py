@@ -102,16 +102,19 @@ def _operation(members: Members, keys: Any, values: Sequence[Any], dest: Any) ->
             f"dest must have one integer rank for each row, but it is {dtype} {dest.shape}"
         )
     dest = np.require(on_host(dest, dtype), np.int64, ["C", "A"]) if _needs_copy(dest) else dest
-    names = ["arrays"] if keys is None else [f"arrays[{key!r}]" for key in keys]
-    columns, arrays = [], []
-    for name, value in sorted(zip(names, values, strict=True), key=itemgetter(0)):
+    columns, arrays, is_for_core = [], [], members.group.whole_segment is not None
+    for name, value in [("arrays", values[0])] if keys is None else _by_name(keys, values):
         array, dtype = _as_rows(value, name, len(dest))
         columns.append((name, dtype, array.shape[1:]))
         arrays.append(array)
+        is_for_core &= type(array) is np.ndarray
     migration = _Migration(_prepared(members, tuple(columns)), keys, dest)
-    if members.group.whole_segment and all(type(array) is np.ndarray for array in arrays):
-        return Operation(migration, arrays)
-    return Operation(migration, migration.split(arrays))
+    return Operation(migration, arrays if is_for_core else migration.split(arrays))
+
+
+def _by_name(keys: Sequence[Any], values: Sequence[Any]) -> list[tuple[str, Any]]:
+    """Put a dict's arrays in an order that is the same on all ranks."""
+    return sorted(zip([f"arrays[{key!r}]" for key in keys], values, strict=True), key=itemgetter(0))
 
 
 def _needs_copy(dest: Array) -> bool:

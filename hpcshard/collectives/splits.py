@@ -10,7 +10,7 @@ import numpy as np
 from ..device.arrays import overlap
 from ..device.base import Array
 from ..engine.all_to_all_v import Pieces
-from ..engine.call import Check, Repetition
+from ..engine.call import Again, Check, repeating
 from ..engine.operation import Operation
 from ..layout.dtypes import NAMES, DType
 from ..layout.values import Shape, as_extents
@@ -53,11 +53,11 @@ def _frozen(sizes: Any) -> Any:
     """Turn a list or an array into a tuple, by which a call can be looked up."""
     if type(sizes) is list:
         return tuple(sizes)
-    is_row = type(sizes) is np.ndarray and sizes.ndim == 1 and sizes.dtype.kind in "iu"
-    return tuple(sizes.tolist()) if is_row else sizes
+    is_array = sizes is not None and type(sizes) is np.ndarray and sizes.dtype.kind in "iu"
+    return tuple(sizes.tolist()) if is_array and sizes.ndim == 1 else sizes
 
 
-def _bind(members: Members, arrays: tuple[Any, ...], sizes: Any) -> Repetition | None:
+def _bind(members: Members, arrays: tuple[Any, ...], sizes: Any) -> Again | None:
     group, (input, output) = members.group, arrays
     if group.whole_segment is None or group.scheduler.monitor.forked or input.dtype not in NAMES:
         return None
@@ -65,7 +65,7 @@ def _bind(members: Members, arrays: tuple[Any, ...], sizes: Any) -> Repetition |
     core = group.whole_segment.core
     bound = core.bind_splits(output, input, sizes[0], sizes[1], places, call_hash)
     rest = functools.partial(_resumed, members, sizes)
-    return bound and Repetition(_NAME, group, bound[0], with_balance(call_hash, bound[1]), rest)
+    return bound and repeating(_NAME, group, bound[0], with_balance(call_hash, bound[1]), rest)
 
 
 @cached

@@ -22,6 +22,11 @@ T = TypeVar("T")
 Check = Steps[int | None]
 """Compares the ranks' hashes. It gives the flags of all, or None if the hashes differ."""
 
+Again = Callable[[Sequence[Array]], bool]
+"""Does a call on some arrays, in one call into the core; or else returns False."""
+
+_Rest = Callable[[Sequence[Array], Check], Steps[None]]
+
 
 class Call(abc.ABC):
     """What the ranks of a group do in a call, prepared for this rank and for any fitting arrays.
@@ -30,8 +35,8 @@ class Call(abc.ABC):
         signature: What the ranks must agree on.
     """
 
-    again: Callable[[Sequence[Array]], bool] | None = None
-    """Does the call as it was last done, in one call into the core; or else returns False."""
+    again: Again | None = None
+    """Does the call as it was last done."""
 
     _repeated: Any = None
 
@@ -70,28 +75,21 @@ class Call(abc.ABC):
     def repeat_with(self, table: Any, call_hash: bytes) -> None:
         """Set `again`, given a table that has done the whole call."""
         if table is not self._repeated:
-            self.again = Repetition(self.name, self.group, table, call_hash, self.resumed).run
+            self.again = repeating(self.name, self.group, table, call_hash, self.resumed)
             self._repeated = table
 
 
-@dataclass(slots=True)
-class Repetition:
-    """A table that does a whole call, and what is needed to go on where the core has left it."""
+def repeating(name: str, group: Group, table: Any, call_hash: bytes, rest: _Rest) -> Again:
+    """Make the `Call.again` of a table that does a whole call. ``rest`` is as `Call.resumed`."""
+    scheduler, repeat = group.scheduler, table.repeat
+    queues, unfinished = scheduler.queues, scheduler.unfinished
+    caller = _Repetition(name, group.queue_name, group, table, call_hash, rest)
 
-    name: str
-    group: Group
-    table: Any
-    call_hash: bytes
-    rest: Callable[[Sequence[Array], Check], Steps[None]]
-    """As `Call.resumed`."""
-
-    def run(self, arrays: Sequence[Array]) -> bool:
-        """Do the call, or else return False."""
-        scheduler = self.group.scheduler
-        if open_traces or (scheduler.queues and not scheduler.may_skip_queue(self.queue_name)):
+    def again(arrays: Sequence[Array]) -> bool:
+        if open_traces or (queues and not scheduler.may_skip_queue(caller.queue_name)):
             return False
         try:
-            is_done: bool | None = self.table.repeat(arrays, self, scheduler.unfinished)
+            is_done: bool | None = repeat(arrays, caller, unfinished)
             if is_done is None:
                 scheduler.wait_for_unfinished(arrays)
                 return True
@@ -100,13 +98,21 @@ class Repetition:
             raise
         return is_done
 
-    @property
-    def queue_name(self) -> QueueName:
-        """That of its group."""
-        return self.group.queue_name
+    return again
+
+
+@dataclass(slots=True)
+class _Repetition:
+    """What the scheduler needs to go on where the core has left a repeated call."""
+
+    name: str
+    queue_name: QueueName
+    group: Group
+    table: Any
+    call_hash: bytes
+    rest: _Rest
 
     def resumed(self, arrays: Sequence[Array], status: int) -> Steps[None]:
-        """Go on from the status of the core."""
         segment = self.group.whole_segment
         assert segment is not None
         return self.rest(arrays, segment.run(self.table, arrays, self.call_hash, status))

@@ -22,14 +22,16 @@ struct Rows {
   // Returns how many rows leave, or -1 if they do not fit or one has no rank to go to.
   i64 pack(Segment& segment) const {
     std::vector<i64> counts(segment.size);
-    std::vector<int> places(count);
+    std::vector<std::pair<i64, int>> leaving;  // each row with its place
+    leaving.reserve(count);
     for (i64 row = 0; row < count; row++) {
+      if (dest[row] == ranks[segment.place]) continue;
       const i64* found = std::lower_bound(ranks, ranks + segment.size, dest[row]);
       if (found == ranks + segment.size || *found != dest[row]) return -1;
-      counts[places[row] = found - ranks]++;
+      counts[leaving.emplace_back(row, found - ranks).second]++;
     }
-    const i64 staying = std::exchange(counts[segment.place], 0);
-    if ((count - staying) * row_bytes + segment.size * COUNT_BYTES > segment.half_bytes) return -1;
+    const i64 total = leaving.size();
+    if (total * row_bytes + segment.size * COUNT_BYTES > segment.half_bytes) return -1;
 
     std::vector<char*> ends(segment.size);
     char* end = segment.outgoing();
@@ -40,9 +42,8 @@ struct Rows {
       end = ends[peer] + counts[peer] * row_bytes;
     }
     for (const auto& [data, bytes] : columns)
-      for (i64 row = 0; row < count; row++)
-        if (places[row] != segment.place) append(ends[places[row]], data + row * bytes, bytes);
-    return count - staying;
+      for (const auto& [row, place] : leaving) append(ends[place], data + row * bytes, bytes);
+    return total;
   }
 
   // After the barrier: how many rows each rank has for this one. Empty if a message is malformed.
@@ -70,8 +71,11 @@ struct Rows {
         append(end, rows, counts[peer] * bytes);
         continue;
       }
-      for (i64 row = 0, left = counts[peer]; row < count && left; row++)
-        if (dest[row] == ranks[peer]) append(end, data + row * bytes, bytes), left--;
+      for (i64 row = 0, left = counts[peer]; row < count && left; row++) {
+        const i64 first = row;  // of a run of rows that stay
+        while (row < count && left && dest[row] == ranks[peer]) row++, left--;
+        append(end, data + first * bytes, (row - first) * bytes);
+      }
     }
   }
 
