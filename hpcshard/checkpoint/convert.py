@@ -10,6 +10,7 @@ import numpy as np
 from ..layout.layout import Placements, layout_of, pending_op
 from ..layout.mesh import ProcessMesh
 from ..layout.placements import Shard, format_placements
+from ..layout.values import listed
 from ..plan.boxes import block_shape
 from ..runtime.caller import warn
 from ..runtime.process.interrupts import INTERRUPTS
@@ -31,7 +32,6 @@ from ..storage.hdf5.native import NativeSink
 from ..storage.names import paths_of
 from ..storage.sink import Sink
 from .exporting.copy_attrs import carried, extras_in, packing_attributes
-from .loading.choosing import listed
 from .loading.converting import ConvertingReader
 from .loading.loading import Loading
 from .loading.rules import Placer, replanned

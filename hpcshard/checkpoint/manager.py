@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import json
 import math
@@ -14,30 +13,24 @@ from typing import Any, Literal
 import numpy as np
 
 from ..collectives.arrays import all_reduce_for
-from ..collectives.groups import GroupLike, Members, as_members
+from ..collectives.groups import GroupLike, as_members
 from ..engine.operation import Callers, prepare_on_all_ranks
 from ..layout.values import as_int
-from ..runtime.agreement import RankError
 from ..runtime.call_names import in_place_of
 from ..runtime.caller import warn
 from ..runtime.process.interrupts import INTERRUPTS
 from ..runtime.process.workers import STOP_SIGNALS
 from ..runtime.tasks import Task
-from ..storage.contents import Contents
 from ..storage.files import CheckpointError, as_path
-from ..storage.hdf5.native import NativeSink
-from ..storage.sink import Sink
 from .background import BackgroundTask, finish_saves, saves_under_way
 from .deadline import Deadline, as_seconds
 from .loading.load import load
 from .loading.load_into import load_into
-from .metrics import as_metric, pool_metric
-from .moving.block_moves import Part
+from .metrics import as_metric
 from .moving.ranks import FileRanks
-from .moving.transfer import WriteOptions
-from .save import save, save_order
+from .save import save
 from .signals import Listener, signal_name
-from .step_attrs import StepAttrs
+from .step_save import StepSave
 from .steps import Policy, StepFiles
 from .writing import SaveRequest, submit_save
 
@@ -166,7 +159,7 @@ class CheckpointManager:
             value = as_metric(metric)  # before the checks that may fail, since it may be collective
             number, is_last = as_int(step, "step", least=0), self._stop_reason is not None
             _check_options("save", options, save)
-            saving = _StepSave(self._files, self._members, number, value, is_last=is_last)
+            saving = StepSave(self._files, self._members, number, value, is_last=is_last)
 
             def on_success() -> None:
                 now = self._deadline.now()
@@ -332,69 +325,6 @@ class CheckpointManager:
         for why in unreadable.values():
             warn(f"{why}; choosing the best of the other steps")
         return stored, ranked
-
-
-class _StepSave:
-    """What the save of a step does beyond a plain `save`.
-
-    Args:
-        is_last: Whether the job is stopping. Values that differ between the ranks are then refused
-            only after the file is written, and that displaces no whole one.
-    """
-
-    def __init__(
-        self, files: StepFiles, members: Members, step: int, metric: float | None, *, is_last: bool
-    ) -> None:
-        self._files, self._members, self._step = files, members, step
-        self._metric, self._is_last = metric, is_last
-        self._deferred: RankError | None = None
-
-    def request(self, state: Any, options: dict[str, Any]) -> SaveRequest:
-        """Check this rank's arguments."""
-        files, step = self._files, self._step
-        how = WriteOptions(
-            options.get("driver", "auto"),
-            options.get("progress"),
-            files.prepare,
-            functools.partial(files.before_commit, step),
-            self._after_commit,
-        )
-        async_op, first = options.get("async_op", False), options.get("first")
-        given = save_order(files.path(step), state, how, async_op, first)
-        if self._is_last:
-            keeping_all = functools.partial(files.set_others_aside, step)
-            given = given._replace(last_resort=given.options._replace(after_commit=keeping_all))
-        return given._replace(arrange=self._arrange, files=files.all)
-
-    def finish(self) -> None:
-        """Follow up the commit, on all ranks."""
-        self._files.note_saved(self._step)
-        if self._deferred:
-            raise RankError(
-                f"{self._deferred}. As the job is stopping, step {self._step} has been written all "
-                "the same, with the first rank's values"
-            )
-
-    def _arrange(
-        self, ranks: FileRanks, contents: Contents, parts: list[Part]
-    ) -> tuple[Sink, list[Part]]:
-        metric, self._deferred = pool_metric(ranks, self._members, self._metric)
-        if self._deferred and not self._is_last:
-            raise self._deferred
-        attrs = StepAttrs()
-        if ranks.leads:  # that rank alone changes the directory, and writes the attributes
-            with ranks.collective_errors():
-                attrs = self._files.attrs_for(self._step, metric)
-        sink = NativeSink(ranks.path, contents, attrs.as_extras())
-        sink.follows_link = False  # a step that links to another run's file must not replace that
-        sink.removes_leftovers = False  # StepFiles.prepare does
-        return sink, parts
-
-    def _after_commit(self) -> None:
-        if self._deferred:
-            self._files.set_others_aside(self._step)
-        else:
-            self._files.after_commit(self._step)
 
 
 def _check_options(method: str, options: dict[str, Any], function: Callable[..., Any]) -> None:

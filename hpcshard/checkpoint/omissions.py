@@ -4,11 +4,12 @@ import os
 import re
 import shlex
 
+from ..layout.values import listed
 from ..storage.contents import STRINGS, ArrayEntry, Contents, Entry, Keys, ValueEntry
 from ..storage.npy import NpySink
 from ..storage.reader import Reader
 from ..storage.sink import Sink
-from .loading.choosing import asked_paths, chosen, listed, unreadable
+from .loading.choosing import asked_paths, chosen, unreadable
 
 _MOST_KEYS = 200
 _MODEL_FILE = re.compile(r"(-\d+-of-\d+)?\.safetensors(\.index\.json)?$")

@@ -7,7 +7,6 @@ called: they make a fresh optimizer take a step, and look up each name many time
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from ..storage.contents import Keys
 from .state import PerRank
 from .torch_optimizers import Names, Optimizers
 
-_FIRST_FSDP = "distributed.fsdp", "FullyShardedDataParallel"
+_FIRST_FSDP = "torch.distributed.fsdp", "FullyShardedDataParallel"
 
 _Stage = tuple[Any, Callable[[str], str]]
 """A module, and its `_plain_names`."""
@@ -54,7 +53,7 @@ class TorchState:
                     f"TorchState takes a torch.nn.Module first, or a list of them, but got "
                     f"{type(item).__name__}"
                 )
-            if any(is_torchs(m, *_FIRST_FSDP) for m in item.modules()):
+            if any(pytorch.is_instance(m, *_FIRST_FSDP) for m in item.modules()):
                 raise TypeError(
                     "TorchState cannot tell what the flat parameters of FullyShardedDataParallel "
                     "hold; shard the model with torch.distributed.fsdp.fully_shard"
@@ -153,18 +152,13 @@ class TorchStateDict(dict[str, Any]):
         return targets
 
 
-def is_torchs(item: Any, module: str, name: str) -> bool:
-    """Tell whether an item is of one of torch's classes. Whoever has one has imported it."""
-    return isinstance(item, getattr(sys.modules.get(f"torch.{module}"), name, ()))
-
-
 def resume_without_drawing(item: Any) -> None:
     """Keep a restored DataLoader from advancing torch's generator as it takes up its epoch.
 
     Each new iterator draws a seed, which the run that went on with its old iterator did not. Making
     the iterator here would be too early: the program has yet to call its sampler's ``set_epoch``.
     """
-    if is_torchs(item, "utils.data", "DataLoader"):
+    if pytorch.is_instance(item, "torch.utils.data", "DataLoader"):
         item._get_iterator = functools.partial(_first_iterator, item)
 
 

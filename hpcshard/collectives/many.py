@@ -10,7 +10,7 @@ from ..engine.operation import Callers, Operation, submit
 from ..engine.symbols import has_symbols
 from ..layout.layout import Layout
 from ..plan.reshard_plan import ReshardPlan, given_budget
-from ..runtime.group import group_among
+from ..runtime.group import Group, group_among
 from ..runtime.tasks import Task
 from ..tensor.dist_tensor import DistTensor, adopted, is_known
 from ..tensor.handles import ALONE, ReshardCallers, as_tag, label
@@ -56,8 +56,8 @@ def reshard_many(
     """
     if targets is None:
         members = as_members(group)
-        ranks = Callers(group_among(members.ranks, as_tag(tag)) if tag else members.group)
-        return _into_out(ranks, tensors, None, out, cast, device, max_buffer_bytes, async_op)
+        among = group_among(members.ranks, as_tag(tag)) if tag else members.group
+        return _into_out(among, tensors, None, out, cast, device, max_buffer_bytes, async_op)
     if not all(isinstance(part, Mapping) for part in (tensors, targets, out or {})):
         error = TypeError("reshard_many takes a dict of tensors and dicts of their targets and out")
         return ReshardCallers({ALONE: (tensors, targets, None)}, tag).refuse(NAME, error, async_op)
@@ -69,8 +69,7 @@ def reshard_many(
         error = TypeError("the tensors and their targets name the ranks, so give no group")
         return ranks.refuse(NAME, error, async_op)
     if cast:
-        ranks = Callers(ranks.group)
-        return _into_out(ranks, tensors, pairs, out, cast, device, max_buffer_bytes, async_op)
+        return _into_out(ranks.group, tensors, pairs, out, cast, device, max_buffer_bytes, async_op)
     if has_symbols(tensors.values()):  # a Program merges adjacent calls itself
         options: dict[str, Any] = {
             "device": device,
@@ -116,7 +115,7 @@ def _to_targets(
 
 
 def _into_out(
-    ranks: Callers,
+    group: Group,
     tensors: Any,
     pairs: Mapping[Any, Any] | None,
     out: Any,
@@ -126,7 +125,7 @@ def _into_out(
     async_op: bool,
 ) -> Any:
     def build() -> Operation:
-        if not ranks.group.included:
+        if not group.included:
             return Operation(None, (), out)
         if device is not None:
             raise TypeError("the results go where out is, so give no device")
@@ -142,9 +141,9 @@ def _into_out(
                     wanted = Layout(x.shape, mesh, placements)
                 if x.layout != wanted:
                     raise ValueError(f"out[{key!r}] is {x.layout}, but its target is {wanted}")
-        return push_operation(ranks.group, tensors, out, cast, budget)
+        return push_operation(group, tensors, out, cast, budget)
 
-    return submit(NAME, Callers(ranks.group, always_checked=True), async_op, build)
+    return submit(NAME, Callers(group, always_checked=True), async_op, build)
 
 
 def _check_keys(tensors: Any, targets: Any, out: Any) -> None:

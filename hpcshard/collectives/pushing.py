@@ -16,7 +16,7 @@ from ..layout.dtypes import DTYPES, NAMES, DType, accumulator
 from ..layout.layout import Layout, pending_op
 from ..layout.mesh import ProcessMesh
 from ..layout.records import layout_from, layout_record
-from ..layout.values import Shape
+from ..layout.values import Shape, listed
 from ..plan.reshard_plan import ReshardPlan, as_budget
 from ..runtime.agreement import agree_to_begin, raise_on_all_ranks
 from ..runtime.answers import Answers, allgather_answers
@@ -147,16 +147,17 @@ def _pairs(answers: Answers) -> list[tuple[_Tensor, _Tensor]]:
     for alike in tied.values():
         found = [(chosen[key], target) for key, target in alike if key in chosen]
         if len(origins := {_tie(answers, source) for source, _ in found}) > 1:
+            names = listed([target.name for _, target in found], _MOST_SHOWN)
             raise ValueError(
-                f"{_listed([target.name for _, target in found])} are tied, but their sources are "
-                "not; leave all but one of those sources out"
+                f"{names} are tied, but their sources are not; leave all but one of those sources "
+                "out"
             )
         pairs, used = pairs + found[:1], used | origins
         missing += [] if found else [alike[0][1].name]
     if missing:
-        raise ValueError(f"no rank has a source in tensors for {_listed(missing)}")
+        raise ValueError(f"no rank has a source in tensors for {listed(missing, _MOST_SHOWN)}")
     if unused := [x.name for x in chosen.values() if _tie(answers, x) not in used]:
-        raise ValueError(f"no rank has a target in out for {_listed(unused)}")
+        raise ValueError(f"no rank has a target in out for {listed(unused, _MOST_SHOWN)}")
     return pairs
 
 
@@ -212,8 +213,3 @@ def _dtype_that_travels(source: _Tensor, target: _Tensor, cast: bool) -> DType:
         f"{source.name} is {source.dtype} {source.layout.shape}, but {target.name} is "
         f"{target.dtype} {target.layout.shape}{f'; {advice}' * fits}"
     )
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_SHOWN
-    return ", ".join(names[:_MOST_SHOWN]) + f" and {more} more" * (more > 0)

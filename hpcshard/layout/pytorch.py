@@ -38,7 +38,7 @@ def require() -> Any:
 
 def is_tensor(thing: object) -> bool:
     """Tell whether something is a torch tensor of any class."""
-    return _is(thing, "torch", "Tensor")
+    return is_instance(thing, "torch", "Tensor")
 
 
 def is_subclassed(tensor: Any) -> bool:
@@ -57,32 +57,32 @@ def is_subclassed(tensor: Any) -> bool:
 
 def is_dtensor(thing: object) -> bool:
     """Tell whether something is a DTensor."""
-    return _is(thing, _DTENSORS, "DTensor")
+    return is_instance(thing, _DTENSORS, "DTensor")
 
 
 def is_device_mesh(thing: object) -> bool:
     """Tell whether something is a DeviceMesh."""
-    return _is(thing, _DISTRIBUTED, "DeviceMesh")
+    return is_instance(thing, _DISTRIBUTED, "DeviceMesh")
 
 
 def is_process_group(thing: object) -> bool:
     """Tell whether something is a ProcessGroup."""
-    return _is(thing, _DISTRIBUTED, "ProcessGroup")
+    return is_instance(thing, _DISTRIBUTED, "ProcessGroup")
 
 
 def is_placement(thing: object) -> bool:
     """Tell whether something is one of torch's placements."""
-    return _is(thing, _PLACEMENTS, "Placement")
+    return is_instance(thing, _PLACEMENTS, "Placement")
 
 
 def dtype_name(thing: object) -> str | None:
     """Return the name of a torch dtype, which is NumPy's too; None for anything else."""
-    return str(thing).removeprefix("torch.") if _is(thing, "torch", "dtype") else None
+    return str(thing).removeprefix("torch.") if is_instance(thing, "torch", "dtype") else None
 
 
 def op_name(thing: Any) -> str | None:
     """Return the name of a ReduceOp of torch's; None for anything else."""
-    if _is(thing, _DISTRIBUTED, "ReduceOp"):  # which counts its members as instances
+    if is_instance(thing, _DISTRIBUTED, "ReduceOp"):  # which counts its members as instances
         return str(getattr(thing, "op", thing).name)
     return None
 
@@ -132,7 +132,9 @@ def local_of(dtensor: Any) -> Any:
     """Return this rank's part of a DTensor, once torch's own collectives have filled it."""
     with sys.modules["torch"].no_grad():
         local = dtensor.to_local()
-    pending = _is(local, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    pending = is_instance(
+        local, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
+    )
     return local.wait() if pending else local
 
 
@@ -259,7 +261,8 @@ def cuda_stream(index: int) -> int | None:
     return int(cuda.current_stream(index).cuda_stream)
 
 
-def _is(thing: object, module: str, name: str) -> bool:
+def is_instance(thing: object, module: str, name: str) -> bool:
+    """Tell whether something is of one of torch's classes. Whoever has one has imported it."""
     return isinstance(thing, getattr(sys.modules.get(module), name, ()))
 
 

@@ -1,8 +1,10 @@
-"""Checking and normalising the small arguments that users type: integers, shapes, axes."""
+"""Checking, normalising and listing the small arguments that users type: integers, shapes, axes."""
 
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 Shape = tuple[int, ...]
 ShapeLike = int | Iterable[int]
@@ -52,3 +54,14 @@ def as_axis(axis: Any, ndim: int) -> int:
     if not -ndim <= number < ndim:
         raise ValueError(f"axis {number} is out of range for a tensor of {ndim} dimensions")
     return number % ndim
+
+
+def as_range(index: int | T) -> range | T:
+    """Turn an integer index into the range that has only it. Other indices stay as they are."""
+    return range(index, index + 1) if isinstance(index, int) else index
+
+
+def listed(names: Sequence[str], most: int = 20) -> str:
+    """Join the first of some names, for a message."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -13,8 +13,6 @@ from ...storage.contents import STRINGS, ArrayEntry, ContainerEntry, Contents, E
 from ...storage.names import Finder
 from ..moving.block_moves import Selection, everything
 
-_MOST_SHOWN = 20
-
 
 def as_patterns(keys: str | Iterable[str] | None) -> list[str] | None:
     """Accept ``keys``."""
@@ -53,12 +51,6 @@ def unreadable(contents: Contents, patterns: list[str] | None) -> list[str]:
         for path in contents.refused
         if any(fnmatch.fnmatchcase(f"{path}/", head) for head in heads)
     ]
-
-
-def listed(names: Sequence[str], most: int = _MOST_SHOWN) -> str:
-    """Join the first of some names."""
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
 
 
 class Selector:

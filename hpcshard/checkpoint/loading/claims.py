@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ...layout.values import listed
 from ...runtime.caller import warn
 from ...storage.contents import STRINGS, ArrayEntry, ContainerEntry, Entry
-from .choosing import listed
 from .loading import Loading
 
 Strict = bool | Literal["targets"]

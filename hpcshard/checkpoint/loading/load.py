@@ -12,6 +12,7 @@ from ...device.host import HOST
 from ...device.selection import device_named
 from ...layout.dist_attr import DistAttr
 from ...layout.mesh import ProcessMesh
+from ...layout.values import listed
 from ...runtime.caller import warn
 from ...runtime.process.interrupts import INTERRUPTS
 from ...storage.contents import STRINGS, ArrayEntry, Entry
@@ -20,7 +21,7 @@ from ...storage.files import as_path
 from ...storage.formats import reading
 from ..background import finish_saves
 from ..moving.block_moves import Selection
-from .choosing import Selector, as_patterns, asked_paths, listed
+from .choosing import Selector, as_patterns, asked_paths
 from .loading import Loading
 from .metadata import Describer, Info
 from .rules import Placer, check_torch_can_hold, without_foreign_sections

@@ -9,10 +9,9 @@ from typing import Any
 
 from ...layout.dtypes import DTYPES, NAMES, DType
 from ...layout.layout import Layout
-from ...layout.values import Shape
+from ...layout.values import Shape, listed
 from ...storage.contents import ArrayEntry, Contents, dataset_attributes
 from ...storage.extras import TEXT, Attribute
-from .choosing import listed
 from .decoding import PACKING, packing_of
 
 

@@ -16,7 +16,7 @@ from ...device.arrays import copy_into
 from ...device.base import Array
 from ...layout.dtypes import as_bits
 from ...layout.layout import Layout, cycles_of, grid_of, pending_op
-from ...layout.values import Shape
+from ...layout.values import Shape, as_range
 from ...plan.boxes import block_shape
 from ...plan.regions import slices
 from ...storage.blocks import Block, Bytes, Location, blocks_of
@@ -90,7 +90,7 @@ class NarrowingReader(Reader):
             ranks, most = 1, self._source.part_bytes(stored.path) if direct else most
         else:
             ranks = layout.mesh.size
-        indices = [range(p, p + 1) if isinstance(p, int) else p for p in picks]
+        indices = [as_range(pick) for pick in picks]
         block, pads = _blocks_for(indices, chunks, stored.dtype.itemsize, most, ranks)
         self._views[stored.path] = _View(stored, indices, pads, direct)
         self.locations[stored.path] = Location(raw=as_bits(stored.dtype).str)

@@ -18,7 +18,7 @@ from ...storage.contents import ArrayEntry, ContainerEntry, Entry, Keys
 from ...storage.names import shown
 from ...tensor.dist_tensor import DistTensor
 from ..state import PerRank, StateDicts, as_key, fields_of, has_data, is_stateful, walk
-from ..torch_state import TorchState, TorchStateDict, is_torchs, resume_without_drawing
+from ..torch_state import TorchState, TorchStateDict, resume_without_drawing
 from .loading import Loading
 from .tree import Tree
 
@@ -62,7 +62,7 @@ class Objects:
         if isinstance(item, TorchStateDict):
             return self._torch_template(item, keys, entry)
         if isinstance(given, Mapping) and not is_stateful(given):
-            is_module = is_torchs(item, "nn", "Module")
+            is_module = pytorch.is_instance(item, "torch.nn", "Module")
             return self._dict(given, keys, is_module=is_module, keeps=self._keeps)
         return self._shaped(given, keys)
 

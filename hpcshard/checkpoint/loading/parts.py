@@ -11,7 +11,7 @@ import numpy as np
 from ...layout.layout import Layout, cycles_of, grid_of, layout_of, spans_of
 from ...layout.mesh import ProcessMesh
 from ...layout.placements import Replicate, Shard
-from ...layout.values import Shape, as_int
+from ...layout.values import Shape, as_int, as_range
 from ..moving.block_moves import Selection
 from .choosing import shape_of
 from .targets import Target
@@ -20,7 +20,7 @@ from .targets import Target
 def tiling(name: str, shape: Shape, indices: Mapping[str, Any]) -> list[Selection]:
     """Read the index of each part, by its path in the file. They must fill the target just once."""
     parts = {path: _selection(name, shape, path, index) for path, index in indices.items()}
-    boxes = {path: list(map(_as_range, part)) for path, part in parts.items()}
+    boxes = {path: list(map(as_range, part)) for path, part in parts.items()}
     if pair := _first_overlap({path: box for path, box in boxes.items() if all(box)}):
         first, second = (f"{path!r} at {written(parts[path])}" for path in pair)
         raise ValueError(
@@ -55,7 +55,7 @@ def part_of(name: str, target: Target, part: Selection, rank: int) -> Target | N
     ranks, placements = layout.mesh.mesh, list[Any](layout.placements)
     local: list[Any] = []
     for axis, (dims, edges) in enumerate(grid_of(layout)):
-        wanted, rows = _as_range(part[axis]), edges.tolist()
+        wanted, rows = as_range(part[axis]), edges.tolist()
         new_axis, counts = len(shape_of(part[:axis])), [layout.mesh.shape[dim] for dim in dims]
         spans = spans_of(layout, rank)[axis]
         starts = np.cumsum([0, *(span.stop - span.start for span in spans)]).tolist()
@@ -132,7 +132,3 @@ def _meet(one: range, other: range) -> bool:
 
 def _between(indices: range, start: int, stop: int) -> range:
     return indices[bisect.bisect_left(indices, start) : bisect.bisect_left(indices, stop)]
-
-
-def _as_range(item: range | int) -> range:
-    return range(item, item + 1) if isinstance(item, int) else item

@@ -11,7 +11,6 @@ from ...plan.reshard_plan import ReshardPlan
 from ...storage.contents import STRINGS, ArrayEntry, Entry, Keys
 from ...storage.names import shown
 from ...tensor.dist_tensor import DistTensor, home_of, is_known
-from ..torch_state import is_torchs
 from .choosing import Selector, shape_of
 from .claims import Claims
 from .loading import Loading
@@ -137,7 +136,9 @@ def _is_for_torch(entry: ArrayEntry, owner: Any) -> bool:
     if owner is None or entry.kind not in ("array", "tensor"):
         return False
     return (
-        entry.by_torch or is_torchs(owner, "nn", "Module") or is_torchs(owner, "optim", "Optimizer")
+        entry.by_torch
+        or pytorch.is_instance(owner, "torch.nn", "Module")
+        or pytorch.is_instance(owner, "torch.optim", "Optimizer")
     )
 
 

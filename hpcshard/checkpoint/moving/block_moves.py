@@ -14,7 +14,7 @@ import numpy as np
 
 from ...layout.dtypes import DType
 from ...layout.layout import Ints, Layout, grid_of, layout_of
-from ...layout.values import Shape
+from ...layout.values import Shape, as_range
 from ...plan.moves import Move
 from ...plan.routes import Spread, destination, reduction_of
 from ...plan.stages import Route
@@ -108,7 +108,7 @@ class _Grid(NamedTuple):
 
     def ranges(self) -> list[range]:
         """Return what is wanted of each axis."""
-        return [range(s, s + 1) if isinstance(s, int) else s for s in self.selection]
+        return [as_range(index) for index in self.selection]
 
     def axes(self) -> list[int]:
         """List the axes that the selected part keeps."""

@@ -18,11 +18,11 @@ from ...device.host import HOST
 from ...layout.values import Shape
 from ...plan.boxes import block_shape, blocks
 from ...plan.regions import slices
+from ...plan.rounds import CACHE_LINE
 from .axes import HALVED, Axis
 
 _BLOCK_BYTES = 600 << 10
 _LARGEST_PLANE = 1 << 17  # elements
-_CACHE_LINE = 64
 _WEIGHT_THEIR_ENDS = "dct1", "dct3", "dst3"  # under "ortho"
 
 _ALL = slice(None)
@@ -147,8 +147,8 @@ class Pass:
             return self._device.empty(shape, target.dtype)
         if self._spare is None or any(map(operator.lt, self._spare.shape, shape)):
             # Rows that are a power of two apart would compete for a few sets of the cache.
-            is_critical = shape[-1] * target.itemsize % (4 * _CACHE_LINE) == 0
-            row = shape[-1] + is_critical * _CACHE_LINE // target.itemsize
+            is_critical = shape[-1] * target.itemsize % (4 * CACHE_LINE) == 0
+            row = shape[-1] + is_critical * CACHE_LINE // target.itemsize
             self._spare = np.empty((*shape[:-1], row), target.dtype)[..., : shape[-1]]
         return self._spare if self._spare.shape == shape else self._spare[tuple(map(slice, shape))]
 

@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 
+from ...layout.values import listed
 from ..blocks import blocks_of
 from ..files import CheckpointError, check_regular, reason
 from ..reader import Reader
@@ -99,5 +100,4 @@ def _first_difference(one: Reader, other: Reader) -> str | None:
 
 
 def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else ""
-    return ", ".join(map(repr, names[:_MOST_SHOWN])) + more
+    return listed([*map(repr, names)], _MOST_SHOWN)
