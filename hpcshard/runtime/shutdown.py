@@ -14,7 +14,7 @@ from .clock import running_time
 from .job import Job
 from .monitor import AT_EXIT, Wait
 from .process import hooks
-from .process.abort import abort, shared_world
+from .process.abort import abort, flush_output, shared_world
 from .process.forks import end_without_mpi
 
 _GRACE = 3.0  # seconds that a failing rank gives the others to exit as well
@@ -76,6 +76,7 @@ class _ExitHandler:
         """Serve unfinished tasks, then stay until every rank is on its way out."""
         job, started = self._job, running_time()
         scheduler, monitor, barrier = job.scheduler, job.monitor, None
+        flush_output()
         scheduler.stop_thread()
         scheduler.queue_unfinished()
         monitor.has_exited = True

@@ -342,3 +342,9 @@ def test_32_ranks(tmp_path):
         assert (hs.load("a.h5", mesh, [])[0].local == whole).all()
     """
     succeed(32, *code(text), cwd=tmp_path, seconds=280)
+
+
+def test_what_an_exited_rank_has_printed_outlives_another_ranks_abort():
+    text = f"hs.barrier()\n{WAIT} if hs.get_rank() else print('the cause')"
+    status, output = launch(2, "-m", "mpi4py", *code(text), env={"PYTHONUNBUFFERED": None})
+    assert status and "which has exited" in output and "the cause\n" in output, output

@@ -16,13 +16,18 @@ def abort(reason: str, status: int = 1) -> NoReturn:
     """Print the reason with this process's rank, and end every process of the job."""
     world = shared_world()
     who = "" if world is None else f" rank {world.rank} of {world.size} aborts the job:"
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # a closed stream
-        sys.stdout.flush()
+    flush_output()
     tell(f"{who} {reason}".strip())
     if world is not None:
         time.sleep(_TIME_TO_PRINT)
         world.Abort(status)
     os._exit(status)
+
+
+def flush_output() -> None:
+    """Write what the program has printed, since an abort by any rank would lose it."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # a closed stream
+        sys.stdout.flush()
 
 
 def abort_if_others_wait(what: str, error: BaseException) -> None:
