@@ -77,6 +77,8 @@ class Merger:
             if keys and (ranks := winners.get(keys[:-1])) is not None:
                 winners[keys] = ranks
                 texts = {t: runs for t, runs in texts.items() if ranks & set(from_runs(runs))}
+            if len(texts) > 1 and all(json.loads(text)["kind"] == "dict" for text in texts):
+                texts = {(text := min(texts, key=len)): texts[text]}  # only some are Counters
             if len(texts) > 1:
                 conflicts[keys] = self._conflict(operation, keys, texts)
                 text = min(texts, key=lambda text: self._first_of(texts[text]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import struct
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -110,7 +111,7 @@ def walk(
             yield from walk(expand(state, keys), position, ranks, expand, keys)
         return
     if isinstance(state, Mapping):
-        entry = ContainerEntry(keys, "")
+        entry = ContainerEntry(keys, "", is_counter=isinstance(state, Counter))
         children = [(as_key(key, keys), value) for key, value in state.items()]
     elif isinstance(state, list | tuple):
         kind = "list" if isinstance(state, list) else "tuple"
@@ -225,7 +226,7 @@ def _container(entry: ContainerEntry, children: dict[Key, Any], position: int, r
             loaded._own = []
         return loaded
     if entry.kind == "dict" or len(children) < entry.length:
-        return children
+        return Counter(children) if entry.is_counter else children
     items = [children[k] for k in range(len(children))]
     return items if entry.kind == "list" else tuple(items)
 

@@ -40,6 +40,7 @@ class ContainerEntry(NamedTuple):
     length: int = 0
     fields: tuple[str, ...] = ()
     """Of a named tuple."""
+    is_counter: bool = False
 
 
 class ValueEntry(NamedTuple):
@@ -178,6 +179,8 @@ class Codec:
             record["length"] = entry.length
             if entry.fields:
                 record["fields"] = entry.fields
+        elif entry.is_counter:
+            record["counter"] = True
         return record
 
     def decode(self, keys: Keys, path: str, record: Record) -> Entry:
@@ -186,8 +189,8 @@ class Codec:
         if "value" in record:
             return ValueEntry(keys, path, kind, record["value"])
         if "shape" not in record:
-            fields = tuple(record.get("fields", ()))
-            return ContainerEntry(keys, path, kind, record.get("length", 0), fields)
+            length, fields = record.get("length", 0), tuple(record.get("fields", ()))
+            return ContainerEntry(keys, path, kind, length, fields, "counter" in record)
         shape, block, dtype = tuple(record["shape"]), record["block"], DTYPES[record["dtype"]]
         layout = record.get("mesh") and self._layout(shape, record["mesh"], record["placements"])
         optional = record.get("attrs"), "torch" in record

@@ -1,6 +1,8 @@
 """load_into does all of its job or none of it, and a load says when it does less than it seems."""
 
 import collections
+import copy
+import random
 import types
 
 import numpy as np
@@ -58,6 +60,67 @@ def test_one_container_in_two_places(shared):
     assert group == {"lr": 0}
     hs.load_into(shared / "a.h5", dict.fromkeys("ac", group), strict=False)
     assert group == {"lr": 1}
+
+
+@pytest.mark.parametrize("old", [[0], [], [0, 0, 0]])
+def test_one_list_in_places_that_differ_in_the_file(shared, old):
+    saved = {"a": [1], "b": {"lr": [2]}, "c": [1], "d": ([3, 4],), "e": [[5]]}
+    hs.save(shared / "a.h5", saved)
+    one = list(old)
+    state = {"a": one, "b": {"lr": one}, "c": one, "d": (one,), "e": [one]}
+    assert hs.load_into(shared / "a.h5", state) == saved
+    assert state["a"] is state["c"] is one
+
+
+def test_one_list_that_cannot_be_replaced_is_refused(shared):
+    hs.save(shared / "a.h5", {"a": [1], "b": {"lr": [2]}, "c": [1, WHOLE], "d": [2, WHOLE]})
+    plain, with_array = [0], [0, 0 * WHOLE]
+    frozen = {"a": plain, "b": types.MappingProxyType({"lr": plain})}
+    with pytest.raises(TypeError, match="'b/lr' cannot be set"):
+        hs.load_into(shared / "a.h5", frozen, strict="targets")
+    with pytest.raises(ValueError, match="'c/0' and 'd/0' are one place"):
+        hs.load_into(shared / "a.h5", dict.fromkeys("cd", with_array), strict="targets")
+    assert plain == with_array[:1] == [0] and not with_array[1].any()
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x,)], ids=["list", "list in a tuple"])
+@pytest.mark.parametrize("values", [([1], [1], [2]), ([1], [2], [1]), ([1], [1], [2, 3])])
+def test_one_dict_in_two_places_cannot_have_two_lists(shared, values, wrap):
+    first, a, b = values
+    hs.save(shared / "a.h5", {"first": first, "a": {"lr": wrap(a)}, "b": {"lr": wrap(b)}})
+    group = {"lr": wrap(one := [0])}
+    with pytest.raises(ValueError, match="'a/lr' and 'b/lr' are one place"):
+        hs.load_into(shared / "a.h5", {"first": one, "a": group, "b": group})
+    assert group == {"lr": wrap([0])}
+
+
+@pytest.mark.once
+def test_states_that_share_containers_get_the_files_values_or_stay(shared):
+    rng, loaded = random.Random(0), 0
+
+    def varied(item):
+        if isinstance(item, dict):
+            return {key: varied(child) for key, child in item.items()}
+        if isinstance(item, int):
+            return 1 + (rng.random() < 0.1)
+        more = [3] if rng.random() < 0.1 else []
+        return type(item)([*map(varied, item), *more])
+
+    for _ in range(60):
+        made = [0]
+        for kind in rng.choices([list, tuple, lambda items: dict(enumerate(items))], k=4):
+            made.append(kind(rng.choices(made, k=rng.randint(1, 2))))
+        state = dict(enumerate(made[2:]))
+        before, saved = copy.deepcopy(state), varied(state)
+        hs.save(shared / "a.h5", saved)
+        try:
+            hs.load_into(shared / "a.h5", state)
+        except ValueError as error:
+            assert "are one place" in str(error) and state == before
+        else:
+            assert state == saved
+            loaded += 1
+    assert 10 < loaded < 60
 
 
 def test_a_fresh_optimizer(shared):

@@ -33,6 +33,17 @@ def zeros(placement=S0):
     return hs.zeros(WHOLE.shape, line(), [placement], dtype=WHOLE.dtype)
 
 
+def test_a_counter_comes_back_as_one(shared):
+    counts = collections.Counter({7: 2, 3: 0, "x": -1})
+    mixed = collections.Counter(a=1) if RANK == LAST else {"a": 1}
+    hs.save(shared / "a.h5", {"thing": Thing(counts=counts), "mixed": mixed})
+    loaded = hs.load(shared / "a.h5")
+    fresh = hs.load_into(shared / "a.h5", {"thing": Thing()}, strict="targets")["thing"]
+    for found in loaded["thing"]["counts"], fresh.items["counts"]:
+        assert type(found) is collections.Counter and list(found.items()) == list(counts.items())
+    assert loaded["mixed"] == {"a": 1}
+
+
 @pytest.mark.parametrize("async_op", [False, True])
 def test_its_tensors_are_filled_and_all_else_is_the_files(shared, async_op):
     Point = collections.namedtuple("Point", "x y")

@@ -289,7 +289,12 @@ def test_torchs_own_objects_resume_as_they_are(torch, shared, name, argument, st
     train(torch, *(first := build(0))[:3], steps=steps)
     hs.save(shared / "a.h5", first)
     second = hs.load_into(shared / "a.h5", build(1))
-    assert train(torch, *second[:3], steps=8) == train(torch, *first[:3], steps=8)
+    others = [hs.load_into(shared / "a.h5", build(seed), keys=["0", "1"]) for seed in (2, 3)]
+    hs.save(path := shared / "schedule.h5", first[2].state_dict())
+    others[0][2].load_state_dict(hs.load(path))
+    others[1][2].load_state_dict(hs.load_into(path, others[1][2].state_dict()))
+    wanted = train(torch, *first[:3], steps=8)
+    assert [train(torch, *run[:3], steps=8) for run in (second, *others)] == [wanted] * 3
 
 
 def test_a_module_gets_no_keys_but_its_own(torch, shared):

@@ -31,6 +31,7 @@ from .claims import Claims, Strict
 from .loading import Loading
 from .objects import LACKING, Objects
 from .renaming import renamed
+from .slots import ALL, Slots
 from .targets import untied
 from .tree import Tree
 from .wanting import Wants
@@ -70,9 +71,12 @@ class Match:
         self._met: set[str] = set()
         self._stored = {entry.keys: entry for entry in contents.entries}
         self._absent: dict[Keys, Any] = {}
-        self._slots: dict[tuple[int, Any], tuple[Any, Keys]] = {}
+        self._slots = Slots(tree)
+        self._apart: set[Keys] = set()
+        """The places that get a list of their own, instead of one that an earlier place has."""
         self.replaced: dict[Keys, list[Entry]] = {}
         self._visit(state, ())
+        self._slots.check()
         self._claims.taken.update(entry.path for entry in self._objects.optional)
         self._check_absent(patterns)
 
@@ -110,7 +114,7 @@ class Match:
                 self._objects.note_filled(item, keys, template)
         elif keys in self.replaced:
             new = self._loading.assemble(self.replaced[keys])
-            if not (isinstance(item, list) and isinstance(new, list)):
+            if keys in self._apart or not (isinstance(item, list) and isinstance(new, list)):
                 return new
             item[:] = new
         elif isinstance(item, PerRank) and item._own:
@@ -160,7 +164,13 @@ class Match:
             return {keys: item}
         elif entry is not None and has_data(item):
             self._wants.fill(item, entry)
+        elif entry is not None and self._needs_its_own_list(item, keys):
+            self._replace(item, keys, entry)
+            self._apart.add(keys)
+            return {keys: item}
         elif self._goes_into(item, entry):
+            if isinstance(item, list):
+                self._slots.note(item, ALL, keys, is_set=False)
             return self._visit_items(item, keys, entry)
         elif entry is not None and isinstance(item, PerRank) and _holds_objects(item):
             self._go_without(keys, entry)
@@ -168,7 +178,8 @@ class Match:
             self._replace(item, keys, entry)
             if not (isinstance(item, list) and entry.kind == "list"):
                 return {keys: item}
-            self._check_slot(item, slice(None), list(item), keys, {keys: item})
+            self._slots.note(item, ALL, keys, is_set=True)
+            self._check_can_be_set(item, ALL, list(item), {keys: item})
         else:
             self._absent[keys] = item
         return {}
@@ -207,8 +218,10 @@ class Match:
                 continue  # a template's own, which can be set
             if isinstance(container, tuple):
                 rebuilt |= replacements
-            elif replacements:
-                self._check_slot(container, key, child, inner, replacements)
+                continue
+            self._slots.note(container, key, inner, is_set=bool(replacements))
+            if replacements:
+                self._check_can_be_set(container, key, child, replacements)
             elif is_mapping and self._is_taken(inner) and _is_a_copy(child, container[key]):
                 raise TypeError(
                     f"{shown(inner)} cannot be filled: its {type(container).__name__} hands out "
@@ -224,18 +237,18 @@ class Match:
             keys = (".".join(map(plain, keys)),)  # as save names them
         return self._tree.by_keys.get(keys)
 
-    def _check_slot(
-        self, container: Any, key: Any, old: Any, keys: Keys, replacements: dict[Keys, Any]
+    def _needs_its_own_list(self, item: Any, keys: Keys) -> bool:
+        """torch's SequentialLR, for one, shares a list with whichever scheduler is active."""
+        return (
+            isinstance(item, list)
+            and keys in self._tree.asked
+            and self._slots.is_taken(item, keys)
+            and not _holds_arrays(item)
+        )
+
+    def _check_can_be_set(
+        self, container: Any, key: Any, old: Any, replacements: dict[Keys, Any]
     ) -> None:
-        """Make sure that a place in a container can be set, and is not to be set to two values."""
-        slot = id(container), None if isinstance(key, slice) else key
-        _, other = self._slots.setdefault(slot, (container, keys))
-        if other != keys and self._values(other) != self._values(keys):
-            raise ValueError(
-                f"{shown(other)} and {shown(keys)} are one place in the state, but differ in the "
-                f"file; give each a {type(container).__name__} of its own, or put a scheduler or "
-                "other object into the state in place of its state_dict()"
-            )
         if isinstance(container, PerRank):
             return
         try:
@@ -247,11 +260,6 @@ class Match:
                         f"{shown(inner)} cannot be set, since a {type(container).__name__} does "
                         f"not allow it ({error}); use a dict or a list, or leave it out with keys"
                     ) from error
-
-    def _values(self, keys: Keys) -> list[Any]:
-        """Describe what the file has at a place, so that two places can be compared."""
-        entries = self._tree.subtree(self._tree.by_keys[keys]) if keys in self._tree.by_keys else []
-        return [(entry.keys[len(keys) :], entry[2:]) for entry in entries]
 
     def _goes_into(self, item: Any, entry: Entry | None) -> bool:
         """Tell whether an item is matched part by part, rather than replaced as one value."""

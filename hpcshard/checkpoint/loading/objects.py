@@ -155,7 +155,7 @@ def _like(old: Any, new: Any) -> Any:
         return new
     if isinstance(new, dict):
         olds = old if isinstance(old, Mapping) else {}
-        result = copy.copy(old) if isinstance(old, dict | UserDict) else {}
+        result = copy.copy(old) if isinstance(old, dict | UserDict) else type(new)()
         result.clear()
         for key, value in new.items():
             if value is not LACKING:
